@@ -6,12 +6,12 @@ set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 version=0.33.0
 sha256=f4c33c2503d52bb411146afa9618a4f48bed68912f617e6803ac8d76e4c74112
+site=venv/lib/python3.11/site-packages
 python=${VLLM_PYTHON:-python3.11}
 
 mkdir -p "${1:?usage: install.sh DIR}"
 cd "$1"
-if [ -x venv/bin/python ] && compgen -G 'venv/lib/python3.11/site-packages/vllm-'$version'.dist-info' >/dev/null &&
-    [ ! -e unfinished ]; then
+if [ -d "$site/vllm-$version.dist-info" ] && [ -e "$site/vllm/_C_AVX2.abi3.so" ] && [ ! -e unfinished ]; then
     exit 0
 fi
 if [ "$(uname -m)" != x86_64 ] || ! command -v "$python" >/dev/null || ! command -v g++ >/dev/null; then
@@ -32,7 +32,10 @@ tools/bin/unearth --no-binary --download . "vllm==$version" >/dev/null
 echo "$sha256  vllm-$version.tar.gz" | sha256sum --check --quiet
 tar xzf "vllm-$version.tar.gz" "vllm-$version/csrc"
 
-venv/bin/python "$here/build_kernels.py" "vllm-$version" build venv/lib/python3.11/site-packages/vllm/_C.abi3.so
+venv/bin/python "$here/build_kernels.py" "vllm-$version" build "$site/vllm/_C.abi3.so"
+# vLLM imports its kernels under one of three names, by what the processor can do.
+ln -sf _C.abi3.so "$site/vllm/_C_AVX512.abi3.so"
+ln -sf _C.abi3.so "$site/vllm/_C_AVX2.abi3.so"
 venv/bin/python -c 'import torch, vllm._C'
 rm -r unfinished build tools "vllm-$version" "vllm-$version.tar.gz"
 echo "vLLM $version is ready in $PWD/venv after ${SECONDS}s"

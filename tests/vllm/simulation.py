@@ -1,0 +1,255 @@
+"""vLLM's real scheduler and the real connector and pool, around workers without a model.
+
+A worker writes a value derived from the whole prefix, the layer and the shard at each position
+that it computes, and checks every position that attention would read: so every loaded block.
+"""
+
+import copy
+import pickle
+import random
+from collections import Counter, deque
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from engines import engine_arguments
+from tiny_models import VOCABULARY
+from vllm import EngineArgs, SamplingParams
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as kinds
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+BLOCK = 4
+CHUNK = 8
+_WEIGHTS = np.random.default_rng(0).integers(1, 1 << 40, size=1 << 18)
+
+
+@dataclass(frozen=True)
+class Shape:
+    windows: tuple = (None,)  # one cache group for each; None is full attention
+    mla: bool = False
+    tp: int = 1
+    pp: int = 1
+    async_scheduling: bool = False
+    prefix_caching: bool = True
+    blocks: int = 40
+    block: int = BLOCK
+    step_tokens: int = 37
+    max_tokens: int = 256
+    layout: str = "LBHNC"
+
+    def spec(self, window):
+        sizes = {"block_size": self.block, "num_kv_heads": 1, "head_size": 2, "dtype": torch.int32}
+        if self.mla:
+            return kinds.MLAAttentionSpec(**sizes, max_tp_shards=1)
+        if window:
+            return kinds.SlidingWindowSpec(**sizes, sliding_window=window)
+        return kinds.FullAttentionSpec(**sizes)
+
+    def kv_config(self, stage):
+        """Two layers a group, but for windowed groups, which only the last stage has."""
+        groups = [
+            kinds.KVCacheGroupSpec(
+                [f"{stage}.{group}.{n}" for n in range(2) if not window or stage == self.pp - 1],
+                self.spec(window),
+            )
+            for group, window in enumerate(self.windows)
+        ]
+        replicas = self.tp if self.mla else 1
+        return kinds.KVCacheConfig(
+            self.blocks, [], groups, kv_cache_layout=self.layout, kv_tp_replicas=replicas
+        )
+
+
+def make_config(model, pool, shape, options=None, **overrides):
+    options = {"chunk_tokens": CHUNK} | (options or {})
+    config = EngineArgs(**engine_arguments(model, pool, options, **overrides)).create_engine_config()
+    # The CPU platform would refuse most of these.
+    config.model_config.max_model_len = shape.max_tokens
+    config.scheduler_config.async_scheduling = shape.async_scheduling
+    config.scheduler_config.max_num_batched_tokens = shape.step_tokens
+    config.scheduler_config.max_num_seqs = 6
+    config.cache_config.block_size = shape.block
+    config.cache_config.num_gpu_blocks = shape.blocks
+    config.cache_config.enable_prefix_caching = shape.prefix_caching
+    config.parallel_config.tensor_parallel_size = shape.tp
+    config.parallel_config.pipeline_parallel_size = shape.pp
+    config.parallel_config.world_size = shape.tp * shape.pp
+    return config
+
+
+class Worker:
+    def __init__(self, config, shape, rank):
+        config = copy.copy(config)
+        config.parallel_config = copy.copy(config.parallel_config)
+        config.parallel_config.rank = rank
+        self.shape, self.place = shape, divmod(rank, shape.tp)
+        kv_config = shape.kv_config(self.place[0])
+        # The groups overlay one memory, as in vLLM, so a stray block harms another group.
+        memory = torch.zeros(2, shape.blocks, 1, shape.block, 2, dtype=torch.int64)
+        self._slots = memory.numpy().reshape(2, -1, 2)
+        self._groups = [i for i, g in enumerate(kv_config.kv_cache_groups) if g.layer_names]
+        shard = rank - rank % kv_config.kv_tp_replicas
+        self._marks = np.arange(4).reshape(2, 1, 2) + 100 * shard
+        self.connector = KVConnectorFactory.create_connector(
+            config, KVConnectorRole.WORKER, kv_config
+        )
+        layers = [name for group in kv_config.kv_cache_groups for name in group.layer_names]
+        self.connector.register_kv_caches({name: memory[int(name[-1])] for name in layers})
+        self.side = self.connector._worker
+        self.held = deque()
+
+    def hold_copies(self):
+        """From now on a copy runs only in `release`, or when the engine's thread waits for it."""
+        self.side._thread.start = lambda: None
+        self.side._queue = type("Held", (), {"put": self.held.append})
+        end = self.side._end
+
+        def end_after_running(tasks):
+            while any(not task.done.is_set() for task in tasks):
+                self.release(1)
+            end(tasks)
+
+        self.side._end = end_after_running
+
+    def release(self, count):
+        for _ in range(min(count, len(self.held))):
+            self.side._run(self.held.popleft(), self.side._link)
+
+    def step(self, plan, work):
+        connector = self.connector
+        connector.handle_preemptions(plan)
+        connector.bind_connector_metadata(plan)
+        for values, tables, begin, end in work:
+            self.forward(values, tables, begin, end)
+        connector.start_load_kv(None)
+        connector.wait_for_save()
+        results = connector.get_transfer_results(set())
+        output = KVConnectorOutput(
+            finished_recving=results.finished_recving,
+            failed_recving=results.failed_recving,
+            kv_connector_stats=connector.get_kv_connector_stats(),
+            kv_connector_worker_meta=connector.build_connector_worker_meta(),
+        )
+        connector.clear_connector_metadata()
+        return output
+
+    def forward(self, values, tables, begin, end):
+        for group in self._groups:
+            window, block = self.shape.windows[group], self.shape.block
+            first = max(0, begin - window + 1) if window else 0
+            positions = np.arange(first, end)
+            slots = tables[group][positions // block] * block + positions % block
+            expected = values[first:end, None] + self._marks + 10 * group
+            self._slots[:, slots[begin - first :]] = expected[:, begin - first :]
+            assert (self._slots[:, slots] == expected).all(), "attention would read wrong KV"
+
+
+class Simulation:
+    """One engine. With `late`, copies run when the seed says; without, on their real threads."""
+
+    def __init__(self, config, shape, *, late=True, seed=0):
+        self.shape, self.rng, self.late = shape, random.Random(seed), late
+        self.workers = [Worker(config, shape, rank) for rank in range(shape.tp * shape.pp)]
+        self.scheduler = (AsyncScheduler if shape.async_scheduling else Scheduler)(
+            config, shape.kv_config(0), StructuredOutputManager(config), block_size=shape.block
+        )
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
+            {worker.place: worker.connector.get_handshake_metadata() for worker in self.workers}
+        )
+        self.side = self.scheduler.connector._scheduler
+        for worker in self.workers if late else ():
+            worker.hold_copies()
+        init_none_hash(sha256)
+        self.hasher = get_request_block_hasher(shape.block, sha256)
+        self.counts = Counter()
+        self.live = {}  # by request: its tokens, those it will generate included, and their KV
+        self.after_schedule = lambda plan: None
+        self.scheduler.make_stats = lambda _, stats, *__, **___: self.counts.update(
+            stats.data if stats else {}
+        )
+        self._aggregator = KVOutputAggregator(len(self.workers))
+        self._depth = shape.pp + shape.async_scheduling
+        self._in_flight = deque()
+
+    def add(self, tokens, new_tokens=1, *, variant=0, sampling=None, **extras):
+        """`variant` stands for whatever in `extras` changes the KV. Returns prompt and answer."""
+        self.counts["requests"] += 1
+        name = str(self.counts["requests"])
+        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **sampling or {})
+        self.scheduler.add_request(
+            Request(name, list(tokens), sampling, None, block_hasher=self.hasher, **extras)
+        )
+        tokens = list(tokens)
+        for _ in range(new_tokens):
+            tokens.append((tokens[-1] * 31 + len(tokens)) % VOCABULARY)
+        self.live[name] = tokens, np.cumsum((np.array(tokens) + 1) * _WEIGHTS[: len(tokens)])
+        self.live[name][1][:] += variant << 50
+        return tokens
+
+    def step(self, *, release=None):
+        scheduler = self.scheduler
+        if scheduler.has_requests():
+            output = scheduler.schedule()
+            self.after_schedule(output.kv_connector_metadata)
+            self._in_flight.append((output, self._execute(output)))
+        for worker in self.workers if self.late else ():
+            worker.release(self.rng.choice([0, 0, 0, 1, 5]) if release is None else release)
+        if self._in_flight and (len(self._in_flight) >= self._depth or not scheduler.has_requests()):
+            for outputs in scheduler.update_from_output(*self._in_flight.popleft()).values():
+                self.counts.update(str(o.finish_reason) for o in outputs.outputs if o.finished)
+        self.live = {name: self.live[name] for name in scheduler.requests}
+
+    def drain(self):
+        for _ in range(100_000):
+            if not self.scheduler.has_requests() and not self._in_flight:
+                return
+            self.step(release=100)
+        raise AssertionError("the engine is stuck")
+
+    def run(self, tokens, new_tokens=1, **extras):
+        """One request with an empty local cache. Returns how many tokens came from the pool."""
+        before = self.counts["hit_tokens"]
+        assert self.scheduler.reset_prefix_cache()
+        self.add(tokens, new_tokens, **extras)
+        self.drain()
+        return self.counts["hit_tokens"] - before
+
+    def close(self):
+        self.scheduler.connector.shutdown()
+        for worker in self.workers:
+            worker.connector.shutdown()
+            if self.late and worker.side._link:
+                worker.side._link.close()
+
+    def _execute(self, output):
+        assert not output.has_sync_kv_loads
+        self.counts["preemptions"] += len(output.preempted_req_ids)
+        work, sampled = [], []
+        for name, count in output.num_scheduled_tokens.items():
+            request, (tokens, values) = self.scheduler.requests[name], self.live[name]
+            end = request.num_computed_tokens
+            tables = [np.array(t) for t in self.scheduler.kv_cache_manager.get_block_ids(name)]
+            work.append((values, tables, end - count, end))
+            sampled.append([] if request.is_prefill_chunk else [tokens[end]])
+        plan = output.kv_connector_metadata
+        if not self.late:
+            plan = pickle.loads(pickle.dumps(plan))
+        names = list(output.num_scheduled_tokens)
+        index = {name: i for i, name in enumerate(names)}
+        result = self._aggregator.aggregate(
+            [
+                ModelRunnerOutput(names, index, sampled, kv_connector_output=w.step(plan, work))
+                for w in self.workers
+            ]
+        )
+        self.counts["failed_loads"] += len(result.kv_connector_output.failed_recving)
+        return result
