@@ -1,0 +1,14 @@
+/* The loops that move bytes. */
+#ifndef SHMC_COPY_LOOPS_H
+#define SHMC_COPY_LOOPS_H
+
+#include "copy.h"
+
+typedef void copy_loop(uint8_t *to, const uint8_t *from, size_t length);
+
+/* The fastest loop on this CPU for a batch of `total` bytes. */
+copy_loop *copy_loop_for(uint64_t total, copy_direction direction);
+/* Orders this thread's copies before its later stores, which streaming ones are not. */
+void copy_fence(void);
+
+#endif

@@ -1,0 +1,133 @@
+/* The index: from a key to its entry. */
+#include "index.h"
+
+#include <string.h>
+
+#include "entry.h"
+
+/* Below this load a key stays in its first bucket, so that most hits read only one. */
+enum { ROOMY = 5 };
+
+static void hash_key(const shmc_pool *pool, full_key *key) {
+    uint64_t seed = pool->seed;
+    uint64_t scope = (uint64_t)key->epoch << 32 | (uint64_t)key->space << 8 | key->length;
+    uint64_t low = mix(key->words[0] ^ seed, key->words[1] ^ seed * UINT64_C(0xd1b54a32d192ed03));
+    uint64_t high = mix(key->words[2] ^ ~seed, key->words[3] ^ seed * UINT64_C(0xaef17502108ef2d9));
+    key->hash = mix(low ^ scope ^ UINT64_C(0x9e3779b97f4a7c15), high ^ (seed | 1));
+}
+
+full_key key_from_bytes(const shmc_client *client, uint32_t epoch, const void *bytes,
+                        size_t length) {
+    full_key key = {.epoch = epoch, .space = client->space_number, .length = (uint8_t)length};
+    if (length >= SHMC_KEY) /* a fixed size, which the compiler inlines */
+        memcpy(key.words, bytes, SHMC_KEY);
+    else
+        memcpy(key.words, bytes, length);
+    hash_key(client->pool, &key);
+    return key;
+}
+
+full_key key_of_entry(const shmc_pool *pool, const entry *e) {
+    full_key key = {
+        .epoch = LOAD(e->epoch), .space = LOAD(e->space), .length = LOAD(e->key_length)};
+    for (size_t i = 0; i < SHMC_KEY / 8; i++)
+        key.words[i] = LOAD(e->key[i]);
+    hash_key(pool, &key);
+    return key;
+}
+
+static uint32_t tag_of(const full_key *key) { return (uint32_t)key->hash; }
+
+static uint32_t bucket_of(const shmc_pool *pool, const full_key *key, int choice) {
+    return scale(choice ? tag_of(key) : (uint32_t)(key->hash >> 32), pool->bucket_count);
+}
+
+static bool has_key(const entry *e, const full_key *key) {
+    uint64_t difference = 0;
+    for (size_t i = 0; i < SHMC_KEY / 8; i++)
+        difference |= LOAD(e->key[i]) ^ key->words[i];
+    return !difference && LOAD(e->epoch) == key->epoch && LOAD(e->space) == key->space &&
+           LOAD(e->key_length) == key->length;
+}
+
+static bool is_wanted(uint64_t word, search wanted) {
+    return state_of(word) == LIVE || (wanted != FIND_LIVE && state_of(word) == WRITING) ||
+           (wanted == FIND_ANY && holds_chunk(word));
+}
+
+found_entry index_find(const shmc_pool *pool, const full_key *key, search wanted) {
+    for (int choice = 0; choice < 2; choice++) {
+        const index_bucket *bucket = &pool->index[bucket_of(pool, key, choice)];
+        for (size_t i = 0; i < BUCKET_SLOTS; i++) {
+            uint64_t slot = LOAD(bucket->slots[i]);
+            if (slot >> 32 != tag_of(key))
+                continue;
+            const entry *e = entry_at(pool, (uint32_t)slot);
+            uint64_t word = entry_word(e);
+            if (is_wanted(word, wanted) && has_key(e, key) && entry_is_unchanged(e, word))
+                return (found_entry){(uint32_t)slot, word};
+        }
+    }
+    return (found_entry){NONE, 0};
+}
+
+void index_prefetch_bucket(const shmc_pool *pool, const full_key *key) {
+    __builtin_prefetch(&pool->index[bucket_of(pool, key, 0)]);
+}
+
+void index_prefetch_entry(const shmc_pool *pool, const full_key *key) {
+    const index_bucket *bucket = &pool->index[bucket_of(pool, key, 0)];
+    uint32_t number = NONE;
+    for (size_t i = 0; i < BUCKET_SLOTS; i++) {
+        uint64_t slot = LOAD(bucket->slots[i]);
+        number = slot >> 32 == tag_of(key) ? (uint32_t)slot : number;
+    }
+    if (number)
+        __builtin_prefetch(entry_at(pool, number));
+    else
+        __builtin_prefetch(&pool->index[bucket_of(pool, key, 1)]);
+}
+
+uint32_t index_vacancy(const shmc_pool *pool, const full_key *key) {
+    uint32_t best = 0, best_load = BUCKET_SLOTS;
+    for (int choice = 0; choice < 2 && best_load >= ROOMY; choice++) {
+        uint32_t bucket = bucket_of(pool, key, choice), load = 0, vacancy = 0;
+        for (uint32_t i = 0; i < BUCKET_SLOTS; i++) {
+            if (LOAD(pool->index[bucket].slots[i]))
+                load++;
+            else if (!vacancy)
+                vacancy = bucket * BUCKET_SLOTS + i + 1;
+        }
+        if (load < best_load) {
+            best = vacancy;
+            best_load = load;
+        }
+    }
+    return best;
+}
+
+static _Atomic uint64_t *slot_at(const shmc_pool *pool, uint32_t slot) {
+    uint32_t bucket = (slot - 1) / BUCKET_SLOTS;
+    return bucket < pool->bucket_count ? &pool->index[bucket].slots[(slot - 1) % BUCKET_SLOTS]
+                                       : NULL;
+}
+
+void index_insert(step *s, const full_key *key, uint32_t slot, uint32_t number) {
+    step_set(s, &entry_at(s->pool, number)->index_slot, slot);
+    step_set_wide(s, slot_at(s->pool, slot), (uint64_t)tag_of(key) << 32 | number);
+}
+
+void index_remove(step *s, entry *e) {
+    _Atomic uint64_t *slot = slot_at(s->pool, e->index_slot);
+    if (slot)
+        step_set_wide(s, slot, 0);
+    step_set(s, &e->index_slot, 0);
+}
+
+bool index_holds(const shmc_pool *pool, uint32_t number) {
+    const entry *e = entry_at(pool, number);
+    full_key key = key_of_entry(pool, e);
+    uint32_t bucket = (e->index_slot - 1) / BUCKET_SLOTS;
+    return (bucket == bucket_of(pool, &key, 0) || bucket == bucket_of(pool, &key, 1)) &&
+           LOAD(*slot_at(pool, e->index_slot)) == ((uint64_t)tag_of(&key) << 32 | number);
+}

@@ -1,0 +1,235 @@
+/* Every structure in the pool's file. A change here is a change of SHMC_FORMAT_VERSION.
+ *
+ *   header | clients | namespaces | policy | tier area | index | ghosts | entries | data
+ *
+ * The file holds numbers, never pointers, and each is checked against its bounds before use.
+ * A field is one of three sorts:
+ *
+ *   structural  changed only under the writer lock, through the redo record (rule 4)
+ *   lock-free   changed by anyone, with one atomic operation
+ *   advisory    steers eviction or feeds stats; a crash may leave it stale, and that is harmless
+ *
+ * A field that is ever touched without the lock is atomic. */
+#ifndef SHMC_LAYOUT_H
+#define SHMC_LAYOUT_H
+
+#include <assert.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "shmcache.h"
+#include "tier_layout.h"
+
+#define MAGIC_POOL UINT64_C(0x65686361636d6873)   /* "shmcache" */
+#define MAGIC_MAKING UINT64_C(0x2e2e2e2e636d6873) /* "shmc...." */
+
+enum {
+    CACHE_LINE = 64,
+    NONE = 0,   /* the entry number that means no entry */
+    ORIGIN = 1, /* a chunk of no bytes at page 0, which owns the first gap */
+    FIRST_ENTRY = 2,
+    MIXED_SLAB = 0, /* the class for sizes that find no class of their own */
+    JOURNAL_WRITES = 96,
+    GAP_BINS = 232,
+    BUCKET_SLOTS = 8,
+    GHOSTS_PER_ENTRY = 8,
+    CANDIDATES = 16,
+    STRIPES = 8,
+    KINDS = 24,
+    AGES = 18,
+    LAPS = 512,
+};
+
+/* ---- Entries ---- */
+
+typedef struct {
+    uint32_t prev, next;
+} list_links;
+
+/* Every leaf is in two rings: its slab class's and its namespace's. */
+typedef enum { SLAB_RING, NAMESPACE_RING, RINGS } ring_id;
+
+typedef struct {
+    /* What a lookup needs, in one cache line. Only `word` and the mark change while the entry
+     * is in use; entry.h has the word's bits and states. */
+    alignas(CACHE_LINE) _Atomic uint64_t word;
+    _Atomic uint64_t key[SHMC_KEY / 8];
+    _Atomic uint32_t epoch;
+    _Atomic uint32_t page;
+    _Atomic uint32_t nbytes;
+    _Atomic uint32_t used; /* advisory: the tick of the last hit */
+    _Atomic uint16_t space;
+    _Atomic uint8_t key_length;
+    _Atomic uint8_t slab;
+    _Atomic uint8_t mark; /* advisory, as are the next three: see policy.h */
+    _Atomic uint8_t kind;
+    _Atomic uint8_t asker;
+    uint8_t seen_kind;
+
+    /* What a pin or a reservation needs. */
+    _Atomic uint64_t deadline; /* of the pins, or of the reservation */
+    _Atomic uint64_t lease;
+    _Atomic uint64_t owner; /* the client that reserved it */
+    _Atomic uint64_t label[SHMC_LABEL / 8];
+
+    /* What the lock's holder needs. Structural but for the last three. */
+    list_links address; /* all chunks, by page; `next` also chains the free entries */
+    list_links gap;     /* chunks followed by a gap of about the same size */
+    list_links ring[RINGS];
+    uint32_t parent;
+    uint32_t parent_generation; /* the link holds while this matches the parent's low bits */
+    uint32_t children;
+    uint32_t depth;
+    uint32_t index_slot; /* one more than its position in the index, or 0 */
+    uint32_t heir;       /* its newest child */
+    uint32_t seen_used;
+    uint32_t born; /* seconds */
+} entry;
+
+/* ---- Eviction ---- */
+
+typedef struct {
+    uint32_t hand;
+    uint32_t leaves;
+    uint32_t candidates[CANDIDATES]; /* advisory */
+} leaf_ring;
+
+typedef struct {
+    uint32_t chunks;
+    uint32_t pages;
+    leaf_ring ring;
+} chunk_group;
+
+/* All advisory: see policy.h and learn.c. */
+typedef struct {
+    alignas(CACHE_LINE) _Atomic uint32_t tick;
+    alignas(CACHE_LINE) uint64_t fine_ticks;
+    uint32_t learned_lap;
+    uint32_t stores_since_learning;
+    float reuses[KINDS][AGES];
+    float exposure[KINDS][AGES];
+    float value[KINDS][AGES];
+    uint32_t census[LAPS][KINDS]; /* chunks and ghosts, by the lap of their last use */
+} policy_state;
+
+/* ---- Clients and namespaces ---- */
+
+typedef enum {
+    COUNT_LOOKUP_HITS,
+    COUNT_LOOKUP_MISSES,
+    COUNT_READ_HITS,
+    COUNT_READ_MISSES,
+    COUNT_RECENTLY_EVICTED,
+    COUNT_STORES,
+    COUNT_FULL, /* the four refusals, in the order of their result codes */
+    COUNT_BUSY,
+    COUNT_QUOTA,
+    COUNT_NO_PARENT,
+    COUNTERS
+} counter_id;
+
+typedef struct {
+    alignas(CACHE_LINE) _Atomic uint64_t id; /* 0 when free */
+    _Atomic uint64_t listed;                 /* equals `id` while stats should show it */
+    _Atomic uint64_t alive_at;
+    _Atomic uint64_t found_dead_at;
+    _Atomic uint64_t device_registered_bytes;
+    _Atomic uint64_t device_failures;
+    _Atomic uint32_t uses_dma;
+    _Atomic uint32_t pid;
+    _Atomic uint32_t space; /* one more than its namespace's position, or 0 */
+    alignas(CACHE_LINE) _Atomic uint64_t pins;
+    _Atomic uint64_t writing_pages;
+    /* Never reset, so the sum over all slots covers clients that have gone. */
+    _Atomic uint64_t counters[COUNTERS];
+    alignas(CACHE_LINE) _Atomic char name[SHMC_CLIENT_NAME];
+} client_slot;
+
+typedef enum { NAMESPACE_FREE, NAMESPACE_NAMED, NAMESPACE_CONTESTED } namespace_state;
+
+typedef struct {
+    alignas(CACHE_LINE) _Atomic uint64_t hits;
+    _Atomic uint64_t misses;
+} counter_stripe;
+
+typedef struct {
+    alignas(CACHE_LINE) _Atomic uint32_t state;
+    _Atomic uint32_t epoch; /* only grows, also when the slot gets another name */
+    _Atomic uint32_t quota_pages;
+    alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
+    tier_namespace tier;
+    counter_stripe stripes[STRIPES];
+    _Atomic char name[SHMC_NAMESPACE_NAME];
+    _Atomic char notes[SHMC_NAMESPACE_NOTES];
+} namespace_slot;
+
+/* ---- The header ---- */
+
+/* Fixed at creation. All else about the file's shape is computed from it. */
+typedef struct {
+    uint64_t size;
+    uint64_t min_chunk;
+    uint64_t capacity_limit;
+    uint64_t seed;
+} pool_shape;
+
+typedef struct {
+    uint64_t place; /* an offset in the file; odd if the value is 64 bits wide, not 32 */
+    uint64_t value;
+} journal_write;
+
+typedef struct {
+    _Atomic uint64_t magic;
+    uint64_t version;
+    pool_shape shape;
+    uint64_t shape_checksum;
+    uint64_t huge_page_bytes;
+
+    /* Lock-free, and seldom written. */
+    alignas(CACHE_LINE) _Atomic uint32_t pin_timeout_ms;
+    _Atomic uint32_t full_clears; /* how often every namespace was cleared at once */
+    _Atomic uint64_t attachments;
+    _Atomic uint64_t expired_pins;
+    _Atomic uint64_t dead_clients;
+
+    /* See lock.c and journal.c. */
+    alignas(CACHE_LINE) _Atomic uint64_t lock;
+    _Atomic uint64_t stuck_lock;
+    alignas(CACHE_LINE) _Atomic uint32_t journal_count;
+    _Atomic uint32_t doomed; /* the entry whose removal may have begun */
+    journal_write journal[JOURNAL_WRITES];
+
+    /* Structural. */
+    _Atomic uint32_t entries_used; /* entries from here on have never held a chunk */
+    uint32_t free_entries;
+    uint32_t used_pages;
+    uint32_t frontier;
+    uint32_t gap_bins[GAP_BINS];
+    _Atomic uint32_t slab_chunk_pages[SHMC_MAX_SLABS];
+    chunk_group slabs[SHMC_MAX_SLABS];
+
+    /* Advisory. */
+    uint32_t sweep_cursor;
+    uint32_t orphan_watch; /* the sweep looks for stranded chunks for this many more steps */
+    _Atomic uint64_t evictions;
+    _Atomic uint64_t eviction_ages[SHMC_AGE_BUCKETS];
+    uint32_t quota_count;
+    shmc_quota quotas[SHMC_MAX_QUOTAS];
+} pool_header;
+
+typedef struct {
+    alignas(CACHE_LINE) _Atomic uint64_t slots[BUCKET_SLOTS]; /* tag << 32 | entry, or 0 */
+} index_bucket;
+
+static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
+static_assert(sizeof(entry) == 192, "the format changed");
+static_assert(offsetof(entry, deadline) == 64, "a lookup must touch one cache line");
+static_assert(sizeof(client_slot) == 256, "the format changed");
+static_assert(sizeof(namespace_slot) == 3008, "the format changed");
+static_assert(sizeof(policy_state) == 54464, "the format changed");
+static_assert(sizeof(pool_header) == 16832, "the format changed");
+static_assert(sizeof(shmc_counters) == COUNTERS * 8, "stats copy the counters as an array");
+
+#endif

@@ -1,0 +1,66 @@
+/* Mapping the file and giving it pages. */
+#include "memory.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdbool.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+#define HUGE_PAGE ((size_t)2 << 20)
+
+void *shmc_map(int fd, size_t size) {
+    struct stat file;
+    if (fstat(fd, &file) != 0)
+        return NULL;
+    /* Only an aligned mapping can use huge pages, so reserve more and trim it. */
+    size_t alignment = (size_t)file.st_blksize > HUGE_PAGE ? (size_t)file.st_blksize : HUGE_PAGE;
+    uint8_t *room = mmap(NULL, size + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED)
+        return NULL;
+    size_t lead = -(uintptr_t)room % alignment;
+    uint8_t *base = mmap(room + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
+    if (base == MAP_FAILED) {
+        int cause = errno;
+        munmap(room, size + alignment);
+        errno = cause;
+        return NULL;
+    }
+    if (lead)
+        munmap(room, lead);
+    munmap(base + size, alignment - lead);
+    madvise(base, size, MADV_DONTDUMP);
+    return base;
+}
+
+void shmc_unmap(void *base, size_t size) { munmap(base, size); }
+
+/* The kernel collapses a range only if one of its pages is present. */
+static bool collapse(uint8_t *page) {
+    return madvise(page, 1, MADV_POPULATE_WRITE) == 0 &&
+           madvise(page, HUGE_PAGE, MADV_COLLAPSE) == 0;
+}
+
+int64_t shmc_populate(int fd, void *base, uint64_t offset, uint64_t length, int want_huge) {
+    int64_t huge = 0;
+    for (uint64_t at = offset; at < offset + length; at += HUGE_PAGE) {
+        uint8_t *page = (uint8_t *)base + at;
+        if (want_huge && collapse(page)) {
+            huge += (int64_t)HUGE_PAGE;
+            continue;
+        }
+        while (fallocate(fd, 0, (off_t)at, HUGE_PAGE) != 0)
+            if (errno != EINTR)
+                return -1;
+        /* Zeroes the pages now, so that the first store into each does not have to. */
+        madvise(page, HUGE_PAGE, MADV_POPULATE_WRITE);
+    }
+    return huge;
+}

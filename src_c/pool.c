@@ -1,0 +1,205 @@
+/* The file: where its parts lie, how it is made, and how it is opened. */
+#include "pool.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "memory.h"
+#include "policy.h"
+#include "space.h"
+
+#define MIN_POOL (UINT64_C(16) << 20)
+#define MAX_POOL (UINT64_C(4) << 40)
+#define MAX_ENTRIES (UINT64_C(1) << 28)
+
+static void *carve(shmc_pool *pool, uint64_t bytes) {
+    void *part = pool->base + pool->data_offset;
+    pool->data_offset += (bytes + SHMC_PAGE - 1) / SHMC_PAGE * SHMC_PAGE;
+    return part;
+}
+
+static void lay_out(shmc_pool *pool, void *base, const pool_shape *shape) {
+    pool->base = base;
+    pool->size = shape->size;
+    pool->seed = shape->seed;
+    uint64_t room = shape->capacity_limit ? MIN(shape->capacity_limit, shape->size) : shape->size;
+    uint64_t chunks = MIN(room / shape->min_chunk, MAX_ENTRIES);
+    pool->entry_count = (uint32_t)MAX(chunks, 1) + FIRST_ENTRY;
+    pool->bucket_count = pool->entry_count * 2 / BUCKET_SLOTS + 8;
+    pool->ghost_count = pool->entry_count * GHOSTS_PER_ENTRY;
+    pool->namespace_count = shape->size < (UINT64_C(512) << 20) ? 128 : SHMC_MAX_NAMESPACES;
+
+    pool->data_offset = 0;
+    pool->header = carve(pool, sizeof(pool_header));
+    pool->clients = carve(pool, SHMC_MAX_CLIENTS * sizeof(client_slot));
+    pool->namespaces = carve(pool, pool->namespace_count * sizeof(namespace_slot));
+    pool->policy = carve(pool, sizeof(policy_state));
+    pool->tier = carve(pool, TIER_AREA_BYTES);
+    pool->index = carve(pool, pool->bucket_count * sizeof(index_bucket));
+    pool->ghosts = carve(pool, pool->ghost_count * sizeof(uint64_t));
+    pool->entries = carve(pool, pool->entry_count * sizeof(entry));
+    pool->capacity = (uint32_t)(MIN(room, shape->size - pool->data_offset) / SHMC_PAGE);
+}
+
+static uint64_t checksum(const pool_shape *shape) {
+    const uint64_t fields[] = {shape->size, shape->min_chunk, shape->capacity_limit, shape->seed};
+    uint64_t sum = MAGIC_POOL;
+    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
+        sum = mix(sum ^ fields[i], UINT64_C(0x9e3779b97f4a7c15));
+    return sum;
+}
+
+static bool on_hugetlbfs(int fd) {
+    struct statfs system;
+    return fstatfs(fd, &system) == 0 && system.f_type == HUGETLBFS_MAGIC;
+}
+
+int shmc_begin(int fd) {
+    const uint64_t magic = MAGIC_MAKING;
+    if (!on_hugetlbfs(fd))
+        return pwrite(fd, &magic, sizeof magic, 0) == sizeof magic ? SHMC_OK : SHMC_SYSTEM;
+
+    /* hugetlbfs has no write(). There, a file with no page also counts as unfinished. */
+    struct stat file;
+    if (fstat(fd, &file) != 0)
+        return SHMC_SYSTEM;
+    void *page = shmc_map(fd, (size_t)file.st_blksize);
+    if (!page)
+        return SHMC_SYSTEM;
+    memcpy(page, &magic, sizeof magic);
+    shmc_unmap(page, (size_t)file.st_blksize);
+    return SHMC_OK;
+}
+
+void shmc_format(void *base, const shmc_config *config) {
+    pool_shape shape = {config->size, config->min_chunk, config->capacity_limit, config->seed};
+    shmc_pool pool = {0};
+    lay_out(&pool, base, &shape);
+    pool_header *header = pool.header;
+
+    /* An earlier creator may have died half way through this. */
+    memset(pool.base + sizeof header->magic, 0, pool.data_offset - sizeof header->magic);
+    header->version = SHMC_FORMAT_VERSION;
+    header->shape = shape;
+    header->shape_checksum = checksum(&shape);
+    header->huge_page_bytes = config->huge_page_bytes;
+    STORE(header->pin_timeout_ms, config->pin_timeout_ms);
+    STORE(header->entries_used, FIRST_ENTRY);
+    space_format(&pool);
+    policy_format(&pool);
+    atomic_store(&header->magic, MAGIC_POOL);
+}
+
+typedef struct {
+    uint64_t magic, version;
+    pool_shape shape;
+    uint64_t checksum;
+} preamble;
+
+static int read_shape(int fd, pool_shape *shape, uint64_t *found) {
+    preamble first = {0};
+    struct stat file;
+    /* The magic number is read before the rest, which is complete once it is there. */
+    uint64_t magic = 0;
+    ssize_t length = pread(fd, &magic, sizeof magic, 0);
+    if (length < 0 || fstat(fd, &file) != 0)
+        return SHMC_SYSTEM;
+    if (length == 0 || magic == MAGIC_MAKING || (file.st_blocks == 0 && on_hugetlbfs(fd)))
+        return SHMC_UNFINISHED;
+    if (magic != MAGIC_POOL)
+        return SHMC_NOT_A_POOL;
+    if (pread(fd, &first, sizeof first, 0) != sizeof first)
+        return SHMC_DAMAGED;
+    *found = first.version;
+    if (first.version != SHMC_FORMAT_VERSION)
+        return SHMC_BAD_VERSION;
+    *shape = first.shape;
+    if (first.checksum != checksum(shape) || shape->size < MIN_POOL || shape->size > MAX_POOL ||
+        shape->min_chunk < SHMC_PAGE)
+        return SHMC_DAMAGED;
+    *found = shape->size;
+    return shape->size == (uint64_t)file.st_size ? SHMC_OK : SHMC_BAD_SIZE;
+}
+
+/* How far this time namespace's monotonic clock runs ahead of the machine's. */
+static int64_t read_clock_offset(void) {
+    long long seconds = 0, nanoseconds = 0;
+    FILE *offsets = fopen("/proc/self/timens_offsets", "re");
+    if (!offsets)
+        return 0;
+    int fields = fscanf(offsets, "%*s %lld %lld", &seconds, &nanoseconds);
+    fclose(offsets);
+    return fields == 2 ? seconds * (int64_t)SECOND + nanoseconds : 0;
+}
+
+int shmc_open(int fd, shmc_pool **opened, uint64_t *found) {
+    pool_shape shape;
+    int status = read_shape(fd, &shape, found);
+    if (status != SHMC_OK)
+        return status;
+    shmc_pool *pool = calloc(1, sizeof *pool);
+    if (!pool)
+        return SHMC_SYSTEM;
+    pool->fd = fcntl(fd, F_DUPFD_CLOEXEC, 3);
+    void *base = pool->fd < 0 ? NULL : shmc_map(fd, shape.size);
+    if (!base) {
+        int cause = errno;
+        if (pool->fd >= 0)
+            close(pool->fd);
+        free(pool);
+        errno = cause;
+        return SHMC_SYSTEM;
+    }
+    lay_out(pool, base, &shape);
+    pool->clock_offset = read_clock_offset();
+    pool->references = 1;
+    *opened = pool;
+    return SHMC_OK;
+}
+
+void shmc_close(shmc_pool *pool) {
+    if (atomic_fetch_sub(&pool->references, 1) > 1)
+        return;
+    shmc_unmap(pool->base, pool->size);
+    close(pool->fd);
+    free(pool);
+}
+
+void *shmc_base(const shmc_pool *pool) { return pool->base; }
+uint64_t shmc_size(const shmc_pool *pool) { return pool->size; }
+uint64_t shmc_id(const shmc_pool *pool) { return pool->seed; }
+
+void shmc_set_pin_timeout(shmc_pool *pool, uint32_t ms) { STORE(pool->header->pin_timeout_ms, ms); }
+
+uint64_t pool_now(const shmc_pool *pool) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec - (uint64_t)pool->clock_offset;
+}
+
+uint64_t pool_deadline(const shmc_pool *pool, uint32_t ms) {
+    uint32_t longest = LOAD(pool->header->pin_timeout_ms);
+    return pool_now(pool) + (ms && ms < longest ? ms : longest) * MILLISECOND;
+}
+
+void text_store(_Atomic char *shared, const char *text, size_t size) {
+    size_t length = strnlen(text, size - 1);
+    for (size_t i = 0; i < length; i++)
+        STORE(shared[i], text[i]);
+    STORE(shared[length], '\0');
+}
+
+void text_load(char *text, const _Atomic char *shared, size_t size) {
+    size_t length = 0;
+    while (length < size - 1 && (text[length] = LOAD(shared[length])))
+        length++;
+    text[length] = '\0';
+}

@@ -1,0 +1,252 @@
+/* The pool: immutable chunks in one shared-memory file, used by many processes at once.
+ *
+ * Any process may be killed or stopped at any instruction. Five rules make that safe, and
+ * comments cite them by number:
+ *
+ *   1. Only the generation makes a read safe. Counts, deadlines and leases just steer eviction.
+ *   2. No process decrements a count for another.
+ *   3. Nothing that a live process may still write to is taken from it: not the lock, not a
+ *      reservation.
+ *   4. Each structural change is one small redo record that anyone can finish.
+ *   5. The daemon is an ordinary client that also creates the file.
+ *
+ * Read on in this order: layout.h, entry.h, read.c, lock.c, journal.c, store.c, chunk.c.
+ * Every function here is thread-safe. The build hands this file to cffi without its
+ * preprocessor lines, so constants are enums. */
+#ifndef SHMCACHE_H
+#define SHMCACHE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    SHMC_FORMAT_VERSION = 1,
+    SHMC_PAGE = 4096,
+    SHMC_MAX_CHUNK = 1073741824,
+    SHMC_MAX_CLIENTS = 1024,
+    SHMC_MAX_NAMESPACES = 1024,
+    SHMC_MAX_SLABS = 64,
+    SHMC_MAX_QUOTAS = 32,
+    SHMC_CLIENT_NAME = 64, /* the three text sizes count the final NUL */
+    SHMC_NAMESPACE_NAME = 256,
+    SHMC_NAMESPACE_NOTES = 2048,
+    SHMC_LABEL = 40,
+    SHMC_LABEL_DTYPE = 16,
+    SHMC_KEY = 32,
+    SHMC_DIGEST = 255,
+    SHMC_AGE_BUCKETS = 32,
+    SHMC_ANY_EPOCH = -1
+};
+
+/* Outcomes are zero or more; errors are negative. */
+enum {
+    SHMC_OK = 0,
+    SHMC_EXISTS = 1,
+    SHMC_FULL = 2,
+    SHMC_BUSY = 3,
+    SHMC_QUOTA = 4,
+    SHMC_NO_PARENT = 5,
+    SHMC_MISS = 6,
+    SHMC_EXPIRED = 7,
+
+    SHMC_SYSTEM = -1, /* see errno */
+    SHMC_CLOSED = -2,
+    SHMC_FORKED = -3,
+    SHMC_BAD_KEY = -4,
+    SHMC_MISMATCH = -5, /* the destination's size or dtype is not the chunk's */
+    SHMC_NO_SLOT = -6,  /* the table of clients is full */
+    SHMC_NO_NAMESPACE = -7,
+    SHMC_UNFINISHED = -8, /* the file is empty, or its creator has not finished */
+    SHMC_NOT_A_POOL = -9,
+    SHMC_BAD_VERSION = -10,
+    SHMC_BAD_SIZE = -11,
+    SHMC_DAMAGED = -12
+};
+
+typedef struct shmc_pool shmc_pool;     /* one mapping of the file */
+typedef struct shmc_client shmc_client; /* one attachment, in one namespace */
+
+/* A key is 1 to SHMC_KEY bytes, or the SHMC_KEY-byte digest of a longer one, whose length is
+ * then given as SHMC_DIGEST. Calls on one key take (bytes, length). Calls on a prefix take an
+ * array of these. The spare byte lets a packer that truncates be caught: see SHMC_BAD_KEY. */
+typedef struct {
+    uint8_t length;
+    uint8_t bytes[33];
+} shmc_key;
+
+typedef struct {
+    uint64_t address;
+    uint64_t length;
+} shmc_span;
+
+/* The caller's side of a copy. `data` is nbytes in a row or, if span_count is not zero, that
+ * many shmc_span whose lengths add up to nbytes. `label` is NULL or SHMC_LABEL bytes, kept with
+ * the chunk. Its first SHMC_LABEL_DTYPE bytes name a dtype, which a read must match unless
+ * either side's is empty. */
+typedef struct {
+    const void *data;
+    size_t nbytes;
+    size_t span_count;
+    const char *label;
+} shmc_value;
+
+/* A pin or a reservation: `nbytes` at `offset` in the file. */
+typedef struct {
+    uint64_t offset;
+    uint64_t nbytes;
+    uint64_t word;
+    uint32_t entry;
+    uint32_t timeout_ms;
+    char label[40];
+} shmc_hold;
+
+/* ---- The file (pool.c) ---- */
+
+typedef struct {
+    uint64_t size;
+    uint64_t min_chunk;
+    uint64_t capacity_limit; /* 0, or leave all room beyond this many bytes unused */
+    uint64_t huge_page_bytes;
+    uint64_t seed;
+    uint32_t pin_timeout_ms;
+} shmc_config;
+
+/* Marks an empty file as a pool in the making, so that no other file is ever overwritten. */
+int shmc_begin(int fd);
+/* Makes a pool in `base`, a mapping of the whole file. The magic number is written last. */
+void shmc_format(void *base, const shmc_config *config);
+/* Maps the pool and keeps a descriptor of its own. `found` gets the version or the size that
+ * the header claims, for SHMC_BAD_VERSION and SHMC_BAD_SIZE. */
+int shmc_open(int fd, shmc_pool **pool, uint64_t *found);
+/* The mapping stays until its last client has detached. */
+void shmc_close(shmc_pool *pool);
+void *shmc_base(const shmc_pool *pool);
+uint64_t shmc_size(const shmc_pool *pool);
+/* Differs for every pool ever made. */
+uint64_t shmc_id(const shmc_pool *pool);
+void shmc_set_pin_timeout(shmc_pool *pool, uint32_t ms);
+
+/* ---- Clients and namespaces (client.c, namespace.c) ---- */
+
+/* With a NULL namespace the client may only maintain the pool, and stats do not list it. */
+int shmc_attach(shmc_pool *pool, const char *space, const char *name, shmc_client **client);
+/* Refuses new work. What is under way, and pins already held, may still finish. */
+void shmc_retire(shmc_client *client);
+/* Frees the client. No call on it may be running. */
+void shmc_detach(shmc_client *client);
+/* SHMC_OK, SHMC_CLOSED or SHMC_FORKED. */
+int shmc_usable(const shmc_client *client);
+/* Records the client's device registrations, and that DMA may briefly outlive it. */
+int shmc_note_device(shmc_client *client, uint64_t registered_bytes, uint64_t failures);
+/* Makes this client the daemon until it detaches or dies; SHMC_EXISTS if there is one. */
+int shmc_claim_daemon(shmc_client *client);
+
+int64_t shmc_epoch(const shmc_client *client);
+/* Empties the client's namespace, or all of them if it has none. Takes no lock. */
+int shmc_clear(shmc_client *client);
+int shmc_describe(shmc_client *client, const char *notes);
+
+typedef struct {
+    uint64_t bytes;
+    char pattern[256];
+} shmc_quota;
+
+/* Replaces the quotas. A namespace gets the first whose glob matches its name. */
+int shmc_set_quotas(shmc_client *client, const shmc_quota *quotas, size_t count);
+
+/* ---- Reading: no lock (read.c) ---- */
+
+/* 1, 0 or an error. */
+int shmc_contains(shmc_client *client, const char *key, size_t length);
+/* How many leading keys are present, or an error. `keys` is an array of shmc_key. */
+int64_t shmc_lookup(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms);
+/* A timeout of 0 means the pool's. */
+int shmc_pin(shmc_client *client, const char *key, size_t length, uint32_t timeout_ms,
+             shmc_hold *pin);
+int shmc_renew(shmc_client *client, shmc_hold *pin);
+/* SHMC_OK proves that what was read was good; else SHMC_EXPIRED. A repeat does nothing. */
+int shmc_release(shmc_client *client, shmc_hold *pin);
+/* The last four arguments are the fields of shmc_value. */
+int shmc_get(shmc_client *client, const char *key, size_t length, void *data, size_t nbytes,
+             size_t span_count, const char *label);
+/* How many leading chunks were copied, or an error. After SHMC_MISMATCH, `culprit` is the
+ * position of the key. */
+int64_t shmc_get_prefix(shmc_client *client, const char *keys, const shmc_value *outs, size_t count,
+                        size_t *culprit);
+
+/* ---- Writing (store.c) ---- */
+
+/* A parent_length of 0 means no parent. Given an epoch that is no longer the namespace's,
+ * the chunk never becomes visible. */
+int shmc_reserve(shmc_client *client, const char *key, size_t length, const char *parent,
+                 size_t parent_length, size_t nbytes, const char *label, int64_t epoch,
+                 shmc_hold *reservation);
+/* SHMC_OK publishes the chunk. After SHMC_EXPIRED the bytes are still held: abort. */
+int shmc_commit(shmc_client *client, shmc_hold *reservation);
+/* Frees the key but keeps the bytes, for an owner that may still be writing. */
+void shmc_abandon(shmc_client *client, shmc_hold *reservation);
+/* Gives the bytes back. Does nothing after a commit or an abort. */
+void shmc_abort(shmc_client *client, shmc_hold *reservation);
+int shmc_put(shmc_client *client, const char *key, size_t length, const char *parent,
+             size_t parent_length, const void *data, size_t nbytes, size_t span_count,
+             const char *label);
+/* Stores values[i] under keys[start + i]. How many leading keys are now present or being
+ * written, or an error. */
+int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count, size_t start,
+                        const shmc_value *values, size_t value_count, int64_t epoch);
+/* SHMC_OK or SHMC_MISS. */
+int shmc_delete(shmc_client *client, const char *key, size_t length);
+
+/* ---- Copying (copy.c, copy_loops.c) ---- */
+
+/* How many threads of this process share a large copy, the caller included. */
+void shmc_set_copy_threads(unsigned count);
+/* Forces "avx512", "avx2" or "portable" on copies of every size; NULL restores the choice at
+ * run time. SHMC_MISS if this CPU lacks the loop. */
+int shmc_force_copy_loop(const char *name);
+
+/* ---- Upkeep (sweep.c, check.c, stats.c) ---- */
+
+/* Visits up to `count` entries from `*cursor`: expires leaked pins and reservations, and frees
+ * what is cleared, deleted or left by the dead. `*cursor` is 0 at the start and end of a pass. */
+int shmc_sweep(shmc_client *client, uint32_t *cursor, uint32_t count);
+/* Verifies every invariant under the writer lock. SHMC_DAMAGED comes with a `problem`. */
+int shmc_check(shmc_client *client, char *problem, size_t size);
+
+typedef struct {
+    uint64_t lookup_hits, lookup_misses, read_hits, read_misses, recently_evicted_misses;
+    uint64_t stores, full, busy, quota, no_parent;
+} shmc_counters;
+
+typedef struct {
+    uint64_t id, pid, pins, writing_bytes, device_registered_bytes, device_failures;
+    int32_t space; /* its position in `namespaces` */
+    char name[64];
+} shmc_client_stats;
+
+typedef struct {
+    uint64_t chunks, bytes, hits, misses, quota_bytes;
+    char name[256];    /* empty for an unused position */
+    const char *notes; /* in the pool, so it may be torn and lack its NUL */
+} shmc_namespace_stats;
+
+typedef struct {
+    uint64_t chunk_bytes, chunks, bytes; /* chunk_bytes is 0 for the class of mixed sizes */
+} shmc_slab_stats;
+
+typedef struct {
+    uint64_t size_bytes, capacity_bytes, huge_page_bytes, min_chunk_bytes, pin_timeout_ms;
+    uint64_t evictable_bytes, pinned_bytes, writing_bytes;
+    uint64_t chunks, evictions, expired_pins, dead_clients, daemon_alive;
+    uint64_t eviction_ages[32]; /* bucket b: stored under 2^b seconds before its eviction */
+    shmc_counters counters;
+    uint32_t client_count, namespace_count;
+    shmc_client_stats clients[1024];
+    shmc_namespace_stats namespaces[1024];
+    shmc_slab_stats slabs[64];
+} shmc_stats;
+
+/* Needs no client, takes no lock and changes nothing. */
+void shmc_read_stats(const shmc_pool *pool, shmc_stats *stats);
+
+#endif
