@@ -141,9 +141,12 @@ class Cache:
             place.finish()
         return int(loaded)
 
-    def prefetch(self, keys: Sequence[Key]) -> Future[int]:
-        """Bring a prefix up from the lower tiers. Resolves to how many leading keys are present."""
-        return tiers.prefetch(self._pool, self._client, pack_keys(keys))
+    def prefetch(self, keys: Sequence[Key], *, timeout: float = 5.0) -> Future[int]:
+        """Bring a prefix up from the lower tiers, without waiting for them.
+
+        Resolves within `timeout` seconds to how many leading keys are present.
+        """
+        return tiers.prefetch(self._pool, self._client, pack_keys(keys), timeout)
 
     # Writing
 
@@ -231,12 +234,16 @@ class Cache:
 
     def delete(self, key: Key) -> bool:
         """Remove a chunk. Readers that have it pinned finish safely. False if it was absent."""
-        return _count(lib.shmc_delete(self._client, *held_form(key))) == OK
+        pool, client = self._pool, self._client
+        deleted = _count(lib.shmc_delete(client, *held_form(key))) == OK
+        tiers.follow_delete(pool, client, pack_keys([key]))
+        return deleted
 
     def clear(self) -> None:
         """Empty this namespace at once. A store begun before this never becomes visible."""
         pool, client = self._pool, self._client
         require_ok(lib.shmc_clear(client))
+        tiers.follow_clear(pool, self._namespace)
         pool.sweep(_CLEAR_SWEEP_SECONDS, client)
 
     # The client itself

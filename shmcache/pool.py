@@ -11,6 +11,7 @@ from typing import Any
 from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
 from shmcache.files import Location
 from shmcache.native import NULL, OK, error_for, ffi, lib, milliseconds, require_ok, text_of
+from shmcache.prefetch import follow_clear
 from shmcache.stats import Stats, read_stats
 from shmcache.threads import configure_copy_threads
 
@@ -90,6 +91,7 @@ class Pool:
         """Empty one namespace, or all of them."""
         client = self.keeper if namespace is None else self.new_client(namespace, "clear")
         require_ok(lib.shmc_clear(client))
+        follow_clear(self, namespace)
         self.sweep(1.0)
 
     def sweep(self, seconds: float, client: Any = None) -> bool:

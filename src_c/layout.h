@@ -159,7 +159,6 @@ typedef struct {
     _Atomic uint32_t epoch; /* only grows, also when the slot gets another name */
     _Atomic uint32_t quota_pages;
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
-    tier_namespace tier;
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];
     _Atomic char notes[SHMC_NAMESPACE_NOTES];
@@ -189,7 +188,6 @@ typedef struct {
 
     /* Lock-free, and seldom written. */
     alignas(CACHE_LINE) _Atomic uint32_t pin_timeout_ms;
-    _Atomic uint32_t full_clears; /* how often every namespace was cleared at once */
     _Atomic uint64_t attachments;
     _Atomic uint64_t expired_pins;
     _Atomic uint64_t dead_clients;

@@ -62,8 +62,7 @@ static namespace_slot *vacate(const shmc_pool *pool) {
         namespace_slot *least = NULL;
         for (uint32_t i = 0; i < pool->namespace_count; i++) {
             namespace_slot *space = &pool->namespaces[i];
-            if (!occupied[i] && (!least || space->group.pages < least->group.pages) &&
-                tier_may_forget(pool, space))
+            if (!occupied[i] && (!least || space->group.pages < least->group.pages))
                 least = space;
         }
         if (!least)
@@ -101,7 +100,6 @@ static void christen(const shmc_pool *pool, namespace_slot *space, const char *n
         STORE(space->stripes[i].misses, 0);
     }
     apply_quotas(pool->header, space);
-    tier_namespace_named(pool, space);
 }
 
 int namespace_join(shmc_client *client, const char *name) {
@@ -126,19 +124,25 @@ int64_t shmc_epoch(const shmc_client *client) {
     return status == SHMC_OK ? (int64_t)atomic_load(&client->space->epoch) : status;
 }
 
+static void raise_epochs(const shmc_client *client) {
+    const shmc_pool *pool = client->pool;
+    if (client->space) {
+        atomic_fetch_add(&client->space->epoch, 1);
+        return;
+    }
+    for (uint32_t i = 0; i < pool->namespace_count; i++)
+        if (atomic_load(&pool->namespaces[i].state) != NAMESPACE_FREE)
+            atomic_fetch_add(&pool->namespaces[i].epoch, 1);
+}
+
 int shmc_clear(shmc_client *client) {
     int status = shmc_usable(client);
     if (status != SHMC_OK)
         return status;
-    const shmc_pool *pool = client->pool;
-    if (client->space) {
-        atomic_fetch_add(&client->space->epoch, 1);
-        return SHMC_OK;
-    }
-    atomic_fetch_add(&pool->header->full_clears, 1);
-    for (uint32_t i = 0; i < pool->namespace_count; i++)
-        if (atomic_load(&pool->namespaces[i].state) != NAMESPACE_FREE)
-            atomic_fetch_add(&pool->namespaces[i].epoch, 1);
+    raise_epochs(client);
+    tier_cleared(client->pool, client->space);
+    /* A prefetch that began between the two steps above would bring the old chunks back. */
+    raise_epochs(client);
     return SHMC_OK;
 }
 

@@ -6,9 +6,7 @@
 
 /* Called without the lock after each commit, if tier_area.enabled is set. */
 void tier_committed(shmc_client *client, uint32_t number, uint64_t word);
-/* Called under the lock: may this namespace, which has no client, give up its slot? */
-bool tier_may_forget(const shmc_pool *pool, const namespace_slot *space);
-/* Called under the lock when a slot has its new name and epoch, before any client can join. */
-void tier_namespace_named(const shmc_pool *pool, namespace_slot *space);
+/* Called between the two raises of the epoch that make a clear. NULL means every namespace. */
+void tier_cleared(shmc_pool *pool, const namespace_slot *space);
 
 #endif

@@ -1,0 +1,16 @@
+"""The tiers below the pool: a local disk, and Valkey or Redis across nodes.
+
+The daemon runs one `TierService`, which does all their I/O. From the bottom up:
+
+    record, codec                  what is stored
+    disk, disk_file, disk_index    the disk tier
+    remote, link, url              the remote tier
+    marks, clears                  how a clear reaches every tier and node
+    port, chunks, tally            the daemon's side of the pool
+    writer, reader, service        the threads
+"""
+
+from shmcache.tiers.config import TierConfig
+from shmcache.tiers.service import TierService
+
+__all__ = ["TierConfig", "TierService"]

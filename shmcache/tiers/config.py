@@ -1,0 +1,46 @@
+"""Which tiers a daemon runs, and how much memory that takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from shmcache.tiers.disk import max_records
+from shmcache.tiers.url import RemoteUrl
+
+MIN_DISK_BYTES = 1 << 20
+
+# Each thread's fixed buffers and each pipeline's copies, with room to spare.
+_DISK_BUFFER_BYTES = 64 << 20
+_REMOTE_BUFFER_BYTES = 128 << 20
+_INDEX_BYTES_PER_RECORD = 768
+
+
+@dataclass(frozen=True)
+class TierConfig:
+    """The daemon's `--disk`, `--disk-size` and `--remote`. Raises `ValueError` if they are bad."""
+
+    disk: str | None = None
+    disk_size: int | None = None
+    remote: str | None = field(default=None, repr=False)  # It may hold a password.
+    url: RemoteUrl | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        if (self.disk is None) != (self.disk_size is None):
+            raise ValueError("--disk and --disk-size go together. Give both, or neither.")
+        if self.disk is not None and (not self.disk.strip() or "\0" in self.disk):
+            raise ValueError("--disk must name a directory.")
+        if self.disk_size is not None and self.disk_size < MIN_DISK_BYTES:
+            raise ValueError(
+                f"--disk-size is {self.disk_size} bytes, but must be at least 1 MiB. "
+                "Give it a unit, as in 500GiB."
+            )
+        if self.remote is not None:
+            object.__setattr__(self, "url", RemoteUrl.parse(self.remote))
+
+    @property
+    def memory_bytes(self) -> int:
+        """The most memory that these tiers add to the daemon, whatever the traffic."""
+        total = _REMOTE_BUFFER_BYTES if self.url else 0
+        if self.disk_size is not None:
+            total += _DISK_BUFFER_BYTES + max_records(self.disk_size) * _INDEX_BYTES_PER_RECORD
+        return total

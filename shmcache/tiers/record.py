@@ -1,0 +1,109 @@
+"""The record: one chunk as a tier stores it. A header, then the value in frames (see `codec`).
+
+The header, little-endian:
+
+    offset  bytes
+         0      6  magic, "shmkvr"
+         6      2  format version
+         8      8  bytes in the value
+        16      8  XXH3-64 of the value as the pool holds it, so it covers the codec too
+        24      8  the namespace's clear mark when the chunk was written
+        32     33  key, in the pool's form: a length byte and 32 bytes
+        65     33  the parent's key, or zeros
+        98     40  dtype and shape, in the pool's form
+       138      1  compression method
+       139      2  bytes in the namespace
+       141      n  namespace, UTF-8
+     141+n      8  XXH3-64 of all the above
+"""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from dataclasses import dataclass
+
+from xxhash import xxh3_64_intdigest as checksum
+
+VERSION = 1
+KEY_BYTES = 33
+NO_PARENT = bytes(KEY_BYTES)
+MAX_VALUE_BYTES = 1 << 30
+MAX_HEADER_BYTES = 4096
+
+_MAGIC = b"shmkvr"
+_FIXED = struct.Struct("<6sHQQQ33s33s40sBH")
+_SUM = struct.Struct("<Q")
+
+
+class TierError(Exception):
+    """A tier failed. To a client that is only ever a miss."""
+
+
+class BadRecord(TierError):
+    """What was read is not the record that was asked for, whole and unchanged."""
+
+
+@dataclass(frozen=True)
+class Space:
+    """A namespace between two clears. Records are named by this and their key, never by pool."""
+
+    namespace: str
+    mark: int
+
+    def name(self, key: bytes) -> bytes:
+        """The 16 bytes under which a tier files the record of `key`."""
+        identity = struct.pack("<HQ", VERSION, self.mark) + key + self.namespace.encode()
+        return hashlib.blake2b(identity, digest_size=16).digest()
+
+
+@dataclass(frozen=True)
+class Header:
+    space: Space
+    key: bytes
+    parent: bytes
+    label: bytes
+    nbytes: int
+    method: int
+    checksum: int
+
+    def pack(self) -> bytes:
+        namespace = self.space.namespace.encode()
+        fixed = _FIXED.pack(
+            _MAGIC,
+            VERSION,
+            self.nbytes,
+            self.checksum,
+            self.space.mark,
+            self.key,
+            self.parent,
+            self.label,
+            self.method,
+            len(namespace),
+        )
+        return fixed + namespace + _SUM.pack(checksum(fixed + namespace))
+
+    @classmethod
+    def parse(cls, raw: bytes | memoryview, space: Space, key: bytes) -> Header:
+        """The header at the start of `raw`, if it is that of `key` in `space`; else `BadRecord`."""
+        if len(raw) < _FIXED.size:
+            raise BadRecord("its header is cut short")
+        fields = _FIXED.unpack_from(raw)
+        magic, version, nbytes, value_sum, mark, its_key, parent, label, method, length = fields
+        if magic != _MAGIC:
+            raise BadRecord("it is no record")
+        if version != VERSION:
+            raise BadRecord(f"it has format version {version}, not {VERSION}")
+        end = _FIXED.size + length
+        if raw[end : end + _SUM.size] != _SUM.pack(checksum(raw[:end])):
+            raise BadRecord("its header fails the checksum")
+        if (its_key, mark, raw[_FIXED.size : end]) != (key, space.mark, space.namespace.encode()):
+            raise BadRecord("it belongs to another key or namespace")
+        if nbytes > MAX_VALUE_BYTES:
+            raise BadRecord(f"it claims {nbytes} bytes, more than any chunk has")
+        return cls(space, key, parent, label, nbytes, method, value_sum)
+
+    def verify(self, value_sum: int) -> None:
+        """Raises `BadRecord` unless `value_sum` is the checksum of this record's value."""
+        if value_sum != self.checksum:
+            raise BadRecord("its value fails the checksum")

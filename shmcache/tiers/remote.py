@@ -1,0 +1,242 @@
+"""The remote tier: records in Valkey or Redis, shared by every node that names the same prefix.
+
+    PREFIX:clears       sorted set   scope -> clear mark, and two members of its own:
+                                     "born", which names this table, and "version"
+    PREFIX:BORN:NAME    hash         "header", then frames "0", "1", ...
+
+A hash holds a chunk of any size in values that any server accepts, and expires or is evicted as a
+whole. It is filled under a passing name and renamed once the chunk's read is proven good. Records
+are named after the table of marks, so a server that loses the table loses them too.
+"""
+
+from __future__ import annotations
+
+import mmap
+import re
+import secrets
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import xxhash
+
+from shmcache.prefetch import EVERYTHING
+from shmcache.tiers import codec
+from shmcache.tiers.base import Place
+from shmcache.tiers.chunks import Outgoing
+from shmcache.tiers.link import Command, Link, Unreachable, WrongType
+from shmcache.tiers.record import BadRecord, Header, Space, TierError
+from shmcache.tiers.tally import Tally
+from shmcache.tiers.url import RemoteUrl
+
+# A pipeline carries this much, and so bounds both our memory and the bytes that we keep pinned.
+BATCH_BYTES = 4 << 20
+_BATCH_COMMANDS = 1024
+_UNFINISHED_SECONDS = 60
+_RETRY_SECONDS = 1.0
+_MEMORY_SECONDS = 2.0
+
+
+class _PerThread(threading.local):
+    def __init__(self, url: RemoteUrl, nodes: set[tuple[str, int]], links: list[Link]) -> None:
+        self.link = Link(url, nodes)
+        self.codec = codec.Codec()
+        links.append(self.link)
+
+
+class RemoteTier:
+    def __init__(self, url: RemoteUrl, tally: Tally) -> None:
+        self.tally = tally
+        self._url = url
+        self._links: list[Link] = []
+        self._thread = _PerThread(url, set(), self._links)
+        self._packed = memoryview(mmap.mmap(-1, BATCH_BYTES + codec.MAX_PACKED_BYTES))
+        self._marks_key = f"{url.prefix}:clears"
+        self._marks: dict[int, int] = {}
+        self._version: list[Any] = []
+        self._born = 0
+        self._next_probe = 0.0
+        # Only the writer tries an unreachable server, so that no reader waits for a timeout twice.
+        self.reachable = False
+        # Set by `Clears`: no record is touched until both sides know the same clears.
+        self.in_step = False
+
+    @property
+    def readable(self) -> bool:
+        return self.reachable and self.in_step
+
+    def prepare(self) -> bool:
+        if time.monotonic() >= self._next_probe:
+            try:
+                self._run([("EXISTS", self._marks_key)])
+                self.reachable = True
+                self.tally.set_stored(self._thread.link.used_memory() or 0)
+            finally:
+                pause = _MEMORY_SECONDS if self.reachable else _RETRY_SECONDS
+                self._next_probe = time.monotonic() + pause
+        return self.readable
+
+    def touch(self, space: Space, keys: Sequence[bytes]) -> list[bool]:
+        expiry = self._url.expiry
+        return [bool(r) for r in self._run([("EXPIRE", self._key(space, k), expiry) for k in keys])]
+
+    def remove(self, space: Space, key: bytes) -> None:
+        self._run([("UNLINK", self._key(space, key))])
+
+    def close(self) -> None:
+        for link in self._links:
+            link.close()
+
+    def write(self, space: Space, chunks: Iterable[Outgoing]) -> None:
+        commands: list[Command] = []
+        sent: list[tuple[Outgoing, Header, str, str]] = []
+        pinned = packed = 0
+        for chunk in chunks:
+            key = self._key(space, chunk.source.key)
+            passing = f"{{{key}}}:{secrets.token_hex(6)}"  # The braces keep it on the same node.
+            method, value_sum = self._thread.codec.choose(chunk.data), xxhash.xxh3_64()
+            for number, frame in enumerate(codec.frames(chunk.data)):
+                if pinned >= BATCH_BYTES or len(commands) >= _BATCH_COMMANDS:
+                    self._flush(commands, sent)
+                    pinned = packed = 0
+                pinned += len(frame)
+                value_sum.update(frame)
+                if method != codec.RAW:
+                    length = self._thread.codec.pack(method, frame, self._packed[packed:])
+                    frame = self._packed[packed : packed + length]
+                    packed += length
+                    pinned += max(0, length - codec.FRAME_BYTES)
+                # Each pipeline's first write may create the hash, which must not outlive a crash.
+                fresh = number == 0 or not commands
+                commands.append(("HSET", passing, number, frame))
+                if fresh:
+                    commands.append(("EXPIRE", passing, _UNFINISHED_SECONDS))
+            sent.append((chunk, chunk.header(space, method, value_sum.intdigest()), passing, key))
+        self._flush(commands, sent)
+
+    def _flush(
+        self, commands: list[Command], sent: list[tuple[Outgoing, Header, str, str]]
+    ) -> None:
+        """Sends the frames, then publishes the chunks that have no more to send."""
+        self._run(commands)
+        written = sum(len(command[3]) for command in commands if command[0] == "HSET")
+        commands.clear()
+        for chunk, header, passing, key in sent:
+            if chunk.release():
+                commands.append(("HSET", passing, "header", header.pack()))
+                commands.append(("EXPIRE", passing, self._url.expiry))
+                commands.append(("RENAME", passing, key))
+            else:
+                commands.append(("UNLINK", passing))
+        self._run(commands)
+        self.tally.add("written_bytes", written)
+        for chunk, *_ in sent:
+            chunk.stored = chunk.release()
+        commands.clear()
+        sent.clear()
+
+    def read(self, space: Space, keys: Sequence[bytes], place: Place) -> int:
+        names = [self._key(space, key) for key in keys]
+        headers: list[Header] = []
+        damage = None
+        for key, raw in zip(keys, self._run([("HGET", n, "header") for n in names]), strict=True):
+            if raw is None:
+                break
+            try:
+                headers.append(Header.parse(raw if isinstance(raw, bytes) else b"", space, key))
+            except BadRecord as error:
+                damage = error
+                break
+        loaded = 0
+        frames = self._frames(names, headers)
+        try:
+            for header in headers:
+                self._load(header, frames, place)
+                loaded += 1
+        except BadRecord as error:
+            damage = error
+        if damage is not None:
+            self.tally.fail(f"removed the record {names[loaded]}: {damage}")
+            self._run([("UNLINK", names[loaded])])
+        return loaded
+
+    def _load(self, header: Header, frames: Iterator[Any], place: Place) -> None:
+        chunk = place(header)
+        if chunk is None:
+            for _ in range(codec.frame_count(header.nbytes)):
+                next(frames)
+            return
+        with chunk:
+            value_sum, nbytes = xxhash.xxh3_64(), 0
+            for frame in codec.frames(chunk.data):
+                packed = next(frames)
+                if not isinstance(packed, bytes):
+                    raise BadRecord("a frame is missing")
+                self._thread.codec.unpack(header.method, memoryview(packed), frame)
+                value_sum.update(frame)
+                nbytes += len(packed)
+            self.tally.add("read_bytes", nbytes)
+            header.verify(value_sum.intdigest())
+            chunk.commit()
+
+    def _frames(self, names: Sequence[str], headers: Sequence[Header]) -> Iterator[Any]:
+        """Every frame of the records in turn, fetched a batch at a time."""
+        commands: list[Command] = []
+        nbytes = 0
+        for name, header in zip(names, headers, strict=False):
+            for number in range(codec.frame_count(header.nbytes)):
+                commands.append(("HGET", name, number))
+                nbytes += min(header.nbytes, codec.FRAME_BYTES)
+                if nbytes >= BATCH_BYTES:
+                    yield from self._run(commands)
+                    commands, nbytes = [], 0
+        yield from self._run(commands)
+
+    def read_marks(self) -> dict[int, int]:
+        """The server's table of marks. Costs one short reply while it has not changed."""
+        key = self._marks_key
+        (version,) = self._run([("ZMSCORE", key, "born", "version")])
+        if version == self._version:
+            return self._marks
+        commands: list[Command] = [("ZRANGE", key, 0, -1, "WITHSCORES")]
+        if isinstance(version, WrongType) or version[0] is None:
+            commands.insert(0, ("ZADD", key, "NX", -1 - secrets.randbits(48), "born"))
+        if isinstance(version, WrongType):
+            self.tally.fail(f"{key} was overwritten; every record on the server is given up")
+            commands.insert(0, ("UNLINK", key))
+        flat = self._run(commands)[-1]
+        try:
+            table = {name: float(score) for name, score in zip(flat[::2], flat[1::2], strict=True)}
+            self._born = int(-table[b"born"])
+        except (TypeError, ValueError, KeyError, OverflowError):
+            raise TierError(f"{key} on {self._url} is no table of marks") from None
+        self._version = [table[b"born"], table.get(b"version")]
+        self._marks = {
+            int(name, 16): int(score)
+            for name, score in table.items()
+            if re.fullmatch(rb"[0-9a-f]{16}", name) and int(name, 16) and 0 < score < 2**53
+        }
+        return self._marks
+
+    def write_marks(self, marks: Mapping[int, int]) -> None:
+        key = self._marks_key
+        pairs = [part for scope, value in marks.items() for part in (value, f"{scope:016x}")]
+        # A random step, so that a server which went back in time does not repeat a version.
+        step: Command = ("ZINCRBY", key, -1 - secrets.randbits(24), "version")
+        commands: list[Command] = [("ZADD", key, "GT", *pairs), step]
+        if EVERYTHING in marks:
+            commands.append(("ZREMRANGEBYSCORE", key, 1, f"({marks[EVERYTHING]}"))
+        self._version = []
+        if any(isinstance(reply, WrongType) for reply in self._run(commands)):
+            raise TierError(f"{key} on {self._url} is no table of marks")
+
+    def _key(self, space: Space, key: bytes) -> str:
+        return f"{self._url.prefix}:{self._born:x}:{space.name(key).hex()}"
+
+    def _run(self, commands: Sequence[Command]) -> list[Any]:
+        try:
+            return self._thread.link.run(commands)
+        except Unreachable:
+            self.reachable = self.in_step = False
+            raise

@@ -1,0 +1,128 @@
+"""A node is a pool with its tiers running, either in this process or in a real daemon."""
+
+import contextlib
+import secrets
+import signal
+import subprocess
+import sys
+
+import numpy as np
+from tier_servers import eventually
+
+import shmcache
+from shmcache.tiers import TierConfig, TierService
+
+KIB, MIB = 1 << 10, 1 << 20
+NAMESPACE = "model"
+
+
+def noise(seed, nbytes=64 * KIB):
+    """Bytes that do not compress."""
+    return np.random.default_rng(seed).bytes(nbytes)
+
+
+def floats(seed, nbytes=64 * KIB):
+    """Bytes that compress as KV does: bfloat16 drawn from a bell curve."""
+    wide = np.random.default_rng(seed).standard_normal(nbytes // 2, dtype=np.float32)
+    return (wide.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+
+
+def prefix(seed, length=4, nbytes=64 * KIB):
+    """The keys and values of one prompt. Every other value compresses."""
+    keys = shmcache.prefix_keys([seed] * length, chunk_tokens=1)
+    return keys, [(floats, noise)[i % 2]([seed, i], nbytes) for i in range(length)]
+
+
+class Node:
+    def __init__(self, *, size=32 * MIB, disk=None, disk_size=64 * MIB, remote=None, **options):
+        self.options = options
+        self.size = size
+        self.config = TierConfig(disk and str(disk), disk and disk_size, remote)
+        self.pool = f"test-tiers-{secrets.token_hex(6)}"
+        self.cache = None
+        self._running = None
+
+    def boot(self):
+        self.cache = shmcache.create(self.pool, size=self.size, namespace=NAMESPACE, **self.options)
+        self.start()
+        return self
+
+    def start(self):
+        self._running = TierService(self.cache._pool, self.config)
+        self._running.start()
+
+    def stop(self):
+        if self._running:
+            self._running.stop(10)
+            self._running = None
+
+    def power_off(self):
+        self.stop()
+        if self.cache:
+            self.cache.close()
+            self.cache = None
+            shmcache.destroy(self.pool)
+
+    def reboot(self):
+        """Carries on with a new, empty pool."""
+        self.power_off()
+        return self.boot()
+
+    def attach(self, namespace):
+        return shmcache.attach(self.pool, namespace=namespace)
+
+    def tier(self, name):
+        return next(tier for tier in self.cache.stats().as_dict()["tiers"] if tier["name"] == name)
+
+    def drain(self):
+        eventually(lambda: not any(t["backlog"] for t in self.cache.stats().as_dict()["tiers"]))
+
+    def store(self, keys, values, cache=None):
+        assert (cache or self.cache).put_prefix(keys, values) == len(keys)
+        self.drain()
+
+    def fetch(self, keys, values, cache=None):
+        """Prefetches, checks every byte that is in the pool, and returns the leading count."""
+        cache = cache or self.cache
+        found = cache.prefetch(keys, timeout=20).result(30)
+        for i, (key, value) in enumerate(zip(keys, values, strict=True)):
+            same = cache.get(key) in ((value,) if i < found else (value, None))
+            assert same, f"chunk {i} is wrong"
+        return found
+
+
+class DaemonNode(Node):
+    """`wrapper` is a command that the daemon is run through."""
+
+    def __init__(self, *, wrapper=(), **settings):
+        super().__init__(**settings)
+        self.wrapper = list(wrapper)
+        self.output = ""
+
+    def start(self):
+        config = self.config
+        command = [sys.executable, "-m", "shmcache", "daemon", "--pool", self.pool]
+        command += ["--size", str(self.size)]
+        if config.disk:
+            command += ["--disk", config.disk, "--disk-size", str(config.disk_size)]
+        if config.remote:
+            command += ["--remote", config.remote]
+        self._running = self.process = subprocess.Popen(
+            self.wrapper + command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        for line in self.process.stdout:
+            self.output += line
+            if "ready" in line.split() or "ready:" in line:
+                return
+        raise AssertionError(self.output)
+
+    def stop(self, how=signal.SIGTERM):
+        if self._running:
+            self._running = None
+            self.process.send_signal(how)
+            self.process.send_signal(signal.SIGCONT)
+            try:
+                self.output += self.process.communicate(timeout=30)[0]
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    self.process.kill()
