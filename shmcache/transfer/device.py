@@ -90,9 +90,9 @@ class CudaDevice:
 
     def run(self, kernel: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         # Inference mode allows writes both to an engine's inference tensors and to others.
-        with self._cuda.device(self._device), self._cuda.stream(self._stream):
-            with torch.inference_mode():
-                kernel(*args, **kwargs)
+        cuda = self._cuda
+        with cuda.device(self._device), cuda.stream(self._stream), torch.inference_mode():
+            kernel(*args, **kwargs)
 
     def finish(self) -> None:
         # A blocking event sleeps, where a stream's own synchronize would spin on a core.

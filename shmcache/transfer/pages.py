@@ -37,7 +37,7 @@ class _Stack:
 
     @property
     def base(self) -> int:
-        return self.layer.untyped_storage().data_ptr()
+        return int(self.layer.untyped_storage().data_ptr())
 
     def absorb(self, page: _Stack) -> bool:
         """Take in the next page if it continues the pattern."""
@@ -75,7 +75,9 @@ class PagedKV:
             raise ValueError("give one or more layers, all on one device with as many blocks")
         self.device = layers[0].device
         self.blocks = layers[0].size(0)
-        self.dtype = str(layers[0].dtype).removeprefix("torch.")
+        dtypes = {str(layer.dtype).removeprefix("torch.") for layer in layers}
+        #: Recorded with each chunk, so that the lower tiers can compress it by its exponents.
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else "uint8"
         self._stacks: list[_Stack] = []
         for page in itertools.chain.from_iterable(map(_pages_of, layers)):
             if not (self._stacks and self._stacks[-1].absorb(page)):

@@ -95,8 +95,7 @@ def _pieces(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
 def _as_tensors(part: Any, *, writable: bool) -> list[torch.Tensor]:
     """The part's bytes in place, as uint8: a part may start at any offset of the chunk."""
     if isinstance(part, Spans):
-        runs = np.broadcast(part.addresses, part.lengths)
-        return [host_bytes(int(address), int(length)) for address, length in runs if length]
+        return [host_bytes(address, length) for address, length in part._table.tolist() if length]
     if isinstance(part, torch.Tensor):
         if not writable:
             part = part.resolve_conj().resolve_neg()

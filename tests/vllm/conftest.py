@@ -55,7 +55,9 @@ def simulate(llama, pool_name):
 
     def start(shape=None, options=None, *, model=llama, change=None, late=True, **overrides):
         shape = shape or Shape()
-        config = make_config(model, pool_name, shape, {"size": "16MiB"} | (options or {}), **overrides)
+        config = make_config(
+            model, pool_name, shape, {"size": "16MiB"} | (options or {}), **overrides
+        )
         if change:
             change(config)
         return stack.enter_context(contextlib.closing(Simulation(config, shape, late=late)))

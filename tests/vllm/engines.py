@@ -146,7 +146,10 @@ def _generate(llm, prompts, max_tokens, **kwargs):
     return [
         Result(
             list(text.token_ids),
-            [step[token].logprob for token, step in zip(text.token_ids, text.logprobs, strict=True)],
+            [
+                step[token].logprob
+                for token, step in zip(text.token_ids, text.logprobs, strict=True)
+            ],
             output.num_cached_tokens,
         )
         for output in outputs

@@ -71,7 +71,9 @@ class Shape:
 
 def make_config(model, pool, shape, options=None, **overrides):
     options = {"chunk_tokens": CHUNK} | (options or {})
-    config = EngineArgs(**engine_arguments(model, pool, options, **overrides)).create_engine_config()
+    config = EngineArgs(
+        **engine_arguments(model, pool, options, **overrides)
+    ).create_engine_config()
     # The CPU platform would refuse most of these.
     config.model_config.max_model_len = shape.max_tokens
     config.scheduler_config.async_scheduling = shape.async_scheduling
@@ -203,7 +205,9 @@ class Simulation:
             self._in_flight.append((output, self._execute(output)))
         for worker in self.workers if self.late else ():
             worker.release(self.rng.choice([0, 0, 0, 1, 5]) if release is None else release)
-        if self._in_flight and (len(self._in_flight) >= self._depth or not scheduler.has_requests()):
+        if self._in_flight and (
+            len(self._in_flight) >= self._depth or not scheduler.has_requests()
+        ):
             for outputs in scheduler.update_from_output(*self._in_flight.popleft()).values():
                 self.counts.update(str(o.finish_reason) for o in outputs.outputs if o.finished)
         self.live = {name: self.live[name] for name in scheduler.requests}

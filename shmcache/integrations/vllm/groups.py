@@ -32,7 +32,7 @@ class Group:
     chained: bool
 
     def rows_to_load(self, blocks: Sequence[Any], local_tokens: int, end: int) -> Rows:
-        """Leaves out blocks outside the window, and the local hit's, which others may be reading."""
+        """Leaves out blocks outside the window, and the local hit's, which others may read."""
         held = local_tokens // self.block_tokens
         table = self._table(blocks, held // self.span, end, held)
         needed = np.flatnonzero((table != SKIP).any(axis=1))

@@ -51,9 +51,9 @@ class Digests:
         parent = self._digests[-1] if chunk else hashlib.sha256(self._root).digest()
         digest = hashlib.sha256(parent[:_DIGEST_BYTES])
         digest.update(struct.pack(f"<{end - begin}i", *request.all_token_ids[begin:end]))
-        if request.mm_features or request.prompt_embeds is not None:
-            if extras := self._media(begin, end) + self._embeddings(begin, end):
-                digest.update(json.dumps(extras).encode())
+        has_extras = request.mm_features or request.prompt_embeds is not None
+        if has_extras and (extras := self._media(begin, end) + self._embeddings(begin, end)):
+            digest.update(json.dumps(extras).encode())
         return digest.digest()[:_DIGEST_BYTES]
 
     def _media(self, begin: int, end: int) -> list[object]:

@@ -65,7 +65,9 @@ class LaneCopier:
 
     def _batches(self, job: Job, at_most: int | None = None) -> list[tuple[int, BlockTable]]:
         rows = job.rows[self._lane.group]
-        size = at_most or max(1, _BATCH_BYTES // (rows.table.shape[1] * self._copier.kv.block_bytes))
+        size = at_most or max(
+            1, _BATCH_BYTES // (rows.table.shape[1] * self._copier.kv.block_bytes)
+        )
         return [(rows.first + i, rows.table[i : i + size]) for i in range(0, len(rows.table), size)]
 
     def _count(self, moved: str, verb: str, table: BlockTable, began: float) -> None:

@@ -15,7 +15,7 @@ from shmcache.transfer.pages import BlockTable
 
 
 class Lane(NamedTuple):
-    """One cache group on one shard of the model. Each lane has its own chunk for the same tokens."""
+    """One cache group on one shard of the model. Each has its own chunk for the same tokens."""
 
     shard: int
     group: int

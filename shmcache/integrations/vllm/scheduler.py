@@ -209,11 +209,11 @@ class SchedulerSide:
     def _track(self, request: Request) -> _Tracked | None:
         """None for a request whose KV its keys could not vouch for."""
         media = self._config.model_config.multimodal_config
+        local_cache = self._config.cache_config.enable_prefix_caching
         if request.resumable:  # a streaming session takes tokens back
             return None
-        if request.mm_features and media and not media.mm_processor_cache_gb:
-            if not self._config.cache_config.enable_prefix_caching:
-                return None  # vLLM then names an image by a counter, not by its content
+        if request.mm_features and media and not (media.mm_processor_cache_gb or local_cache):
+            return None  # vLLM then names an image by a counter, not by its content
         if (adapter := self._adapter(request)) is None:
             return None
         lookahead = self._config.num_prefill_lookahead_tokens
@@ -266,7 +266,7 @@ class SchedulerSide:
         return [Job(request.request_id, tracked.ticket, digests, rows)]
 
     def _reused_blocks(self, output: SchedulerOutput) -> set[int]:
-        """Blocks that were handed out in this step, other than to loads, which queue behind saves."""
+        """Blocks handed out in this step, other than to loads, which queue behind saves."""
         reused: set[int] = set()
         for new in output.scheduled_new_reqs:
             for group, blocks in zip(self._groups, new.block_ids, strict=True):

@@ -21,11 +21,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, group_kernel_blocks
 
 from shmcache import Cache
 from shmcache.integrations.vllm.groups import Group, refusal
+from shmcache.integrations.vllm.lanes import LaneCopier
 from shmcache.integrations.vllm.link import FAULTS, POLL, Link
 from shmcache.integrations.vllm.messages import Job, Lane, Plan, Report
 from shmcache.integrations.vllm.metrics import Counters
 from shmcache.integrations.vllm.options import Options
-from shmcache.integrations.vllm.lanes import LaneCopier
 from shmcache.transfer.device import CudaDevice, Device
 from shmcache.transfer.host import HostCopier
 from shmcache.transfer.pages import PagedKV
