@@ -32,7 +32,7 @@ build: $(VENV)/.installed ## Compile the C into shmcache/
 		install build/native/_native.abi3.so shmcache/
 
 test: setup ## Run the tests that need no engine
-	$(PY) -m pytest --ignore tests/vllm --ignore tests/integrations $(ARGS)
+	$(PY) -m pytest --ignore tests/vllm --ignore tests/integrations --ignore tests/proofs $(ARGS)
 
 lint: setup ## Check style and types
 	$(VENV)/bin/ruff check .
