@@ -1,4 +1,4 @@
-"""An engine's tie to a pool that may not exist yet, and may be replaced."""
+"""An engine's tie to a pool that may be absent at first, and be destroyed or replaced later."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Mapping
 
 import shmcache
@@ -13,17 +14,20 @@ from shmcache.files import Location
 from shmcache.pool import encode_namespace
 from shmcache.sizes import parse_pool_size
 
-log = logging.getLogger("shmcache")
+#: All that a call on the pool raises when the fault is not the caller's.
+FAULTS = (shmcache.ShmCacheError, OSError)
 
-_RECHECK_SECONDS = 1.0
-_ATTACH_WAIT_SECONDS = 0.05
+_POLL_SECONDS = 0.25
+_CREATE_RETRY_SECONDS = 30.0  # a failed creation may have touched gigabytes
+_LOGGER = logging.getLogger("shmcache")
 
 
 class Link:
     """Gives an attached Cache, or None while there is none to be had.
 
-    With `size`, it creates the pool if there is none. Bad settings raise at once; faults of the
-    pool are logged once each, and never raised.
+    A thread follows the pool, so the engine never waits for one to be made, and an idle engine
+    does not keep a destroyed pool's memory. With `size`, it creates the pool if there is none.
+    Bad settings raise at once; faults of the pool are logged once each, and never raised.
     """
 
     def __init__(
@@ -33,27 +37,43 @@ class Link:
         name: str,
         size: int | str | None = None,
         fields: Mapping[str, str] | None = None,
+        logger: logging.Logger = _LOGGER,
     ) -> None:
         encode_namespace(namespace)
         self._pool = Location.of(pool).name
         self._size = None if size is None else parse_pool_size(size)
-        self._namespace, self._name, self._fields = namespace, name, fields
-        self._cache: shmcache.Cache | None = None
+        self._namespace, self._name, self._fields, self._logger = namespace, name, fields, logger
         self._complaint = ""
+        self._create_after = 0.0
         self._closed = False
-        self._pid = os.getpid()
-        self._attaching = threading.Lock()
-        self._attach()
-        self._next_check = time.monotonic() + _RECHECK_SECONDS
+        self._start()
 
     def cache(self) -> shmcache.Cache | None:
-        if self._pid != os.getpid():
-            self._pid, self._attaching = os.getpid(), threading.Lock()
-            self._cache, self._next_check = None, 0.0
-        if time.monotonic() >= self._next_check and not self._closed:
-            self._next_check = time.monotonic() + _RECHECK_SECONDS
-            self._recheck()
+        if self._pid != os.getpid():  # a forked child has neither the client nor the thread
+            self._start()
         return self._cache
+
+    def refresh(self) -> None:
+        """Catch up with the pool now, unless another thread is still at it a moment later."""
+        if not self._refreshing.acquire(timeout=_POLL_SECONDS):
+            return
+        try:
+            if self._cache is not None and (self._cache.closed or self._cache.replaced()):
+                self._cache = None  # other threads may be using it; it detaches when they have done
+            if self._cache is None and not self._closed:
+                self._cache, self._complaint = self._attach(), ""
+                self._logger.info(
+                    "shmcache: %s uses the namespace %s in the pool '%s'",
+                    *(self._name, self._namespace, self._pool),
+                )
+        except (*FAULTS, ValueError) as fault:  # the latter: a rival made it in another size
+            if str(fault) != self._complaint:
+                self._logger.warning("shmcache: %s runs uncached for now: %s", self._name, fault)
+            self._complaint = str(fault)
+        finally:
+            self._refreshing.release()
+        if self._closed:
+            self.close()
 
     def close(self) -> None:
         self._closed = True
@@ -61,47 +81,40 @@ class Link:
         if cache is not None:
             cache.close()
 
-    def _recheck(self) -> None:
-        cache = self._cache
-        if cache is not None and not cache.closed and not cache.replaced():
-            return
-        # Not closed: other threads may be using it, and it detaches when they have done.
-        self._cache = None
-        if self._attaching.acquire(blocking=False):
-            # Making a pool can take minutes, which the engine must not spend waiting.
-            thread = threading.Thread(
-                target=self._attach_and_unlock, name="shmcache-link", daemon=True
-            )
-            thread.start()
-            thread.join(_ATTACH_WAIT_SECONDS)
+    def _start(self) -> None:
+        self._cache: shmcache.Cache | None = None
+        self._refreshing = threading.Lock()
+        self._pid = os.getpid()
+        self.refresh()
+        threading.Thread(
+            target=_follow, args=(weakref.ref(self),), name="shmcache-link", daemon=True
+        ).start()
 
-    def _attach_and_unlock(self) -> None:
+    def _attach(self) -> shmcache.Cache:
         try:
-            self._attach()
-        finally:
-            self._attaching.release()
-
-    def _attach(self) -> None:
-        try:
-            cache = self._open()
-        except (shmcache.ShmCacheError, OSError) as error:
-            if str(error) != self._complaint:
-                self._complaint = str(error)
-                log.warning("shmcache: every lookup will miss until this is mended: %s", error)
-            return
-        if self._fields:
-            cache.describe(self._fields)
-        log.info("shmcache: attached to pool '%s' in namespace %s", self._pool, self._namespace)
-        self._complaint, self._cache = "", cache
-        if self._closed:
-            self.close()
-
-    def _open(self) -> shmcache.Cache:
-        try:
-            return shmcache.attach(self._pool, namespace=self._namespace, name=self._name)
+            cache = shmcache.attach(self._pool, namespace=self._namespace, name=self._name)
         except shmcache.PoolNotFound:
             if self._size is None:
                 raise
-        return shmcache.create(
-            self._pool, size=self._size, namespace=self._namespace, name=self._name
-        )
+            cache = self._create(self._size)
+        if self._fields:
+            cache.describe(self._fields)
+        return cache
+
+    def _create(self, size: int) -> shmcache.Cache:
+        if time.monotonic() < self._create_after:
+            raise shmcache.PoolNotFound(self._complaint)
+        self._create_after = time.monotonic() + _CREATE_RETRY_SECONDS
+        cache = shmcache.create(self._pool, size=size, namespace=self._namespace, name=self._name)
+        self._create_after = 0.0
+        return cache
+
+
+def _follow(reference: weakref.ref[Link]) -> None:
+    """Runs until the link is closed or forgotten."""
+    while True:
+        time.sleep(_POLL_SECONDS)
+        if (link := reference()) is None or link._closed:
+            return
+        link.refresh()
+        del link

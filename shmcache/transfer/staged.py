@@ -68,6 +68,9 @@ class StagedCopier:
     ) -> int:
         self.kv.check(table, lowest=0)
         nbytes = table.shape[1] * self.kv.block_bytes
+        # With no values this only tells eviction of the prompt, and finds how much of it is there.
+        if (present := cache.put_prefix(keys, [], start=start, epoch=epoch)) < start:
+            return present
         reserved: dict[int, Reservation] = {}
         end = start
         with contextlib.ExitStack() as undo:
@@ -88,8 +91,6 @@ class StagedCopier:
             finally:
                 self._device.finish()  # not even an abort may free bytes that DMA will write
             late = [index for index, reservation in reserved.items() if not reservation.commit()]
-        if end == start and start and keys[start - 1] not in cache:
-            return cache.lookup(keys[: start - 1])
         return min(late, default=end)
 
     def load(self, cache: Cache, keys: Sequence[bytes], table: BlockTable) -> int:

@@ -231,8 +231,6 @@ class Simulation:
         self.scheduler.connector.shutdown()
         for worker in self.workers:
             worker.connector.shutdown()
-            if self.late and worker.side._link:
-                worker.side._link.close()
 
     def _execute(self, output):
         assert not output.has_sync_kv_loads

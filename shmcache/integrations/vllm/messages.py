@@ -76,12 +76,15 @@ class Report(KVConnectorWorkerMetadata):
     lost: dict[str, int] = field(default_factory=dict)
     unsaved: dict[str, int] = field(default_factory=dict)
     busy: bool = False
+    #: The weights are no longer those that the namespace stands for.
+    reloaded: bool = False
 
     def aggregate(self, other: Report) -> Report:
         return Report(
             _least(self.lost, other.lost),
             _least(self.unsaved, other.unsaved),
             self.busy or other.busy,
+            self.reloaded or other.reloaded,
         )
 
 

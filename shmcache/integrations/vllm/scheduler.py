@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import logging
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,10 +23,10 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from shmcache import Cache
+from shmcache.integrations._link import FAULTS, Link
 from shmcache.integrations.vllm import fingerprint
 from shmcache.integrations.vllm.groups import Group
 from shmcache.integrations.vllm.keys import Digests
-from shmcache.integrations.vllm.link import FAULTS, POLL, Link
 from shmcache.integrations.vllm.messages import Greeting, Job, Plan, Report, Ticket
 from shmcache.integrations.vllm.metrics import Counters
 from shmcache.integrations.vllm.options import Options
@@ -85,12 +84,8 @@ class SchedulerSide:
         self.namespace = fingerprint.namespace_of(config, fields)
         self._plan = Plan(self.namespace)
         self._link = Link(
-            options.pool, self.namespace, "vllm scheduler", size=options.size, fields=fields
+            options.pool, self.namespace, "vllm scheduler", options.size, fields, logger
         )
-        self._link.refresh()
-        self._stop = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="shmcache-link", daemon=True)
-        self._watcher.start()
 
     def lookup(self, request: Request, local_tokens: int) -> int | None:
         """Tokens that a load can add to the local hit, or None while a prefetch runs."""
@@ -155,6 +150,8 @@ class SchedulerSide:
         report = output.kv_connector_worker_meta
         if isinstance(report, Report):
             self.workers_busy = report.busy
+            if report.reloaded:
+                self.close()
             for request_id, chunk in report.lost.items():
                 if tracked := self._tracked.get(request_id):
                     tracked.limit, tracked.loading_tokens = min(tracked.limit, chunk), 0
@@ -178,23 +175,14 @@ class SchedulerSide:
         for tracked in self._tracked.values():
             tracked.ticket = None
         self._plan.saves.clear()
-        cache = self._link.cache
-        try:
-            return cache is None or cache.replaced() or self._cache() is not None
-        except FAULTS:  # it closed meanwhile, so it was replaced
-            return True
+        cache = self._link.cache()
+        return cache is None or cache.replaced() or self._cache() is not None
 
     def close(self) -> None:
-        self._stop.set()
-        self._watcher.join(timeout=5)
-
-    def _watch(self) -> None:
-        while not self._stop.wait(POLL):
-            self._link.refresh()
         self._link.close()
 
     def _cache(self) -> Cache | None:
-        cache = self._link.cache
+        cache = self._link.cache()
         if cache is not None and self._clear_owed:
             try:
                 if cache.replaced():  # the debt is to its successor
@@ -255,7 +243,7 @@ class SchedulerSide:
         if tracked.adapter and self._adapter(request) != tracked.adapter:
             tracked.ticket = None
         if tracked.ticket is None:
-            self._counters.drop("no_pool" if self._link.cache is None else "stale", new)
+            self._counters.drop("no_pool" if self._link.cache() is None else "stale", new)
             return []
         tables = self._manager.get_blocks(request.request_id).blocks
         rows = {

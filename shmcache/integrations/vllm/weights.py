@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 from shmcache.integrations._weights import (
     ADAPTER_READ_LIMIT,
@@ -48,6 +51,18 @@ def identify_model(model_config: Any, *, started_ns: int, vouched: bool) -> str:
             "name them with weights_version in kv_connector_extra_config"
         )
     return f"source:{source}@{model_config.revision}"
+
+
+class ReloadWatch:
+    """Notices `reload_weights`, of which vLLM does not tell a connector."""
+
+    def __init__(self, layers: Iterable[Any]) -> None:
+        # A reload leaves every layer of the model with a new list here.
+        self._info = next((LAYERWISE_INFO[one] for one in layers if one in LAYERWISE_INFO), None)
+        self._seen = self._info and self._info.loaded_weights
+
+    def reloaded(self) -> bool:
+        return self._info is not None and self._info.loaded_weights is not self._seen
 
 
 class Adapters:

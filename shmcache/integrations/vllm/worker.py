@@ -20,16 +20,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.v1.kv_cache_interface import KVCacheConfig, group_kernel_blocks
 
 from shmcache import Cache
+from shmcache.integrations._link import FAULTS, Link
 from shmcache.integrations.vllm.groups import Group, refusal
 from shmcache.integrations.vllm.lanes import LaneCopier
-from shmcache.integrations.vllm.link import FAULTS, POLL, Link
 from shmcache.integrations.vllm.messages import Job, Lane, Plan, Report
 from shmcache.integrations.vllm.metrics import Counters
 from shmcache.integrations.vllm.options import Options
+from shmcache.integrations.vllm.weights import ReloadWatch
 from shmcache.transfer.device import CudaDevice, Device
 from shmcache.transfer.host import HostCopier
 from shmcache.transfer.pages import PagedKV
-from shmcache.transfer.registration import Registration
 from shmcache.transfer.staged import StagedCopier, Staging
 
 _MAX_SAVES = 1024  # waiting at once
@@ -77,12 +77,17 @@ class WorkerSide:
         staging = self._device and Staging(self._device, options.staging_size)
         self.lanes: dict[Lane, LaneCopier] = {}
         for index, group in enumerate(kv_config.kv_cache_groups):
-            layers = [kv_caches[name] for name in group.layer_names]
+            # Layers that share their KV have one tensor between them.
+            layers = list({id(kv_caches[n]): kv_caches[n] for n in group.layer_names}.values())
             if layers:  # a pipeline stage may have none of a group
                 kv = PagedKV([group_kernel_blocks(t, kv_config.num_blocks) for t in layers])
                 copier = StagedCopier(kv, staging) if staging else HostCopier(kv)
                 lane = Lane(shard, index)
                 self.lanes[lane] = LaneCopier(lane, groups[index].chained, copier, counters)
+        # An engine that is set up for new weights shares with no other, and resets its own KV.
+        modules = config.compilation_config.static_forward_context.values()
+        self._weights = ReloadWatch(() if config.weight_transfer_config else modules)
+        self._reloaded = False
         self._link: Link | None = None
         self._queue: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._tasks: deque[_Task] = deque()  # not yet reported; only the engine's thread uses it
@@ -92,9 +97,14 @@ class WorkerSide:
     def fence(self, plan: Plan) -> None:
         """Return once no save will read a block that this step overwrites."""
         if self._link is None:
-            # Not before the first step: pinning memory would break the capture of CUDA graphs.
-            self._link = Link(self._options.pool, plan.namespace, f"vllm worker {self._rank}")
+            name = f"vllm worker {self._rank}"
+            self._link = Link(self._options.pool, plan.namespace, name, logger=logger)
             self._thread.start()
+        if not self._reloaded and self._weights.reloaded():
+            logger.warning("shmcache: the weights were reloaded; restart to use the cache again")
+            self._reloaded = self._report.reloaded = True
+            self.drain()
+            self._link.close()
         if plan.reused:
             self._end([task for task in self._tasks if not task.blocks.isdisjoint(plan.reused)])
 
@@ -131,7 +141,7 @@ class WorkerSide:
     def report(self) -> Report | None:
         report, self._report = self._report, Report()
         report.busy = bool(self._tasks)
-        return report if report.busy or report.lost or report.unsaved else None
+        return None if report == Report() else report
 
     def drain(self) -> None:
         """Return once nothing touches the KV tensors."""
@@ -142,6 +152,8 @@ class WorkerSide:
         if self._thread.is_alive():
             self._queue.put(None)
             self._thread.join(_FENCE_SECONDS)
+        if self._link is not None:
+            self._link.close()
 
     def _submit(self, jobs: Sequence[Job], *, is_load: bool) -> list[_Task]:
         mark = self._device.mark_compute() if self._device and jobs else None
@@ -162,33 +174,15 @@ class WorkerSide:
 
     def _serve(self) -> None:
         assert self._link is not None
-        link, refreshed = self._link, 0.0
-        while True:
-            if time.monotonic() - refreshed >= POLL:
-                self._refresh(link)
-                refreshed = time.monotonic()
-            try:
-                task = self._queue.get(timeout=POLL)
-            except queue.Empty:
-                continue
-            if task is None:
-                return link.close()
-            self._run(task, link)
-
-    def _refresh(self, link: Link) -> None:
-        try:
-            link.refresh()
-            if link.cache is not None and self._device:
-                Registration.of(link.cache, self._device)
-        except Exception:  # this thread must outlive anything, or requests would wait for ever
-            logger.exception("shmcache: could not attach")
+        while task := self._queue.get():
+            self._run(task, self._link)
 
     def _run(self, task: _Task, link: Link) -> None:
         job = task.job
         stops: list[int | None] = [0]
         try:
             if self._cache_for(job, link) is None:
-                self._refresh(link)  # the scheduler may have seen a new pool first
+                link.refresh()  # the scheduler may have seen a new pool first
             if (cache := self._cache_for(job, link)) is None:
                 for copier in self.lanes.values():
                     copier.drop(job, "lost" if task.is_load else "no_pool")
@@ -211,6 +205,6 @@ class WorkerSide:
 
     @staticmethod
     def _cache_for(job: Job, link: Link) -> Cache | None:
-        cache = link.cache
+        cache = link.cache()
         right = cache is not None and job.ticket and cache._pool.id == job.ticket.pool_id
         return cache if right else None
