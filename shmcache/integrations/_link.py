@@ -66,7 +66,7 @@ class Link:
                     "shmcache: %s uses the namespace %s in the pool '%s'",
                     *(self._name, self._namespace, self._pool),
                 )
-        except (*FAULTS, ValueError) as fault:  # the latter: a rival made it in another size
+        except FAULTS as fault:
             if str(fault) != self._complaint:
                 self._logger.warning("shmcache: %s runs uncached for now: %s", self._name, fault)
             self._complaint = str(fault)

@@ -1,0 +1,39 @@
+"""The connector's overrides match vLLM's base class. `make test-vllm-newest` runs this alone."""
+
+import inspect
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
+
+from shmcache.integrations.vllm.connector import ShmCacheConnector
+from shmcache.integrations.vllm.messages import Greeting, Plan, Report
+from shmcache.integrations.vllm.metrics import PromMetrics, Stats
+
+PAIRS = [
+    (ShmCacheConnector, (base.KVConnectorBase_V1, base.SupportsHMA)),
+    (Report, (base.KVConnectorWorkerMetadata,)),
+    (Stats, (metrics.KVConnectorStats,)),
+    (PromMetrics, (metrics.KVConnectorPromMetrics,)),
+]
+
+
+def form(owner, name):
+    member = inspect.getattr_static(owner, name)
+    if isinstance(member, property):
+        return "property"
+    parameters = inspect.signature(getattr(owner, name)).parameters.values()
+    return type(member), [(p.name, p.kind, p.default) for p in parameters]
+
+
+def test_no_abstract_method_is_left():
+    for ours in (ShmCacheConnector, Greeting, Plan, Report):
+        assert not inspect.isabstract(ours)
+
+
+def test_every_public_method_overrides_one_with_the_same_parameters():
+    for ours, bases in PAIRS:
+        for name, member in vars(ours).items():
+            if not name.startswith("_") and hasattr(member, "__get__"):
+                owners = [theirs for theirs in bases if hasattr(theirs, name)]
+                assert owners, f"vLLM would never call {name}"
+                assert form(ours, name) == form(owners[0], name), name
+    assert form(ShmCacheConnector, "__init__") == form(base.KVConnectorBase_V1, "__init__")
