@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import grp
 import os
+import pwd
+import shlex
 import stat
+import time
 from dataclasses import dataclass
 
 import posix_ipc
 
-from shmcache.errors import PoolInvalid, PoolNotFound
+from shmcache.errors import PoolInvalid, PoolNotFound, ShmCacheError
 
 PoolArgument = str | os.PathLike[str] | None
 
@@ -37,39 +41,161 @@ class Location:
             return cls(pool, os.path.abspath(pool))
         return cls(pool, f"{_SHARED_MEMORY}/shmcache.{pool}")
 
-    def open(self, *, create: bool = False) -> int:
-        """A descriptor for reading and writing, which the caller closes."""
+    @property
+    def directory(self) -> str:
+        return os.path.dirname(self.path)
+
+    @property
+    def flag(self) -> str:
+        """The option that names this pool, fit to paste into a shell."""
+        return f"--pool {shlex.quote(self.name)}"
+
+    def open(self, *, create: bool = False, group: int | None = None) -> int:
+        """A descriptor for reading and writing, which the caller closes.
+
+        A file that this call creates is shared with `group`.
+        """
         try:
-            fd = self._open(create)
-        except (FileNotFoundError, posix_ipc.ExistentialError):
-            raise self.not_found() from None
+            return self._open_trusted(create, group)
+        except PoolInvalid:
+            if (file := self.look()) is None or file.st_size:
+                raise
+        time.sleep(0.05)  # its creator may be just about to share it with the group
+        return self._open_trusted(create, group)
+
+    def _open_trusted(self, create: bool, group: int | None) -> int:
+        try:
+            fd = self._open_or_create(group) if create else self._open(0)
         except (OSError, ValueError, posix_ipc.Error) as error:
-            raise PoolInvalid(f"cannot open {self.path}: {error}") from None
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise self._explain(error, create) from None
+        if problem := self.objection(os.fstat(fd)):
             os.close(fd)
-            raise PoolInvalid(f"{self.path} is not a pool: it is not a regular file")
+            raise PoolInvalid(problem)
         return fd
 
-    def _open(self, create: bool) -> int:
-        flags = os.O_CREAT if create else 0
+    def _open_or_create(self, group: int | None) -> int:
+        # In a sticky folder the kernel may refuse O_CREAT on another user's file, even if shared.
+        while True:
+            try:
+                return self._open(0)
+            except (FileNotFoundError, posix_ipc.ExistentialError):
+                try:
+                    fd = self._open(os.O_CREAT | os.O_EXCL)
+                except (FileExistsError, posix_ipc.ExistentialError):
+                    if os.path.isdir(self.directory):
+                        continue
+                    raise
+            try:
+                self.share(fd, group)
+            except BaseException:
+                self.remove(os.fstat(fd))
+                os.close(fd)
+                raise
+            return fd
+
+    def _open(self, flags: int) -> int:
         if "/" in self.name:
             return os.open(self.path, flags | os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
         return int(posix_ipc.SharedMemory(f"/shmcache.{self.name}", flags, 0o600).fd)
 
+    def _explain(self, error: Exception, create: bool) -> ShmCacheError:
+        if (file := self.look()) and (problem := self.objection(file)):
+            return PoolInvalid(problem)
+        if not isinstance(error, FileNotFoundError | posix_ipc.ExistentialError):
+            reason = error.strerror if isinstance(error, OSError) else error
+            return PoolInvalid(
+                f"cannot open {self.path}: {reason}.\n"
+                f"  {user_name(os.geteuid())} must be allowed to write it, on a writable mount."
+            )
+        if create:
+            return PoolInvalid(
+                f"cannot create {self.path}: there is no folder {self.directory}.\n"
+                "  Mount a tmpfs there, or choose another pool."
+            )
+        return self.not_found()
+
+    def look(self) -> os.stat_result | None:
+        """Whatever has the pool's name."""
+        try:
+            return os.lstat(self.path)
+        except OSError:
+            return None
+
+    def objection(self, file: os.stat_result) -> str | None:
+        """Why `file` must not be used as this pool. Whoever can write a pool decides what it holds.
+
+        Root is no exception: it is the user that a planted file would harm most.
+        """
+        if not stat.S_ISREG(file.st_mode):
+            kind = "a symbolic link" if stat.S_ISLNK(file.st_mode) else "not a regular file"
+            return f"{self.path} is not a pool: it is {kind}.\n  Remove it, or choose another pool."
+        if file.st_uid == os.geteuid():
+            return None
+        owner, me = user_name(file.st_uid), user_name(os.geteuid())
+        mode = stat.S_IMODE(file.st_mode)
+        if mode & 0o067 != 0o060:
+            return (
+                f"{self.path} belongs to {owner}, not to {me}, and its mode {mode:04o} does not "
+                "share it with one group.\n"
+                "  Run as its owner, or start its daemon with --group and join that group.\n"
+                "  If you do not know the file, remove it or choose another pool."
+            )
+        if file.st_gid not in (os.getegid(), *os.getgroups()):
+            return (
+                f"{self.path} belongs to {owner} and is shared with the group "
+                f"{group_name(file.st_gid)}, which {me} is not in.\n"
+                f"  Join it: usermod -aG, docker run --group-add {file.st_gid}, or Kubernetes' "
+                "supplementalGroups.\n"
+                "  If you do not know the file, remove it or choose another pool."
+            )
+        return None
+
+    def share(self, fd: int, group: int | None) -> None:
+        """Give the file mode 0660 and `group`, or with none, mode 0600."""
+        file = os.fstat(fd)
+        if file.st_uid != os.geteuid():
+            if group not in (None, file.st_gid):
+                raise PoolInvalid(
+                    f"{self.path} is shared with the group {group_name(file.st_gid)}, and only "
+                    f"its owner, {user_name(file.st_uid)}, can change that."
+                )
+            return
+        if group is not None and group != file.st_gid:
+            try:
+                os.fchown(fd, -1, group)
+            except OSError as error:
+                raise PoolInvalid(
+                    f"cannot share {self.path} with the group {group_name(group)}: "
+                    f"{error.strerror}.\n  {user_name(os.geteuid())} must be in that group."
+                ) from None
+        os.fchmod(fd, 0o600 if group is None else 0o660)
+
     def not_found(self) -> PoolNotFound:
         return PoolNotFound(
             f"there is no pool '{self.name}' ({self.path}).\n"
-            f"  Start one: shmcache daemon --pool {self.name} --size 8GiB"
+            f"  Start one: shmcache daemon {self.flag} --size 8GiB"
         )
 
     def leads_to(self, file: os.stat_result) -> bool:
-        try:
-            return os.path.samestat(os.lstat(self.path), file)
-        except OSError:
-            return False
+        found = self.look()
+        return found is not None and os.path.samestat(found, file)
 
     def remove(self, file: os.stat_result) -> None:
         """Remove the name, unless it has passed to another file."""
         if self.leads_to(file):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.path)
+
+
+def user_name(uid: int) -> str:
+    try:
+        return f"user {pwd.getpwuid(uid).pw_name}"
+    except KeyError:  # as in most containers
+        return f"user {uid}"
+
+
+def group_name(gid: int) -> str:
+    try:
+        return grp.getgrgid(gid).gr_name
+    except KeyError:
+        return str(gid)

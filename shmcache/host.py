@@ -140,6 +140,13 @@ def free_huge_pages(page_bytes: int, root: Path = ROOT) -> int:
     return free - reserved + max(0, overcommit - surplus)
 
 
+def huge_bytes_at(address: int, root: Path = ROOT) -> int:
+    """How much of this process's mapping at `address` is in transparent huge pages."""
+    _, _, rest = f"\n{read_text(root / 'proc/self/smaps')}".partition(f"\n{address:08x}-")
+    found = re.search(r"^ShmemPmdMapped:\s+(\d+) kB", rest, re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0
+
+
 def parse_nodes(text: str) -> list[int]:
     """The NUMA nodes in a list written as the kernel and numactl write it: `0,2-3`."""
     nodes: set[int] = set()

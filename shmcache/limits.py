@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shmcache import host
 from shmcache.errors import NotEnoughMemory
-from shmcache.sizes import GIB, MAX_POOL_BYTES, MIB, MIN_POOL_BYTES, format_size, size_flag
+from shmcache.sizes import GIB, MAX_POOL_BYTES, MIB, MIN_POOL_BYTES, Share, format_size, size_flag
 
 # For each 4 KiB page the kernel keeps 8 bytes of page table in the creator and 9 bytes of page
 # cache index: 0.42%. Huge pages need less, but nobody knows in advance whether there will be any.
@@ -24,6 +24,11 @@ _HUGE_PAGE = 2 * MIB
 def kernel_cost(size: int) -> int:
     """The most memory that the kernel itself spends on a pool of `size` and one mapping of it."""
     return size // _KERNEL_SHARE
+
+
+def page_tables(size: int) -> int:
+    """What each process pays for having touched `size` bytes of ordinary pages."""
+    return size // os.sysconf("SC_PAGE_SIZE") * 8
 
 
 @dataclass(frozen=True)
@@ -147,6 +152,16 @@ def steady(size: int) -> int:
     """`size` rounded down a little, to a short figure that is likely to fit a moment later too."""
     step = GIB if size >= 64 * GIB else 64 * MIB if size >= 4 * GIB else _HUGE_PAGE
     return size // step * step
+
+
+def size_of(share: Share, limits: Sequence[Room], *, held: int = 0, extra: int = 0) -> int:
+    """A percentage of the largest pool. `auto` is all of it, but for a tenth of the free memory."""
+    if share.percent is None:
+        spared = [replace(r, free=r.free * 9 // 10) if r.is_memory else r for r in limits]
+        size = largest_pool(spared, held=held, extra=extra)
+    else:
+        size = int(largest_pool(limits, held=held, extra=extra) * share.percent / 100)
+    return max(steady(size), MIN_POOL_BYTES)
 
 
 def shortage(limits: Sequence[Room], size: int, *, held: int = 0, extra: int = 0) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 import unicodedata
+from dataclasses import dataclass
 from fractions import Fraction
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
@@ -110,6 +111,28 @@ def parse_pool_size(value: int | str) -> int:
             f"{format_size(MAX_POOL_BYTES)}. Run several pools to use more."
         )
     return size
+
+
+@dataclass(frozen=True)
+class Share:
+    """A size given as a percentage of what fits, or as `auto`, for which `percent` is None."""
+
+    percent: Fraction | None
+
+
+def parse_pool_request(value: int | str | Share) -> int | Share:
+    """A pool's size, `auto`, or a percentage."""
+    if isinstance(value, Share):
+        return value
+    text = squeeze(value) if isinstance(value, str) else ""
+    if text == "auto":
+        return Share(None)
+    if not text.endswith("%"):
+        return parse_pool_size(value)
+    number = text[:-1].replace(",", ".")
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", number) or not 0 < Fraction(number) <= 100:
+        raise ValueError(f"{value!r} is not a percentage above 0 and at most 100, such as 80%.")
+    return Share(Fraction(number))
 
 
 def format_size(n: int) -> str:

@@ -9,6 +9,11 @@
 void *shmc_map(int fd, size_t size);
 void shmc_unmap(void *base, size_t size);
 
+/* Asks for huge pages in a whole mapping, or for none. A tmpfs may be mounted to heed this. */
+void shmc_advise_huge(void *base, size_t size, int want_huge);
+/* Interleaves what the calling thread allocates across NUMA nodes. 0, or -1 and errno. */
+int shmc_interleave(const uint32_t *nodes, size_t count);
+
 /* Allocates a range, whose ends are multiples of 2 MiB, so that no later write can fail.
  * Returns how many of its bytes are in huge pages, or -1 and errno. */
 int64_t shmc_populate(int fd, void *base, uint64_t offset, uint64_t length, int want_huge);

@@ -21,7 +21,7 @@ from shmcache.sizes import GIB, MIB, format_size, parse_pool_size, parse_size, s
         ("0.07GB", 70_000_000),
         ("2 gibibytes", 2 * GIB),
         ("\ufeff 64\u00a0G i\u200bB\r\n", 64 * GIB),
-        ("１６ＭｉＢ", 16 * MIB),  # noqa: RUF001
+        ("１６ＭｉＢ", 16 * MIB),
         ("17179869184", 16 * GIB),
         ("17,179,869,184", 16 * GIB),
         ("17_179_869_184 bytes", 16 * GIB),

@@ -1,0 +1,53 @@
+"""The command line: parsing and printing only. Each command is the file of its name."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import IO, Any
+
+import click
+
+from shmcache import __version__
+from shmcache.errors import ShmCacheError
+from shmcache.text import plain
+
+_COMMANDS = ("daemon", "stats", "check", "clear", "destroy", "doctor", "size", "replay")
+
+
+class _Failure(click.ClickException):
+    def show(self, file: IO[Any] | None = None) -> None:
+        lines = map(plain, self.message.split("\n"))
+        click.echo("error: " + "\n".join(lines), file=file, err=True)
+
+
+class _Program(click.Group):
+    """Imports only the command that runs, so that the daemon carries none of the others."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for name in _COMMANDS if importlib.util.find_spec(f"{__name__}.{name}")]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = getattr(
+            importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
+        )
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ShmCacheError as error:
+            raise _Failure(str(error)) from error
+        except BrokenPipeError:
+            raise  # click ends quietly, as `shmcache stats | head` should
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            raise _Failure(f"{where}{error.strerror or error}") from error
+
+
+@click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="shmcache")
+def main() -> None:
+    """A node-local KV cache for LLM serving, in POSIX shared memory."""

@@ -1,0 +1,33 @@
+"""`shmcache check`."""
+
+from __future__ import annotations
+
+import click
+
+from shmcache.cli.options import json_option, pool_option, print_json
+from shmcache.errors import ShmCacheError
+from shmcache.files import Location
+from shmcache.pool import Pool
+from shmcache.text import counted, plain
+
+
+@click.command()
+@pool_option
+@json_option
+def check(location: Location, as_json: bool) -> None:
+    """Verify every invariant of a live or abandoned pool.
+
+    Reads go on meanwhile, but stores are refused.
+    """
+    try:
+        pool = Pool.open(location)
+        pool.check()
+    except ShmCacheError as error:
+        if as_json:
+            print_json({"pool": location.name, "ok": False, "problem": str(error)})
+        raise
+    if as_json:
+        print_json({"pool": location.name, "ok": True, "problem": None})
+    else:
+        chunks = counted(pool.stats().chunks, "chunk")
+        click.echo(plain(f"ok: every invariant holds in the pool '{pool.name}', with {chunks}"))

@@ -1,0 +1,39 @@
+"""`shmcache clear`."""
+
+from __future__ import annotations
+
+import difflib
+
+import click
+
+from shmcache.cli.options import Parsed, pool_option
+from shmcache.files import Location
+from shmcache.pool import Pool, encode_namespace
+from shmcache.sizes import format_size
+from shmcache.text import counted, plain
+
+
+@click.command()
+@pool_option
+@click.option(
+    "--namespace",
+    type=Parsed("name", lambda text: encode_namespace(text).decode()),
+    help="Empty only this namespace, by its full name.",
+)
+def clear(location: Location, namespace: str | None) -> None:
+    """Empty a pool or one namespace, in every tier."""
+    pool = Pool.open(location)
+    spaces = pool.stats().namespaces
+    chosen = [space for space in spaces if namespace in (None, space.name)]
+    # A namespace that the pool does not know may still be in a tier, so it is cleared all the same.
+    pool.clear(namespace)
+    what = f"the pool '{pool.name}'" if namespace is None else f"the namespace '{namespace}'"
+    chunks = counted(sum(space.chunks for space in chosen), "chunk")
+    size = format_size(sum(space.bytes for space in chosen))
+    click.echo(plain(f"cleared {what}: {chunks}, {size}"))
+    if namespace is not None and not chosen:
+        names = [space.name for space in spaces]
+        near = [name for name in names if namespace.strip("*") in name]
+        near = near or difflib.get_close_matches(namespace, names)
+        hint = f" Did you mean '{near[0]}'?" if near else " `shmcache stats` lists them."
+        click.echo(plain(f"warning: the pool had no such namespace.{hint}"), err=True)

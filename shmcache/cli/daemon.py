@@ -1,0 +1,170 @@
+"""`shmcache daemon`."""
+
+from __future__ import annotations
+
+import grp
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import click
+
+from shmcache import host
+from shmcache.cli.options import Parsed, pool_option
+from shmcache.creation import Plan
+from shmcache.daemon.life import Daemon, Settings
+from shmcache.files import Location
+from shmcache.native import lib
+from shmcache.pool import encode_namespace
+from shmcache.sizes import KIB, MIB, Share, parse_large_size, parse_pool_request, squeeze
+from shmcache.tiers import TierConfig
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_SECONDS = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+)([a-z]*)", squeeze(text))
+    if not match or match[2] not in _SECONDS:
+        raise ValueError(f"{text!r} is not a time. Write it like 30, 0.5, 30s or 2m.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _address(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]:|([A-Za-z0-9_.-]*):)?([0-9]{1,5})", text.strip())
+    if not match or int(match[3]) > 65535:
+        raise ValueError(
+            f"{text!r} is not a port or HOST:PORT. Write it like 9464, 0.0.0.0:9464 or [::]:9464."
+        )
+    return match[1] or match[2] or "127.0.0.1", int(match[3])
+
+
+def _group(text: str) -> int:
+    name = text.strip()
+    if re.fullmatch("[0-9]{1,10}", name) and int(name) < 2**32 - 1:
+        return int(name)
+    try:
+        return grp.getgrnam(name).gr_gid
+    except KeyError:
+        raise ValueError(f"there is no group {name!r}. Create it, or give its number.") from None
+
+
+def _nodes(text: str) -> tuple[int, ...]:
+    if squeeze(text) == "all":
+        return ()
+    nodes, usable = host.parse_nodes(text), host.memory_nodes()
+    if missing := set(nodes) - set(usable):
+        listed = ",".join(map(str, usable))
+        raise ValueError(f"this process cannot use NUMA node {min(missing)}, only {listed}.")
+    return tuple(nodes)
+
+
+def _quota(text: str) -> tuple[str, int]:
+    glob, _, size = text.rpartition("=")
+    if not glob.strip():
+        raise ValueError(f"{text!r} is not NAMESPACE=SIZE. Write it like 'Qwen/*=16GiB'.")
+    encode_namespace(glob.strip())
+    return glob.strip(), parse_large_size(size, least=4 * KIB, what="a quota")
+
+
+class _Quota(Parsed):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """Only ahead of the next NAMESPACE=, as a size may hold a space or a comma too."""
+        return re.split(r"[,;\s]+(?=[^,;\s=]+\s*=)", rv.strip())
+
+
+def _size_of(what: str, least: int) -> Parsed:
+    return Parsed("size", lambda text: parse_large_size(text, least=least, what=what))
+
+
+def _flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Command]:
+    variable = "SHMCACHE_" + name.upper().replace("-", "_")
+    return click.option(f"--{name}", envvar=variable, help=text, show_default=True, **settings)
+
+
+@click.command(epilog="Each option can also come from a variable: SHMCACHE_SIZE, SHMCACHE_RM...")
+@pool_option
+@_flag(
+    "size",
+    "All the memory of the pool: 64GiB, auto, or 80% of what fits.",
+    type=Parsed("size", parse_pool_request),
+    required=True,
+)
+@_flag("rm", "Remove the pool on exit.", is_flag=True)
+@_flag(
+    "pin-timeout",
+    "How long a pin, lease or reservation may last.",
+    type=Parsed("seconds", _seconds),
+    default="30",
+)
+@_flag(
+    "min-chunk",
+    "The pool has room for one key per this many bytes.",
+    type=_size_of("it", 4 * KIB),
+    default="64KiB",
+)
+@_flag(
+    "metrics",
+    "Serve /metrics, /livez and /readyz. A bare port means loopback.",
+    type=Parsed("[host:]port", _address),
+)
+@_flag(
+    "group", "Share the pool with this group: mode 0660, not 0600.", type=Parsed("group", _group)
+)
+@_flag(
+    "huge-pages",
+    "With on, fail if there are none.",
+    type=click.Choice(["auto", "on", "off"], case_sensitive=False),
+    default="auto",
+)
+@_flag("numa", "Spread over these NUMA nodes: 0, 0-1.", type=Parsed("nodes", _nodes), default="all")
+@_flag(
+    "quota",
+    "Limit each namespace that matches a glob. May be repeated.",
+    type=_Quota("namespace=size", _quota),
+    multiple=True,
+)
+@_flag("disk", "Keep chunks in this folder too.", metavar="DIR")
+@_flag("disk-size", "The most that --disk may hold.", type=_size_of("a disk tier", MIB))
+@_flag("remote", "Keep chunks in Valkey or Redis too.", metavar="URL")
+@_flag(
+    "log-level",
+    "What to log on stderr.",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+)
+def daemon(
+    location: Location,
+    size: int | Share,
+    rm: bool,
+    pin_timeout: float,
+    min_chunk: int,
+    metrics: tuple[str, int] | None,
+    group: int | None,
+    huge_pages: str,
+    numa: tuple[int, ...],
+    quota: tuple[tuple[str, int], ...],
+    disk: str | None,
+    disk_size: int | None,
+    remote: str | None,
+    log_level: str,
+) -> None:
+    """Create or adopt a pool, and look after it."""
+    quotas = dict(quota)
+    if len(quotas) < len(quota):
+        raise click.UsageError("--quota names one namespace twice. Give each one size.")
+    if len(quotas) > lib.SHMC_MAX_QUOTAS:
+        raise click.UsageError(f"--quota can be given {lib.SHMC_MAX_QUOTAS} times. Use globs.")
+    try:
+        tiers = TierConfig(disk=disk, disk_size=disk_size, remote=remote)
+        plan = replace(
+            Plan.of(size, pin_timeout, min_chunk),
+            huge_pages=huge_pages != "off",
+            require_huge_pages=huge_pages == "on",
+            group=group,
+            nodes=numa,
+        )
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    Daemon(Settings(location, plan, quotas, tiers, metrics, rm, log_level)).run()

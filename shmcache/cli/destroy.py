@@ -1,0 +1,24 @@
+"""`shmcache destroy`."""
+
+from __future__ import annotations
+
+import click
+
+from shmcache.cli.options import pool_option
+from shmcache.creation import destroy_pool
+from shmcache.files import Location
+from shmcache.text import plain
+
+
+@click.command()
+@pool_option
+def destroy(location: Location) -> None:
+    """Remove a pool. Attached clients finish safely.
+
+    The disk and remote tiers keep their chunks; `clear` empties those.
+    """
+    if destroy_pool(location):
+        line = f"removed the pool '{location.name}'; its memory is freed when its last client goes"
+    else:
+        line = f"there is no pool '{location.name}' ({location.path}), so nothing was removed"
+    click.echo(plain(line))

@@ -1,0 +1,1 @@
+"""The daemon: an ordinary client that creates the pool, cleans up in it and reports on it."""
