@@ -1,0 +1,286 @@
+"""Cleared KV never comes back: from any tier, on any node, after any restart."""
+
+import random
+import subprocess
+import sys
+import threading
+
+import pytest
+from tier_nodes import prefix
+from tier_servers import eventually
+
+from shmcache.native import lib
+from shmcache.prefetch import EVERYTHING
+from shmcache.tiers import TierConfig, marks
+from shmcache.tiers.chunks import Incoming
+
+OLD = prefix(1)
+NEW = (OLD[0], prefix(2)[1])  # The same keys, computed by new weights.
+ABSENT = (OLD[0], [None] * 4)
+
+
+def clear_command(node, *arguments):
+    command = [sys.executable, "-m", "shmcache", "clear", "--pool", node.pool, *arguments]
+    subprocess.run(command, check=True, capture_output=True, timeout=60)
+
+
+def is_cleared(node, cache=None):
+    return node.fetch(*ABSENT, cache) == 0
+
+
+def test_clear_holds_in_the_tier_spares_other_namespaces_and_allows_new_values(boot, one_tier):
+    node = boot(**one_tier[1])
+    node.store(*OLD)
+    with node.attach("other") as other:
+        node.store(*OLD, other)
+    node.cache.clear()
+    assert is_cleared(node)
+    assert is_cleared(node.reboot())
+    node.store(*NEW)
+    assert node.reboot().fetch(*NEW) == 4
+    with node.attach("other") as other:
+        assert node.fetch(*OLD, other) == 4
+
+
+@pytest.mark.parametrize("arguments", [(), ("--namespace", "elsewhere")], ids=["all", "one"])
+def test_clear_reaches_a_namespace_that_only_the_tiers_hold(boot, serve, tmp_path, arguments):
+    url = serve().url
+    node = boot(disk=tmp_path / "disk", remote=url)
+    with node.attach("elsewhere") as cache:
+        node.store(*OLD, cache)
+    clear_command(node.reboot(), *arguments)
+    for asker in (node, boot(remote=url)):
+        with asker.attach("elsewhere") as cache:
+            assert is_cleared(asker, cache)
+
+
+def test_clear_while_no_daemon_runs_is_carried_out_by_the_next(boot, one_tier):
+    node = boot(**one_tier[1])
+    node.store(*OLD)
+    node.stop()
+    node.cache.clear()
+    node.cache.put_prefix(NEW[0][:2], NEW[1][:2])
+    node.start()
+    assert node.fetch(*NEW) == 2, "what was stored after the clear stays"
+    node.drain()
+    assert node.reboot().fetch(*NEW) == 2
+
+
+def test_clear_while_no_daemon_runs_outlives_the_pool(boot, serve, tmp_path):
+    url = serve().url
+    node = boot(disk=tmp_path / "disk", remote=url)
+    node.store(*OLD)
+    node.stop()
+    node.cache.clear()
+    assert is_cleared(node.reboot())
+    assert is_cleared(boot(remote=url))
+
+
+def test_clear_that_reached_no_tier_yet_warns(boot, serve, caplog):
+    node = boot(remote=serve().url)
+    node.cache.clear()
+    assert not caplog.records
+    node.stop()
+    node.cache.clear()
+    assert "has not reached every tier" in caplog.text
+
+
+def test_clear_while_the_daemon_ran_without_tiers_holds(boot, tmp_path):
+    node = boot(disk=tmp_path / "disk")
+    node.store(*OLD)
+    node.stop()
+    with_disk, node.config = node.config, TierConfig()
+    node.start()
+    node.cache.clear()
+    node.config = with_disk
+    node.start()
+    assert is_cleared(node)
+
+
+def test_clear_empties_the_pool_and_disk_of_another_node(boot, serve, tmp_path):
+    url = serve().url
+    first, second = boot(remote=url), boot(remote=url, disk=tmp_path / "disk")
+    second.store(*OLD)
+    first.cache.clear()
+    eventually(lambda: OLD[0][0] not in second.cache)
+    assert is_cleared(second)
+    eventually(lambda: second.tier("disk")["stored_bytes"] == 0)
+    second.store(*NEW)
+    assert first.fetch(*NEW) == 4
+
+
+def test_prefetch_on_another_node_misses_as_soon_as_clear_returns(boot, serve):
+    url = serve().url
+    first, second = boot(remote=url), boot(remote=url)
+    for seed in range(10):
+        keys, values = prefix(seed, 1)
+        first.store(keys, values)
+        first.cache.clear()
+        assert second.cache.prefetch(keys).result() == 0
+
+
+@pytest.mark.parametrize("comeback", ["start", "reboot"])
+def test_node_that_was_away_learns_of_the_clear(boot, serve, tmp_path, comeback):
+    url = serve().url
+    first, second = boot(remote=url), boot(remote=url, disk=tmp_path / "disk")
+    second.store(*OLD)
+    second.stop()
+    second.cache.put("unwritten", b"old")
+    first.cache.clear()
+    getattr(second, comeback)()
+    second.drain()
+    assert is_cleared(second)
+    assert first.fetch(["unwritten"], [None]) == 0
+
+
+def test_old_clear_does_not_empty_a_pool_again(boot, serve):
+    url = serve().url
+    boot(remote=url).cache.clear()
+    node = boot(remote=url)
+    node.store(*NEW)
+    node.stop()
+    node.start()
+    assert node.cache.lookup(NEW[0]) == 4
+
+
+def test_clear_reaches_a_server_that_was_down_even_over_a_reboot(boot, serve, tmp_path):
+    server = serve()
+    first, second = boot(remote=server.url, disk=tmp_path / "disk"), boot(remote=server.url)
+    second.store(*OLD)
+    server.client.save()
+    server.kill()
+    first.cache.clear()
+    first.reboot()
+    server.start()
+    eventually(lambda: OLD[0][0] not in second.cache)
+    assert len(server.records()) == 4
+    assert is_cleared(first)
+    assert is_cleared(second)
+
+
+def test_server_restored_from_before_the_clear_is_told_again(boot, serve):
+    server = serve()
+    node = boot(remote=server.url)
+    node.store(*OLD)
+    server.client.save()
+    node.cache.clear()
+    server.kill()
+    server.start()
+    assert is_cleared(node)
+    eventually(lambda: server.client.zcount("shmcache:clears", 1, "inf"))
+    assert is_cleared(boot(remote=server.url))
+
+
+def test_server_that_loses_its_marks_gives_up_its_records(boot, serve):
+    server = serve()
+    node = boot(remote=server.url)
+    node.store(*OLD)
+    node.cache.clear()
+    node.power_off()
+    server.client.delete("shmcache:clears")
+    assert is_cleared(node.boot())
+
+
+@pytest.mark.parametrize("damage", ["remove", "flip", "truncate"])
+def test_disk_that_loses_its_marks_gives_up_its_records(boot, tmp_path, damage):
+    node = boot(disk=tmp_path)
+    node.store(*OLD)
+    node.stop()  # So the files are still there, as after a crash just after the clear.
+    node.cache.clear()
+    node.power_off()
+    for note in tmp_path.glob("cleared-*"):
+        note.unlink()
+    path = tmp_path / "marks"
+    raw = path.read_bytes()
+    path.unlink()
+    if damage != "remove":
+        path.write_bytes(raw[:-1] + (bytes([raw[-1] ^ 1]) if damage == "flip" else b""))
+    assert is_cleared(node.boot())
+    assert node.tier("disk")["errors"] == 1
+    assert not list(tmp_path.glob("records-*/*"))
+
+
+def test_prefetch_under_way_during_a_clear_brings_nothing(boot, one_tier, monkeypatch):
+    node = boot(**one_tier[1])
+    node.store(*OLD)
+    node.reboot()
+    loaded, cleared, commit = threading.Event(), threading.Event(), Incoming.commit
+
+    def late_commit(chunk):
+        loaded.set()
+        cleared.wait(30)
+        commit(chunk)
+
+    monkeypatch.setattr(Incoming, "commit", late_commit)
+    future = node.cache.prefetch(OLD[0], timeout=30)
+    assert loaded.wait(30)
+    node.cache.clear()
+    cleared.set()
+    assert future.result() == 0
+    assert is_cleared(node)
+
+
+def test_no_value_from_before_a_clear_is_seen_after_it_under_traffic(boot, serve, tmp_path):
+    url = serve().url
+    node, other = boot(disk=tmp_path / "disk", remote=url), boot(remote=url)
+    keys, rng = prefix(0, 8)[0], random.Random(0)
+    for generation in range(40):
+        value = bytes([generation]) * 100_000
+        node.cache.put_prefix(keys, [value] * 8)
+        if rng.random() < 0.5:
+            node.drain()
+        racing = [asker.cache.prefetch(keys) for asker in (other, node)]
+        node.cache.clear()
+        assert node.fetch(keys, [None] * 8) == 0
+        for future in racing:
+            future.result()
+        eventually(lambda: keys[0] not in other.cache)
+        assert other.fetch(keys, [None] * 8) == 0
+
+
+def test_more_cleared_namespaces_than_the_pool_can_note_clear_everything(boot, tmp_path):
+    node = boot(disk=tmp_path / "disk")
+    node.store(*OLD)
+    node.stop()
+    for scope in range(2, lib.SHMC_TIER_NOTES + 2):
+        lib.shmc_tier_note_clear(node.cache._pool.handle, scope)
+    node.cache.clear()
+    for note in (tmp_path / "disk").glob("cleared-*"):
+        note.unlink()
+    node.start()
+    assert is_cleared(node)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_marks_converge_and_no_clear_is_lost_whatever_the_clocks_say(seed, monkeypatch):
+    """Nodes clear, store and meet the server in any order, with a table that overflows."""
+    rng = random.Random(seed)
+    monkeypatch.setattr(marks.time, "time_ns", lambda: rng.randrange(10**15))
+    monkeypatch.setattr(marks, "MAX_SCOPES", 4 + seed % 4)
+    nodes, server, scopes = [marks.Marks({}) for _ in range(3)], {}, range(2, 7)
+    written, cleared = set(), set()
+
+    def meet(node):
+        node.merge_server(server)
+        node.prune()
+        news = node.unknown_to(server)
+        server.update(news)
+        node.merge({scope: marks.Mark(value, value) for scope, value in news.items()})
+        for scope in [s for s, value in server.items() if value < server.get(EVERYTHING, 0)]:
+            del server[scope]
+
+    for _ in range(60):
+        node, scope, dice = rng.choice(nodes), rng.choice(scopes), rng.random()
+        if dice < 0.3:
+            scope = EVERYTHING if dice < 0.05 else scope
+            node.clear(scope)
+            node.prune()
+            cleared |= {record for record in written if scope in (record[0], EVERYTHING)}
+        else:
+            meet(node)
+            written.add((scope, node.of(scope)))
+    for node in nodes * 3:
+        meet(node)
+    for scope in scopes:
+        (mark,) = {node.of(scope) for node in nodes}
+        assert (scope, mark) not in cleared

@@ -1,0 +1,79 @@
+"""Bad settings are refused with the cause, and never with the password."""
+
+import pytest
+
+from shmcache.tiers import TierConfig
+
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (("/kv", None, None), "go together"),
+        ((None, GIB, None), "go together"),
+        (("", GIB, None), "must name a directory"),
+        (("/kv", 500, None), "at least 1 MiB"),
+    ],
+)
+def test_bad_disk_is_refused(settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        TierConfig(*settings)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("", "must start with"),
+        ("hunter2@host:6379", "must start with"),
+        ("http://:hunter2@host", "must start with"),
+        ("valkey://:hunter2@", "malformed"),
+        ("valkey://:hunter2@host/zero", "malformed"),
+        ("valkey://:hunter2@host:0", "malformed"),
+        ("valkey://:hunter2@host:99999", "bad host or port"),
+        ("valkey://user:hunter2/x@host", "percent-encode"),
+        ("valkey://user:1#hunter2@host", "percent-encode"),
+        ("valkey://user:1?hunter2@host", "unknown or repeated"),
+        ("valkey://:[hunter2]@host", "percent-encode"),
+        ("unix://:a/hunter2@/run/socket", "percent-encode"),
+        ("valkey://hunter2@host", "no password"),
+        ("valkey://host?password=hunter2", "takes expiry, prefix"),
+        ("valkey://host?expiry=1&expiry=2", "repeated"),
+        ("valkey://host?expiry=0", "above 0"),
+        ("valkey://host?expiry=soon", "whole seconds"),
+        ("valkey://host?prefix={a}", "prefix must be"),
+        ("valkey://host?cluster=maybe", "true or false"),
+        ("valkey://host/1?cluster=true", "only database 0"),
+        ("valkey://host?ssl_ca_certs=/dev/null", "valkeys://"),
+        ("valkeys://host?ssl_keyfile=/dev/null", "needs ssl_certfile"),
+        ("valkeys://host?ssl_ca_certs=/no/such", "cannot read ssl_ca_certs"),
+        ("valkey://host?password_file=/dev/null", "one line"),
+        ("valkey://:hunter2@host?password_file=/dev/null", "Give one"),
+    ],
+)
+def test_bad_url_is_refused_without_its_password(url, cause):
+    with pytest.raises(ValueError, match=cause) as refusal:
+        TierConfig(remote=url)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_url_is_read_as_people_write_it():
+    url = TierConfig(remote=" REDISS://kv:p%40ss@[::1]:7000/2?Expiry=30M&cluster=No\n").url
+    assert str(url) == "rediss://[::1]:7000/2"
+    assert (url.username, url.password, url.tls) == ("kv", "p@ss", True)
+    assert (url.expiry, url.cluster) == (1800, False)
+    assert str(TierConfig(remote="valkey://cache/").url) == "valkey://cache:6379"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n\r\n"])
+def test_password_file_is_read_as_editors_save_it(tmp_path, encoding, ending):
+    (tmp_path / "password").write_bytes(f"pä ss{ending}".encode(encoding))
+    url = TierConfig(remote=f"valkey://host?password_file={tmp_path}/password").url
+    assert url.password == "pä ss"
+
+
+def test_memory_bound_is_nothing_without_tiers_and_grows_slowly_with_the_disk():
+    assert TierConfig().memory_bytes == 0
+    small, large = (TierConfig("/kv", size).memory_bytes for size in (GIB, 1024 * GIB))
+    assert small < large < 2 * GIB

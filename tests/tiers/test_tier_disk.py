@@ -1,0 +1,258 @@
+"""The disk tier keeps to its size, spares heads, and turns every fault into a miss."""
+
+import errno
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from tier_nodes import KIB, MIB, DaemonNode, noise, prefix
+from tier_servers import eventually
+
+import shmcache
+from shmcache.tiers import disk
+from shmcache.tiers.disk_file import RecordFile
+from shmcache.tiers.disk_index import ROOT, DiskIndex, Stored
+
+
+def records(folder):
+    return sorted(Path(folder).glob("records-*/*"))
+
+
+def used_bytes(folder):
+    return sum(path.stat().st_blocks * 512 for path in [folder, *folder.rglob("*")])
+
+
+def test_disk_stays_within_its_size_and_wears_prefixes_down_from_the_tail(boot, tmp_path):
+    node = boot(disk=tmp_path, disk_size=4 * MIB)
+    prompts = [prefix(seed, 10, 128 * KIB) for seed in range(6)]
+    for keys, values in prompts:
+        node.store(keys, values)
+        assert used_bytes(tmp_path) <= 4 * MIB
+    assert used_bytes(tmp_path) > 3 * MIB
+    found = [node.reboot().fetch(*prompt) for prompt in prompts]
+    assert found[0] == 0
+    assert found[-1] == 10
+    assert any(0 < count < 10 for count in found)
+    assert sum(found) == len(records(tmp_path)), "no record is stranded without its head"
+
+
+def test_prefix_larger_than_the_disk_keeps_its_head(boot, tmp_path):
+    node = boot(disk=tmp_path, disk_size=2 * MIB)
+    keys, values = prefix(1, 100)
+    node.store(keys, values)
+    skipped = node.tier("disk")["skipped"]
+    assert 20 < node.reboot().fetch(keys, values) == len(records(tmp_path)) == 100 - skipped
+
+
+def test_chunk_larger_than_the_disk_is_skipped_and_evicts_nothing(boot, tmp_path):
+    node = boot(disk=tmp_path, disk_size=2 * MIB)
+    node.store(*prefix(1))
+    node.store(["huge"], [noise(0, 3 * MIB)])
+    assert node.tier("disk")["skipped"] == 1
+    assert len(records(tmp_path)) == 4
+
+
+def test_smaller_size_after_a_restart_keeps_what_was_read_last(boot, tmp_path):
+    node = boot(disk=tmp_path)
+    prompts = [prefix(seed, 8, 128 * KIB) for seed in range(4)]
+    for prompt in prompts:
+        node.store(*prompt)
+    node.reboot().fetch(*prompts[0])
+    node.power_off()
+    node = boot(disk=tmp_path, disk_size=2 * MIB)
+    assert used_bytes(tmp_path) <= 2 * MIB
+    assert node.fetch(*prompts[0]) == 8
+
+
+def test_many_small_chunks_do_not_outgrow_the_index(boot, tmp_path):
+    node = boot(disk=tmp_path, disk_size=2 * MIB, size=64 * MIB)
+    for i in range(400):
+        node.cache.put(str(i), b"x")
+    node.drain()
+    assert 100 < len(records(tmp_path)) <= disk.max_records(2 * MIB)
+    assert used_bytes(tmp_path) <= 2 * MIB
+
+
+@pytest.mark.parametrize("direct", [True, False], ids=["direct", "no-direct-io"])
+def test_records_stay_out_of_the_page_cache(boot, tmp_path, monkeypatch, direct):
+    kind = subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True)
+    if kind.strip() == "tmpfs" or not shutil.which("fincore"):
+        pytest.skip("needs fincore, and a temporary directory on a disk")
+    real_open = os.open
+
+    def open_without_direct(path, flags, *rest, **more):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "this file system has no direct I/O")
+        return real_open(path, flags, *rest, **more)
+
+    if not direct:
+        monkeypatch.setattr(os, "open", open_without_direct)
+    node = boot(disk=tmp_path)
+    keys, values = prefix(1, 4, MIB + 2)
+    node.store(keys, values)
+    assert node.reboot().fetch(keys, values) == 4
+    cached = subprocess.check_output(["fincore", "-nb", "-o", "RES", *records(tmp_path)])
+    assert cached.split() == [b"0"] * 4
+
+
+def flip(path, offset):
+    raw = bytearray(path.read_bytes())
+    raw[offset] ^= 0x10
+    path.write_bytes(raw)
+
+
+DAMAGE = {
+    "empty": lambda path: os.truncate(path, 0),
+    "cut-in-header": lambda path: os.truncate(path, 100),
+    "cut-in-body": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "bit-in-size": lambda path: flip(path, 11),
+    "bit-in-frame-length": lambda path: flip(path, 4098),
+    "bit-in-body": lambda path: flip(path, 20_000),
+    "bit-near-end": lambda path: flip(path, -4100),
+    "removed": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_file_is_a_counted_miss_and_is_written_again(boot, tmp_path, damage):
+    node = boot(disk=tmp_path)
+    keys, values = prefix(1, 2)
+    for key, value in zip(keys, values, strict=True):
+        node.store([key], [value])
+    node.reboot()
+    for path in records(tmp_path):
+        DAMAGE[damage](path)
+    assert [node.fetch([key], [None]) for key in keys] == [0, 0]
+    figures = node.tier("disk")
+    assert (figures["hits"], figures["misses"], figures["errors"]) == (0, 2, 2)
+    assert not records(tmp_path)
+    assert node.cache.stats().as_dict()["bytes"]["writing"] == 0
+    node.store(keys, values)
+    assert node.reboot().fetch(keys, values) == 2
+
+
+def test_files_that_swapped_names_are_misses(boot, tmp_path):
+    node = boot(disk=tmp_path)
+    node.store(["a"], [b"first"])
+    node.store(["b"], [b"other"])
+    one, two = records(tmp_path)
+    raw = one.read_bytes()
+    one.write_bytes(two.read_bytes())
+    two.write_bytes(raw)
+    node.reboot()
+    assert [node.fetch([key], [None]) for key in "ab"] == [0, 0]
+
+
+def test_directory_removed_under_the_daemon_comes_back_with_the_heads(boot, tmp_path):
+    node = boot(disk=tmp_path / "disk")
+    keys, values = prefix(1)
+    node.store(keys[:3], values[:3])
+    shutil.rmtree(tmp_path / "disk")
+    eventually((tmp_path / "disk/marks").exists)
+    node.store(keys, values)
+    assert node.reboot().fetch(keys, values) == 4
+
+
+def test_other_files_in_the_directory_are_left_alone(boot, tmp_path):
+    (tmp_path / "records-2024").mkdir()
+    (tmp_path / "records-2024/thesis.tex").write_text("mine")
+    node = boot(disk=tmp_path)
+    node.store(*prefix(1))
+    node.cache.clear()
+    node.reboot()
+    assert (tmp_path / "records-2024/thesis.tex").read_text() == "mine"
+
+
+def test_directory_in_use_or_unusable_is_refused_by_name(boot, tmp_path):
+    boot(disk=tmp_path)
+    with pytest.raises(shmcache.ShmCacheError, match="another daemon is using"):
+        boot(disk=tmp_path)
+    with pytest.raises(shmcache.ShmCacheError, match=r"cannot use .*marks/sub as the disk tier"):
+        boot(disk=tmp_path / "marks/sub")
+
+
+def test_chunk_recycled_while_it_is_written_never_reaches_the_disk(boot, tmp_path, monkeypatch):
+    node = boot(disk=tmp_path, size=16 * MIB, pin_timeout=0.1)
+    write = RecordFile.write
+
+    def write_after_the_pin_has_run_out(file, header, value):
+        monkeypatch.undo()
+        eventually(lambda: node.cache.put("usurper", noise(2, 10 * MIB)))
+        write(file, header, value)
+
+    monkeypatch.setattr(RecordFile, "write", write_after_the_pin_has_run_out)
+    node.store(["victim"], [noise(1, 10 * MIB)])
+    assert node.tier("disk")["skipped"] >= 1
+    assert node.reboot().fetch(["victim"], [None]) == 0
+    assert node.tier("disk")["errors"] == 0
+
+
+def test_full_disk_is_counted_and_used_again_once_there_is_room(boot, tmp_path, isolated):
+    script = f'mount -t tmpfs -o size=4m none {tmp_path} && exec "$@"'
+    node = boot(DaemonNode, disk=tmp_path, wrapper=[*isolated, "--mount", "sh", "-c", script, "-"])
+    inside = Path(f"/proc/{node.process.pid}/root{tmp_path}")
+    old = prefix(0)
+    node.store(*old)
+    with pytest.raises(OSError, match="No space"):
+        (inside / "ballast").write_bytes(bytes(4 * MIB))
+    node.cache.clear()
+    assert node.fetch(old[0], [None] * 4) == 0
+    node.store(*prefix(1, 20))
+    assert node.tier("disk")["errors"] > 0
+    assert node.tier("disk")["skipped"] > 0
+
+    (inside / "ballast").unlink()
+    seeds = iter(range(2, 10_000))
+
+    def stores_a_whole_prefix():
+        skipped = node.tier("disk")["skipped"]
+        node.store(*prefix(next(seeds), 20))
+        return node.tier("disk")["skipped"] == skipped
+
+    eventually(stores_a_whole_prefix)
+    eventually((inside / "marks").exists)
+    assert not [path for path in records(inside) if path.suffix]
+
+
+def test_daemon_killed_in_mid_write_leaves_only_whole_records(boot, tmp_path):
+    node = boot(DaemonNode, disk=tmp_path, size=128 * MIB, disk_size=256 * MIB)
+    prompts = [prefix(seed, 8, 4 * MIB) for seed in range(2)]
+    for keys, values in prompts:
+        before = len(records(tmp_path))
+        node.cache.put_prefix(keys, values)
+        deadline = time.monotonic() + 30
+        while len(records(tmp_path)) < before + 3 and time.monotonic() < deadline:
+            time.sleep(0.001)
+        node.stop(signal.SIGKILL)
+        node.start()
+        node.drain()
+    assert not [path for path in records(tmp_path) if path.suffix]
+    node.stop(signal.SIGKILL)
+    node.reboot()
+    assert [node.fetch(*prompt) for prompt in prompts] == [8, 8]
+    assert node.tier("disk")["errors"] == 0
+
+
+def test_index_evicts_the_oldest_leaf_whatever_the_order_of_arrival():
+    rng, index, model = random.Random(0), DiskIndex(), {}
+    names = [bytes([n]) * 16 for n in range(1, 30)]
+    for now in range(3000):
+        number = rng.randrange(len(names))
+        name, dice = names[number], rng.random()
+        if name not in model:
+            model[name] = Stored(name, rng.choice([ROOT, *names[:number]]), 2, 0, number, now)
+            index.add(model[name])
+        elif dice < 0.5:
+            assert index.pop(name) == model.pop(name)
+        else:
+            index.touch(name, now)
+            model[name] = model[name]._replace(used=now)
+        parents = {record.parent for record in model.values()}
+        leaves = [record for record in model.values() if record.name not in parents]
+        assert index.victim(()) == min(leaves, key=lambda record: record.used, default=None)
+        assert index.total_bytes == sum(record.size for record in model.values())

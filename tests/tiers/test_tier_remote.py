@@ -1,0 +1,297 @@
+"""A server that is stopped, killed, full or damaged costs misses, and is used again unaided."""
+
+import itertools
+import logging
+import shutil
+import subprocess
+import time
+
+import pytest
+from tier_nodes import KIB, MIB, DaemonNode, noise, prefix
+from tier_servers import Cluster, eventually, free_port
+
+from shmcache.tiers.link import Link
+
+PASSWORD = "s3cr/et p@ss#word"
+ENCODED = "s3cr%2Fet%20p%40ss%23word"
+
+
+def recovers(writer, reader):
+    """Waits until a new prefix gets from one node to the other."""
+    seeds = itertools.count(1000)
+
+    def gets_through():
+        prompt = prefix(next(seeds), 6, 4 * KIB)
+        writer.store(*prompt)
+        return reader.fetch(*prompt) == 6
+
+    return eventually(gets_through)
+
+
+def test_killed_server_is_a_counted_miss_and_gets_the_backlog_when_it_returns(boot, serve):
+    server = serve()
+    writer, reader = boot(remote=server.url), boot(remote=server.url)
+    keys, values = prefix(1, 6)
+    writer.store(keys[:3], values[:3])
+    server.kill()
+    assert reader.fetch(keys, values) == 0
+    assert reader.tier("remote")["misses"] == 6
+    assert reader.tier("remote")["errors"] > 0
+    eventually(lambda: writer.tier("remote")["errors"])
+    writer.cache.put_prefix(keys, values)
+    assert writer.tier("remote")["backlog"] == 3
+
+    server.start()
+    # The head was stored in the pool before the server lost it, and is sent again all the same.
+    eventually(lambda: reader.fetch(keys, values) == 6)
+
+
+def test_frozen_server_holds_up_neither_stores_nor_the_disk_nor_a_stop(boot, serve, tmp_path):
+    server = serve()
+    node, reader = boot(remote=server.url, disk=tmp_path / "disk"), boot(remote=server.url)
+    on_disk = prefix(1)
+    node.store(*on_disk)
+    node.reboot()
+    server.freeze()
+    assert node.cache.put_prefix(*prefix(2, 8, MIB)) == 8
+    began = time.monotonic()
+    reader._running.stop(0.2)
+    assert time.monotonic() - began < 5
+    assert node.fetch(*on_disk) == 4
+    assert node.fetch(*prefix(3)) == 0
+    assert node.tier("remote")["errors"] > 0
+    eventually(lambda: node.cache.stats().as_dict()["bytes"]["pinned"] == 0)
+    server.thaw()
+    assert recovers(node, reader.reboot())
+
+
+def test_daemon_may_start_before_its_server(boot, serve):
+    server = serve()
+    server.kill()
+    writer, reader = boot(remote=server.url), boot(remote=server.url)
+    assert reader.fetch(*prefix(1)) == 0
+    server.start()
+    assert recovers(writer, reader)
+
+
+def test_stores_outrun_a_dead_server_and_are_counted_as_skipped(boot, serve):
+    server = serve()
+    node = boot(remote=server.url)
+    server.kill()
+    eventually(lambda: node.tier("remote")["errors"])
+    for i in range(20_000):
+        assert node.cache.put(str(i), b"x")
+    figures = node.tier("remote")
+    assert figures["backlog"] < 20_000
+    assert figures["backlog"] + figures["skipped"] == 20_000
+    server.start()
+    node.drain()
+    assert node.tier("remote")["skipped"] + len(server.records()) == 20_000
+    assert server.records()
+
+
+def test_full_server_is_counted_and_still_read(boot, serve):
+    server = serve("--maxmemory", "6mb", "--maxmemory-policy", "noeviction")
+    writer, reader = boot(remote=server.url), boot(remote=server.url)
+    writer.store(*prefix(1))
+    writer.store(*prefix(2, 12, MIB))
+    assert writer.tier("remote")["errors"] > 0
+    assert writer.tier("remote")["skipped"] > 0
+    assert reader.fetch(*prefix(1)) == 4
+    assert all(server.client.ttl(key) > 0 for key in server.records())
+    server.client.config_set("maxmemory", 0)
+    assert recovers(writer, reader)
+
+
+def rewrite(client, key, field, change):
+    client.hset(key, field, change(client.hget(key, field)))
+
+
+def flip(raw, offset):
+    return raw[:offset] + bytes([raw[offset] ^ 4]) + raw[offset:][1:]
+
+
+DAMAGE = {
+    "cut-header": lambda client, key: rewrite(client, key, "header", lambda raw: raw[:50]),
+    "bit-in-header": lambda client, key: rewrite(client, key, "header", lambda raw: flip(raw, 11)),
+    "cut-frame": lambda client, key: rewrite(client, key, "1", lambda raw: raw[:-1]),
+    "long-frame": lambda client, key: rewrite(client, key, "0", lambda raw: raw[:9] + raw),
+    "bit-in-frame": lambda client, key: rewrite(client, key, "1", lambda raw: flip(raw, 7)),
+    "bit-near-end": lambda client, key: rewrite(client, key, "0", lambda raw: flip(raw, -99)),
+    "no-frame": lambda client, key: client.hdel(key, "1"),
+    "other-type": lambda client, key: client.set(key, "something else"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_value_is_a_counted_miss_and_is_written_again(boot, serve, damage):
+    server = serve()
+    node = boot(remote=server.url)
+    keys, values = prefix(1, 2, MIB)
+    for key, value in zip(keys, values, strict=True):
+        node.store([key], [value])
+    for key in server.records():
+        DAMAGE[damage](server.client, key)
+    node.reboot()
+    assert [node.fetch([key], [None]) for key in keys] == [0, 0]
+    figures = node.tier("remote")
+    assert (figures["hits"], figures["misses"], figures["errors"]) == (0, 2, 2)
+    assert server.client.keys() == [b"shmcache:clears"]
+    node.store(keys, values)
+    assert node.reboot().fetch(keys, values) == 2
+
+
+def test_overwritten_table_of_marks_is_replaced(boot, serve):
+    server = serve()
+    writer, reader = boot(remote=server.url), boot(remote=server.url)
+    server.client.set("shmcache:clears", "something else")
+    assert recovers(writer, reader)
+
+
+def test_chunk_recycled_while_it_is_sent_is_never_published(boot, serve, monkeypatch):
+    server = serve()
+    node = boot(remote=server.url, size=16 * MIB, pin_timeout=0.1)
+    run = Link.run
+
+    def run_after_the_pin_has_run_out(link, commands):
+        if commands and commands[0][0] == "HSET":
+            monkeypatch.undo()
+            eventually(lambda: node.cache.put("usurper", noise(2, 10 * MIB)))
+        return run(link, commands)
+
+    monkeypatch.setattr(Link, "run", run_after_the_pin_has_run_out)
+    node.store(["victim"], [noise(1, 10 * MIB)])
+    assert node.tier("remote")["skipped"] >= 1
+    assert node.reboot().fetch(["victim"], [None]) == 0
+    assert node.tier("remote")["errors"] == 0
+
+
+def test_records_expire_and_a_read_or_a_new_tail_renews_the_head(boot, serve):
+    server = serve()
+    node = boot(remote=f"{server.url}?expiry=2h")
+    keys, values = prefix(1)
+
+    def age():
+        for key in server.records():
+            server.client.expire(key, 100)
+
+    def all_are_fresh():
+        return all(7000 < server.client.ttl(key) <= 7200 for key in server.records())
+
+    node.store(keys[:3], values[:3])
+    assert all_are_fresh()
+    age()
+    node.store(keys, values)
+    assert all_are_fresh()
+    age()
+    assert node.reboot().fetch(keys, values) == 4
+    node.drain()
+    assert all_are_fresh()
+
+
+def test_prefixes_and_databases_keep_fleets_apart(boot, serve):
+    url = serve().url
+    node = boot(remote=url)
+    node.store(*prefix(1))
+    for other in (boot(remote=f"{url}?prefix=staging"), boot(remote=f"{url}/3")):
+        assert other.fetch(*prefix(1)) == 0
+        other.cache.clear()
+    assert node.reboot().fetch(*prefix(1)) == 4
+
+
+def test_unix_socket_works(boot, serve, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "socket"
+    serve("--unixsocket", path)
+    assert recovers(boot(remote=f"unix://{path}"), boot(remote=f"unix://{path}"))
+
+
+def test_password_works_and_shows_in_no_log_or_stats(boot, serve, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    server = serve(password=PASSWORD)
+    (tmp_path / "password").write_text(PASSWORD + "\n")
+    daemon = boot(DaemonNode, remote=f"valkey://:{ENCODED}@127.0.0.1:{server.port}")
+    assert recovers(daemon, boot(remote=f"{server.url}?password_file={tmp_path}/password"))
+
+    # A server without AUTH quotes the command's arguments in its refusal.
+    echoing = serve("--rename-command", "AUTH", "")
+    refused = boot(remote=f"valkey://:{ENCODED}@127.0.0.1:{echoing.port}")
+    assert refused.tier("remote")["errors"] > 0
+    server.kill()
+    eventually(lambda: daemon.tier("remote")["errors"])
+    daemon.stop()
+    shown = daemon.output + caplog.text + repr(daemon.config) + repr(daemon.cache.stats())
+    assert f"127.0.0.1:{server.port}" in daemon.output
+    assert "s3cr" not in shown
+
+
+def test_user_with_only_the_documented_commands_is_enough(boot, serve):
+    server = serve()
+    commands = "ping exists expire rename unlink hget hset zadd zincrby zmscore zrange"
+    rights = [f"+{name}" for name in [*commands.split(), "zremrangebyscore"]]
+    keys = ["~shmcache:*", "~{shmcache:*"]
+    server.client.execute_command("ACL", "SETUSER", "kv", "on", ">pw", *keys, *rights)
+    node = boot(remote=f"valkey://kv:pw@127.0.0.1:{server.port}")
+    node.cache.clear()
+    node.store(*prefix(1))
+    assert node.tier("remote")["errors"] == 0
+    assert node.reboot().fetch(*prefix(1)) == 4
+
+
+def certificate(folder, name, subject):
+    crt, key = folder / f"{name}.crt", folder / f"{name}.key"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+    command += f" -subj /CN={name} -addext subjectAltName={subject}"
+    subprocess.run([*command.split(), "-out", crt, "-keyout", key], check=True, capture_output=True)
+    return crt, key
+
+
+@pytest.mark.parametrize("fault", [None, "another host's", "untrusted"])
+def test_tls_lets_in_only_the_trusted_certificate_of_that_host(boot, serve, tmp_path, fault):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    subject = "DNS:other.invalid" if fault == "another host's" else "IP:127.0.0.1"
+    crt, key = certificate(tmp_path, "server", subject)
+    our_crt, our_key = certificate(tmp_path, "client", "DNS:client.invalid")
+    port = free_port()
+    files = ["--tls-cert-file", crt, "--tls-key-file", key, "--tls-ca-cert-file", our_crt]
+    server = serve("--tls-port", port, *files)
+    trusted = our_crt if fault == "untrusted" else crt
+    query = f"ssl_ca_certs={trusted}&ssl_certfile={our_crt}&ssl_keyfile={our_key}"
+    node = boot(remote=f"valkeys://127.0.0.1:{port}?{query}")
+    if fault:
+        assert node.tier("remote")["errors"] > 0
+        assert not server.client.keys()
+    else:
+        node.store(*prefix(1, 4, MIB))
+        assert node.reboot().fetch(*prefix(1, 4, MIB)) == 4
+
+
+def test_cluster_spreads_records_and_survives_moved_slots_and_a_killed_node(boot, serve):
+    cluster = serve(kind=Cluster)
+    writer, reader = boot(remote=cluster.url), boot(remote=cluster.nodes[1].url)
+    prompt = prefix(1, 40, 4 * KIB)
+    writer.store(*prompt)
+    assert all(node.records() for node in cluster.nodes)
+    assert reader.fetch(*prompt) == 40
+
+    source, target = cluster.nodes[2], cluster.nodes[0]
+    source.client.flushall()
+    heir = target.client.execute_command("CLUSTER", "MYID")
+    for node in (target, source, cluster.nodes[1]):
+        moves = node.client.pipeline(transaction=False)
+        for slot in range(14000, 16384):
+            moves.execute_command("CLUSTER", "SETSLOT", slot, "NODE", heir)
+        moves.execute()
+    target.client.execute_command("CLUSTER", "BUMPEPOCH")
+    assert recovers(writer, reader)
+    prompt = prefix(2, 60, 4 * KIB)
+    writer.store(*prompt)
+    assert reader.fetch(*prompt) == 60
+
+    prompt = prefix(3, 40, 4 * KIB)
+    writer.store(*prompt)
+    cluster.nodes[1].kill()
+    assert reader.fetch(*prompt) < 40
+    assert reader.tier("remote")["errors"] > 0
+    cluster.nodes[1].start()
+    assert recovers(writer, reader)
