@@ -3,8 +3,8 @@
 The daemon runs one `TierService`, which does all their I/O. From the bottom up:
 
     record, codec                  what is stored
-    disk, disk_file, disk_index    the disk tier
-    remote, link, url              the remote tier
+    disk, disk_*                   the disk tier
+    remote, link, connections, url the remote tier
     marks, clears                  how a clear reaches every tier and node
     port, chunks, tally            the daemon's side of the pool
     writer, reader, service        the threads

@@ -7,13 +7,16 @@ again. The daemon turns the note into a new mark. What keeps cleared KV out is t
    note exists, so it never goes out under the new mark.
 2. A reader takes the epoch, sees that no note is waiting, then takes the mark. If the mark is the
    old one, the second raise is still to come, and the pool refuses what the reader brings.
-3. Another node's clear raises the epoch and the mark together, under the lock that 1 and 2 take.
+3. The daemon raises the epoch with every mark, under the lock that 1 and 2 take. That is how
+   another node's clear arrives. For a local one, it drops what a reader brought between the
+   client's first raise and its note, which a writer could otherwise send out under the new mark.
 """
 
 from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -41,17 +44,25 @@ class Clears:
         self._round = threading.Lock()
         self._marks = Marks(port.load_marks())
         self._saved: dict[int, Mark] | None = None
+        self._purged: dict[int, Mark] | None = None
+        self._agreed: tuple[dict[int, int], dict[int, Mark]] | None = None
+        self._lingering: set[int] = set()
+        self._round_began = 0.0
+        self._has_read = False  # Until then, rule 3 would only drop what was stored after a clear.
         if disk:
-            folder, _ = disk
-            self._change(lambda marks: marks.merge(folder.marks))
-            notes = folder.notes()
-            self._clear(set(notes))
-            if self._save():
-                for path in notes.values():
-                    path.unlink(missing_ok=True)
+            self._change(lambda marks: marks.merge(disk[0].marks))
+            self.check_disk()
 
-    def current(self, namespace: str, epoch_of: Callable[[], int] = int) -> tuple[Space, int]:
-        """Where `namespace` is in the tiers now, and the epoch that goes with that."""
+    def current(self, namespace: str) -> Space:
+        """Where `namespace` is in the tiers now."""
+        return self._current(namespace, lambda: 0)[0]
+
+    def for_reading(self, namespace: str, epoch_of: Callable[[], int]) -> tuple[Space, int]:
+        """As `current`, and the epoch under which its records may enter the pool."""
+        self._has_read = True
+        return self._current(namespace, epoch_of)
+
+    def _current(self, namespace: str, epoch_of: Callable[[], int]) -> tuple[Space, int]:
         while True:
             with self._lock:
                 epoch = epoch_of()
@@ -61,7 +72,11 @@ class Clears:
 
     def refresh(self) -> None:
         """Brings the pool, the disk and the server, as far as they answer, to the same marks."""
+        called = time.monotonic()
         with self._round:
+            if self._round_began > called:
+                return  # Threads that wait together share a round, and so one trip to the server.
+            began = time.monotonic()
             asked = self._port.clears_asked()
             with self._port.notes() as scopes:
                 self._clear(scopes)
@@ -69,17 +84,30 @@ class Clears:
             on_disk = self._save()
             on_server = self._exchange()
             self._port.settle_clears(asked, everywhere=self._save() and on_disk and on_server)
+            self._round_began = began
 
     def check_disk(self) -> None:
-        """Has the next round save the marks again if someone has removed them."""
-        if self._disk and not self._disk[0].is_whole():
-            self._saved = None
+        """Takes in the clears that clients have left on the disk, and restores removed marks."""
+        if self._disk is None:
+            return
+        folder, _ = self._disk
+        with self._round:
+            if not folder.is_whole():
+                self._saved = None
+            notes = folder.notes()
+            # A note that cannot be removed yet must not clear again each time it is seen.
+            self._clear(notes.keys() - self._lingering)
+            self._lingering = set(notes)
+            if self._save():
+                for scope, path in notes.items():
+                    path.unlink(missing_ok=True)
+                    self._lingering.remove(scope)
 
     def _clear(self, scopes: set[int]) -> None:
         def clear(marks: Marks) -> set[int]:
             for scope in scopes:
                 marks.clear(scope)
-            return set()
+            return scopes if self._has_read else set()
 
         if scopes:
             self._change(clear)
@@ -98,7 +126,9 @@ class Clears:
             return True
         folder, tier = self._disk
         table = dict(self._marks.table)
-        tier.purge(Marks(table).of)
+        if table != self._purged:
+            tier.purge(Marks(table).of)
+            self._purged = table
         try:
             folder.save(table)
         except OSError as error:
@@ -116,11 +146,14 @@ class Clears:
             return False
         try:
             server = remote.read_marks()
-            self._change(lambda marks: marks.merge_server(server))
-            if news := self._marks.unknown_to(server):
-                remote.write_marks(news)
-                published = {scope: Mark(value, value) for scope, value in news.items()}
-                self._change(lambda marks: marks.merge(published))
+            if (server, self._marks.table) != self._agreed:
+                self._change(lambda marks: marks.merge_server(server))
+                if news := self._marks.unknown_to(server):
+                    remote.write_marks(news)
+                    published = {scope: Mark(value, value) for scope, value in news.items()}
+                    self._change(lambda marks: marks.merge(published))
+                else:
+                    self._agreed = server, dict(self._marks.table)
         except TierError as error:
             remote.in_step = False
             remote.tally.fail(str(error))

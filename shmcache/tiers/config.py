@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from shmcache.host import mount_of
 from shmcache.tiers.disk import max_records
 from shmcache.tiers.url import RemoteUrl
 
@@ -12,7 +15,7 @@ MIN_DISK_BYTES = 1 << 20
 # Each thread's fixed buffers and each pipeline's copies, with room to spare.
 _DISK_BUFFER_BYTES = 64 << 20
 _REMOTE_BUFFER_BYTES = 128 << 20
-_INDEX_BYTES_PER_RECORD = 768
+INDEX_BYTES_PER_RECORD = 768
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,21 @@ class TierConfig:
             object.__setattr__(self, "url", RemoteUrl.parse(self.remote))
 
     @property
+    def folder(self) -> Path | None:
+        return None if self.disk is None else Path(os.path.expanduser(self.disk)).absolute()
+
+    @property
     def memory_bytes(self) -> int:
         """The most memory that these tiers add to the daemon, whatever the traffic."""
         total = _REMOTE_BUFFER_BYTES if self.url else 0
-        if self.disk_size is not None:
-            total += _DISK_BUFFER_BYTES + max_records(self.disk_size) * _INDEX_BYTES_PER_RECORD
+        if self.folder is not None and self.disk_size is not None:
+            total += _DISK_BUFFER_BYTES + max_records(self.disk_size) * INDEX_BYTES_PER_RECORD
+            if _is_in_memory(self.folder):
+                total += self.disk_size
         return total
+
+
+def _is_in_memory(folder: Path) -> bool:
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    mount = mount_of(str(existing))
+    return mount is not None and mount.kind in ("tmpfs", "ramfs")

@@ -239,7 +239,8 @@ class DiskTier:
 
     def _drop(self, record: Stored) -> None:
         with self._lock:
-            self._index.pop(record.name)
+            # It may have been written anew since, under another parent and so another file name.
+            record = self._index.pop(record.name) or record
             self.tally.set_stored(self._index.total_bytes)
         self._unlink(record.file_name)
 

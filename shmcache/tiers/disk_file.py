@@ -9,10 +9,12 @@ A compressed one is its frames, each behind its length as four bytes, little-end
 from __future__ import annotations
 
 import errno
+import fcntl
 import mmap
 import os
 import struct
 import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
 
@@ -49,27 +51,30 @@ class _Scratch(threading.local):
 scratch = _Scratch()
 
 
-def _direct_part(value: memoryview) -> int:
+def _aligned_part(value: memoryview) -> int:
     """How many leading bytes of `value` the disk can reach where they lie."""
     address = int(ffi.cast("uintptr_t", ffi.from_buffer(value)))
     return 0 if address % BLOCK else len(value) // BLOCK * BLOCK
+
+
+def _pieces(value: memoryview, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
+    for at in range(start, end, STAGING_BYTES):
+        yield at, value[at : min(at + STAGING_BYTES, end)]
 
 
 class RecordFile:
     """An open record. Calls raise `OSError` or `BadRecord`."""
 
     def __init__(self, path: Path, *, create: bool = False) -> None:
-        flags = os.O_NOFOLLOW | (os.O_WRONLY | os.O_CREAT if create else os.O_RDONLY)
-        self._written = create
-        self._direct = True
+        mode = os.O_WRONLY | os.O_CREAT | os.O_TRUNC if create else os.O_RDONLY
         self.moved_bytes = 0
+        # O_NONBLOCK only keeps a pipe in a record's place from blocking the open.
+        self._fd = os.open(path, mode | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+        self._direct = True
         try:
-            self._fd = os.open(path, flags | os.O_DIRECT, 0o600)
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_DIRECT)
+        except OSError:
             self._direct = False
-            self._fd = os.open(path, flags, 0o600)
 
     def __enter__(self) -> RecordFile:
         return self
@@ -77,17 +82,7 @@ class RecordFile:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
-        self.close()
-
-    def close(self) -> None:
-        try:
-            if not self._direct:
-                # Without direct I/O, the next best is to hand the pages back. Only clean ones go.
-                if self._written:
-                    os.fdatasync(self._fd)
-                os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
-        finally:
-            os.close(self._fd)
+        os.close(self._fd)
 
     def write(self, header: Header, value: memoryview) -> None:
         staging = scratch.staging
@@ -95,10 +90,12 @@ class RecordFile:
         if header.method != codec.RAW:
             self._write_packed(header.method, value)
             return
-        done = _direct_part(value)
-        self._append(staging[:BLOCK], value[:done])
-        for start in range(done, len(value), STAGING_BYTES):
-            piece = value[start : start + STAGING_BYTES]
+        aligned = _aligned_part(value)
+        first = min(aligned, STAGING_BYTES)
+        self._append(staging[:BLOCK], value[:first])
+        for _, piece in _pieces(value, first, aligned):
+            self._append(piece)
+        for _, piece in _pieces(value, aligned, len(value)):
             staging[: len(piece)] = piece
             self._append_staged(len(piece))
 
@@ -122,7 +119,7 @@ class RecordFile:
 
     def _append(self, *buffers: memoryview) -> None:
         wanted = sum(map(len, buffers))
-        if os.pwritev(self._fd, buffers, self.moved_bytes) != wanted:
+        if self._move(os.pwritev, buffers, self.moved_bytes) != wanted:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self.moved_bytes += wanted
 
@@ -140,11 +137,11 @@ class RecordFile:
         if header.method != codec.RAW:
             header.verify(self._read_packed(header.method, value))
             return
-        done = _direct_part(value)
+        aligned = _aligned_part(value)
         # A short read leaves old bytes behind, which the checksum finds.
-        self._read(value[:done], BLOCK)
-        for start in range(done, len(value), STAGING_BYTES):
-            piece = value[start : start + STAGING_BYTES]
+        for start, piece in _pieces(value, 0, aligned):
+            self._read(piece, BLOCK + start)
+        for start, piece in _pieces(value, aligned, len(value)):
             self._read(scratch.staging[: padded(len(piece))], BLOCK + start)
             piece[:] = scratch.staging[: len(piece)]
         header.verify(xxhash.xxh3_64_intdigest(value))
@@ -174,6 +171,23 @@ class RecordFile:
         return value_sum.intdigest()
 
     def _read(self, into: memoryview, offset: int) -> int:
-        got = os.preadv(self._fd, [into], offset) if into else 0
+        got = self._move(os.preadv, [into], offset)
         self.moved_bytes += got
         return got
+
+    def _move(self, call: Callable[..., int], buffers: Sequence[memoryview], offset: int) -> int:
+        if self._direct:
+            try:
+                return call(self._fd, buffers, offset)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+            # This file system's blocks are larger than ours.
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, 0)
+            self._direct = False
+        # The next best is to hand each piece's pages back at once. Only clean ones go.
+        os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_RANDOM)
+        moved = call(self._fd, buffers, offset)
+        os.fdatasync(self._fd)
+        os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return moved

@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import re
 import secrets
 import shutil
 import struct
@@ -49,7 +48,11 @@ class DiskFolder:
                 f"cannot use {path} as the disk tier: {error.strerror}. "
                 "Give --disk a directory that this user can write to."
             ) from None
-        self._born, self.marks = self._load()
+        try:
+            self._born, self.marks = self._load()
+        except ShmCacheError:
+            self.close()
+            raise
         self.records = path / f"records-{self._born:016x}"
 
     def close(self) -> None:
@@ -94,8 +97,7 @@ class DiskFolder:
                 shutil.rmtree(path, ignore_errors=True)
 
     def _named(self, kind: str) -> list[Path]:
-        pattern = re.compile(kind + "-[0-9a-f]{16}")
-        return [path for path in self.path.iterdir() if pattern.fullmatch(path.name)]
+        return list(self.path.glob(f"{kind}-" + "[0-9a-f]" * 16))
 
     def _lock(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -119,5 +121,15 @@ class DiskFolder:
             magic, version, born = _HEAD.unpack_from(body)
             if (magic, version, len(rows) % _ROW.size) == (_MAGIC, _VERSION, 0):
                 return born, {scope: Mark(*mark) for scope, *mark in _ROW.iter_unpack(rows)}
+            if magic == _MAGIC and version > _VERSION:
+                raise ShmCacheError(
+                    f"the disk tier in {self.path} has format version {version}, but this shmcache "
+                    f"knows version {_VERSION}. Upgrade shmcache, or give --disk another directory."
+                )
         self.was_damaged = bool(self._named("records"))
+        if raw and not raw.startswith(_MAGIC) and not self.was_damaged:
+            raise ShmCacheError(
+                f"{self._marks_path} is not the disk tier's, and would be overwritten. "
+                "Give --disk a directory of its own."
+            )
         return secrets.randbits(64), {}

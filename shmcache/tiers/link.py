@@ -1,4 +1,4 @@
-"""One thread's connection to a server or a cluster. The only module that imports `valkey`."""
+"""One thread's connection to a server or a cluster."""
 
 from __future__ import annotations
 
@@ -9,6 +9,13 @@ import valkey
 from valkey.cluster import ClusterNode, ValkeyCluster
 from valkey.exceptions import MovedError, ResponseError
 
+from shmcache.tiers.connections import (
+    TcpConnection,
+    TlsConnection,
+    TooLong,
+    UnixConnection,
+    allowance,
+)
 from shmcache.tiers.record import TierError
 from shmcache.tiers.url import RemoteUrl
 
@@ -23,13 +30,6 @@ class Unreachable(TierError):
 
 class WrongType:
     """The reply to a command on a key that something else has overwritten."""
-
-
-class _VerifiedConnection(valkey.SSLConnection):
-    """The client checks no host name by default, and its cluster form drops the argument."""
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(ssl_check_hostname=True, **settings)
 
 
 class Link:
@@ -97,13 +97,17 @@ class Link:
         # Start afresh whatever the cause: after a failover the name leads to another server.
         connected = self._client is not None
         self.close()
-        kind = TierError if connected and isinstance(error, ResponseError) else Unreachable
+        kind = (
+            TierError if connected and isinstance(error, ResponseError | TooLong) else Unreachable
+        )
         # The traceback would keep the commands, and so the pool's bytes, referenced.
         error.__traceback__ = None
         text = self._url.scrub(str(error))[:300]
         return kind(f"{self._url}: {type(error).__name__}: {text}")
 
     def _connected(self) -> Any:
+        """The client, for one call."""
+        allowance.renew()
         if self._client is None:
             self._client = self._connect()
         return self._client
@@ -114,12 +118,13 @@ class Link:
             "username": url.username,
             "password": url.password,
             "socket_timeout": TIMEOUT_SECONDS,
+            "connection_class": TcpConnection,
         }
         if url.scheme == "unix":
-            settings.update(connection_class=valkey.UnixDomainSocketConnection, path=url.host)
+            settings.update(connection_class=UnixConnection, path=url.host)
             return valkey.Valkey(connection_pool=valkey.ConnectionPool(**settings))
         if url.tls:
-            settings.update(url.tls_files, connection_class=_VerifiedConnection)
+            settings.update(url.tls_files, connection_class=TlsConnection)
         if not url.cluster and not self._nodes:
             pool = valkey.ConnectionPool(host=url.host, port=url.port, db=url.db, **settings)
             single = valkey.Valkey(connection_pool=pool)

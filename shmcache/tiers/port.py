@@ -30,10 +30,6 @@ class Batch(NamedTuple):
     commits: list[tuple[int, bool]]  # a chunk's handle, and whether it came from a tier
     lost: int  # commits before these that can no longer be read
 
-    @property
-    def length(self) -> int:
-        return self.lost + len(self.commits)
-
 
 class Port:
     def __init__(self, pool: Pool) -> None:

@@ -38,7 +38,7 @@ class Reader:
             self._port.answer(request)
 
     def _delete(self, request: Request) -> None:
-        space, _ = self._clears.current(request.namespace)
+        space = self._clears.current(request.namespace)
         for tier in self._tiers:
             try:
                 if tier.readable:
@@ -49,7 +49,7 @@ class Reader:
     def _prefetch(self, request: Request, wanted: Callable[[], bool]) -> None:
         keys = request.keys
         with contextlib.closing(self._chunks.loader(request.namespace)) as loader:
-            space, epoch = self._clears.current(request.namespace, loader.epoch)
+            space, epoch = self._clears.for_reading(request.namespace, loader.epoch)
             # Chunks that someone else is writing this very moment.
             others: list[bytes] = []
 

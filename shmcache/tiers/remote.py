@@ -11,7 +11,6 @@ are named after the table of marks, so a server that loses the table loses them 
 
 from __future__ import annotations
 
-import mmap
 import re
 import secrets
 import threading
@@ -36,6 +35,7 @@ _BATCH_COMMANDS = 1024
 _UNFINISHED_SECONDS = 60
 _RETRY_SECONDS = 1.0
 _MEMORY_SECONDS = 2.0
+_VERSION_SECONDS = 1.0
 
 
 class _PerThread(threading.local):
@@ -51,10 +51,11 @@ class RemoteTier:
         self._url = url
         self._links: list[Link] = []
         self._thread = _PerThread(url, set(), self._links)
-        self._packed = memoryview(mmap.mmap(-1, BATCH_BYTES + codec.MAX_PACKED_BYTES))
+        self._packed = memoryview(bytearray(BATCH_BYTES + codec.MAX_PACKED_BYTES))
         self._marks_key = f"{url.prefix}:clears"
         self._marks: dict[int, int] = {}
         self._version: list[Any] = []
+        self._trusted_until = 0.0
         self._born = 0
         self._next_probe = 0.0
         # Only the writer tries an unreachable server, so that no reader waits for a timeout twice.
@@ -107,11 +108,9 @@ class RemoteTier:
                     frame = self._packed[packed : packed + length]
                     packed += length
                     pinned += max(0, length - codec.FRAME_BYTES)
-                # Each pipeline's first write may create the hash, which must not outlive a crash.
-                fresh = number == 0 or not commands
                 commands.append(("HSET", passing, number, frame))
-                if fresh:
-                    commands.append(("EXPIRE", passing, _UNFINISHED_SECONDS))
+                # Any write may be the one that creates the hash: a full server refuses only some.
+                commands.append(("EXPIRE", passing, _UNFINISHED_SECONDS))
             sent.append((chunk, chunk.header(space, method, value_sum.intdigest()), passing, key))
         self._flush(commands, sent)
 
@@ -140,7 +139,8 @@ class RemoteTier:
         names = [self._key(space, key) for key in keys]
         headers: list[Header] = []
         damage = None
-        for key, raw in zip(keys, self._run([("HGET", n, "header") for n in names]), strict=True):
+        raw_headers = self._run([("HGET", name, "header") for name in names])
+        for key, raw in zip(keys, raw_headers, strict=True):
             if raw is None:
                 break
             try:
@@ -157,9 +157,15 @@ class RemoteTier:
         except BadRecord as error:
             damage = error
         if damage is not None:
-            self.tally.fail(f"removed the record {names[loaded]}: {damage}")
-            self._run([("UNLINK", names[loaded])])
+            self._condemn(names[loaded], raw_headers[loaded], damage)
         return loaded
+
+    def _condemn(self, name: str, raw_header: Any, damage: BadRecord) -> None:
+        """Removes a record that was bad, and not merely evicted or replaced while we read it."""
+        (raw_now,) = self._run([("HGET", name, "header")])
+        if raw_now == raw_header or isinstance(raw_now, WrongType):
+            self.tally.fail(f"removed the record {name}: {damage}")
+            self._run([("UNLINK", name)])
 
     def _load(self, header: Header, frames: Iterator[Any], place: Place) -> None:
         chunk = place(header)
@@ -197,8 +203,10 @@ class RemoteTier:
         """The server's table of marks. Costs one short reply while it has not changed."""
         key = self._marks_key
         (version,) = self._run([("ZMSCORE", key, "born", "version")])
-        if version == self._version:
+        # A daemon can die between writing a mark and the version, so the version is not enough.
+        if version == self._version and time.monotonic() < self._trusted_until:
             return self._marks
+        self._trusted_until = time.monotonic() + _VERSION_SECONDS
         commands: list[Command] = [("ZRANGE", key, 0, -1, "WITHSCORES")]
         if isinstance(version, WrongType) or version[0] is None:
             commands.insert(0, ("ZADD", key, "NX", -1 - secrets.randbits(48), "born"))

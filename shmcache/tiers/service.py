@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shmcache.errors import ShmCacheError
@@ -63,8 +62,8 @@ class TierService:
             chunks = held.enter_context(contextlib.closing(Chunks(self._pool)))
             tiers: list[Tier] = []
             disk = remote = None
-            if config.disk is not None and config.disk_size is not None:
-                folder = DiskFolder(Path(config.disk).expanduser().absolute())
+            if config.folder is not None and config.disk_size is not None:
+                folder = DiskFolder(config.folder)
                 disk = folder, DiskTier(folder, config.disk_size, Tally(self._pool, DISK))
                 tiers.append(held.enter_context(contextlib.closing(disk[1])))
                 if folder.was_damaged:
@@ -140,11 +139,11 @@ class TierService:
 
     def _keep_clears(self) -> bool:
         self._port.wait_for_clear(_CLEAR_POLL_SECONDS)
+        self._clears.refresh()
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
             self._port.sweep()
             self._clears.check_disk()
-        self._clears.refresh()
         return False
 
     def _out_of_time(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from shmcache.tiers.base import Tier
 from shmcache.tiers.chunks import Chunk, Chunks, Outgoing
@@ -12,6 +13,14 @@ from shmcache.tiers.port import Port
 _BATCH = 64
 # How far a chain is followed towards its head: a million tokens, at 256 a chunk.
 _MAX_ANCESTORS = 4096
+# A batch ends once it has this many chunks, ancestors included. That bounds its memory.
+_MAX_PLANNED = 4096
+
+
+class _Plan(NamedTuple):
+    chunks: dict[str, list[Chunk]]  # by namespace, heads first
+    new: set[Chunk]  # those that a client has just stored
+    taken: int  # how many of the commits this covers
 
 
 class Writer:
@@ -27,14 +36,14 @@ class Writer:
         if not tier.prepare():
             return False
         batch = self._port.next_batch(tier.tally.tier, _BATCH)
-        if not batch.length:
+        if not batch.commits and not batch.lost:
             return False
-        unsaved = batch.lost + sum(not fetched for _, fetched in batch.commits)
+        plan, new, taken = self._plan(batch.commits)
+        unsaved = batch.lost + sum(not fetched for _, fetched in batch.commits[:taken])
         pinned: list[Outgoing] = []
-        new: set[Chunk] = set()
         try:
-            for namespace, chunks in self._plan(batch.commits, new).items():
-                space, _ = self._clears.current(namespace)
+            for namespace, chunks in plan.items():
+                space = self._clears.current(namespace)
                 # Tail first, so that the head is the most recently used.
                 old = [chunk for chunk in reversed(chunks) if chunk not in new]
                 held = tier.touch(space, [chunk.key for chunk in old])
@@ -48,18 +57,23 @@ class Writer:
             # A batch that a stop cut short stays in the ring, for the pool's next daemon.
             if not (unsaved and out_of_time()):
                 tier.tally.add("skipped", unsaved)
-                self._port.advance(tier.tally.tier, batch.length)
+                self._port.advance(tier.tally.tier, batch.lost + taken)
         return True
 
-    def _plan(self, commits: Iterable[tuple[int, bool]], new: set[Chunk]) -> dict[str, list[Chunk]]:
-        """Each namespace's chunks and all their ancestors, heads first. Adds to `new`.
+    def _plan(self, commits: Iterable[tuple[int, bool]]) -> _Plan:
+        """Adds each chunk's ancestors to it.
 
         A popular head is stored in the pool once and then only hit. Without this walk it would
         expire from the tier, or be lost in a restart, and strand every chunk below it.
         """
         plan: dict[str, list[Chunk]] = {}
+        new: set[Chunk] = set()
         seen: set[int] = set()
+        taken = 0
         for handle, fetched in commits:
+            if len(seen) >= _MAX_PLANNED:
+                break
+            taken += 1
             chunk = self._chunks.find(handle)
             if chunk is None:
                 continue
@@ -72,7 +86,7 @@ class Writer:
                 chunk = self._chunks.find(chunk.parent_handle)
             if chain:
                 plan.setdefault(chain[0].namespace, []).extend(reversed(chain))
-        return plan
+        return _Plan(plan, new, taken)
 
     def _pin(
         self, chunks: Iterable[Chunk], pinned: list[Outgoing], out_of_time: Callable[[], bool]

@@ -6,11 +6,11 @@ import sys
 import threading
 
 import pytest
-from tier_nodes import prefix
+from tier_nodes import NAMESPACE, prefix
 from tier_servers import eventually
 
 from shmcache.native import lib
-from shmcache.prefetch import EVERYTHING
+from shmcache.prefetch import EVERYTHING, follow_clear, scope_of
 from shmcache.tiers import TierConfig, marks
 from shmcache.tiers.chunks import Incoming
 
@@ -217,6 +217,38 @@ def test_prefetch_under_way_during_a_clear_brings_nothing(boot, one_tier, monkey
     node.cache.clear()
     cleared.set()
     assert future.result() == 0
+    assert is_cleared(node)
+
+
+def test_prefetch_between_the_steps_of_a_stalled_clear_does_not_outlive_it(boot, tmp_path):
+    node = boot(disk=tmp_path)
+    node.store(*OLD)
+    pool, scope = node.cache._pool, scope_of(NAMESPACE)
+    lib.shmc_tier_empty(pool.handle, scope)
+    assert node.fetch(*OLD) == 4
+    lib.shmc_tier_note_clear(pool.handle, scope)
+    follow_clear(pool, NAMESPACE)
+    node.cache.put("tail", b"new", parent=OLD[0][-1])  # This would write its ancestors again.
+    node.drain()
+    lib.shmc_tier_empty(pool.handle, scope)
+    assert is_cleared(node)
+
+
+def test_note_left_for_a_daemon_that_was_only_slow_is_taken_in(boot, tmp_path):
+    node = boot(disk=tmp_path)
+    node.store(*OLD)
+    note = tmp_path / f"cleared-{scope_of(NAMESPACE):016x}"
+    note.touch()
+    eventually(lambda: not note.exists())
+    assert is_cleared(node.reboot())
+
+
+def test_clear_whose_daemon_died_before_it_changed_the_version_is_seen(boot, serve):
+    server = serve()
+    node = boot(remote=server.url)
+    node.store(*OLD)
+    server.client.zadd("shmcache:clears", {f"{scope_of(NAMESPACE):016x}": 1234})
+    eventually(lambda: OLD[0][0] not in node.cache)
     assert is_cleared(node)
 
 

@@ -73,7 +73,12 @@ def test_password_file_is_read_as_editors_save_it(tmp_path, encoding, ending):
     assert url.password == "pä ss"
 
 
+def test_disk_that_is_memory_counts_in_full():
+    in_memory = TierConfig("/dev/shm/not/made/yet", GIB).memory_bytes
+    assert in_memory == TierConfig("/proc/kv", GIB).memory_bytes + GIB
+
+
 def test_memory_bound_is_nothing_without_tiers_and_grows_slowly_with_the_disk():
     assert TierConfig().memory_bytes == 0
-    small, large = (TierConfig("/kv", size).memory_bytes for size in (GIB, 1024 * GIB))
+    small, large = (TierConfig("/proc/kv", size).memory_bytes for size in (GIB, 1024 * GIB))
     assert small < large < 2 * GIB

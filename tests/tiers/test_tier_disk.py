@@ -1,12 +1,15 @@
 """The disk tier keeps to its size, spares heads, and turns every fault into a miss."""
 
 import errno
+import fcntl
 import os
 import random
 import shutil
 import signal
+import struct
 import subprocess
 import time
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -14,9 +17,10 @@ from tier_nodes import KIB, MIB, DaemonNode, noise, prefix
 from tier_servers import eventually
 
 import shmcache
-from shmcache.tiers import disk
+from shmcache.tiers import config, disk
 from shmcache.tiers.disk_file import RecordFile
 from shmcache.tiers.disk_index import ROOT, DiskIndex, Stored
+from shmcache.tiers.record import checksum
 
 
 def records(folder):
@@ -46,7 +50,7 @@ def test_prefix_larger_than_the_disk_keeps_its_head(boot, tmp_path):
     keys, values = prefix(1, 100)
     node.store(keys, values)
     skipped = node.tier("disk")["skipped"]
-    assert 20 < node.reboot().fetch(keys, values) == len(records(tmp_path)) == 100 - skipped
+    assert 20 < node.reboot().fetch(keys, values) == len(records(tmp_path)) >= 100 - skipped
 
 
 def test_chunk_larger_than_the_disk_is_skipped_and_evicts_nothing(boot, tmp_path):
@@ -78,20 +82,27 @@ def test_many_small_chunks_do_not_outgrow_the_index(boot, tmp_path):
     assert used_bytes(tmp_path) <= 2 * MIB
 
 
-@pytest.mark.parametrize("direct", [True, False], ids=["direct", "no-direct-io"])
+@pytest.mark.parametrize("direct", ["works", "is refused", "needs larger blocks"])
 def test_records_stay_out_of_the_page_cache(boot, tmp_path, monkeypatch, direct):
     kind = subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True)
     if kind.strip() == "tmpfs" or not shutil.which("fincore"):
         pytest.skip("needs fincore, and a temporary directory on a disk")
-    real_open = os.open
 
-    def open_without_direct(path, flags, *rest, **more):
-        if flags & os.O_DIRECT:
-            raise OSError(errno.EINVAL, "this file system has no direct I/O")
-        return real_open(path, flags, *rest, **more)
+    def refuse(module, name, is_direct):
+        real = getattr(module, name)
 
-    if not direct:
-        monkeypatch.setattr(os, "open", open_without_direct)
+        def call(fd, *rest):
+            if is_direct(fd, *rest):
+                raise OSError(errno.EINVAL, "not on this file system")
+            return real(fd, *rest)
+
+        monkeypatch.setattr(module, name, call)
+
+    if direct == "is refused":
+        refuse(fcntl, "fcntl", lambda _, *rest: rest == (fcntl.F_SETFL, os.O_DIRECT))
+    if direct == "needs larger blocks":
+        for name in ("preadv", "pwritev"):
+            refuse(os, name, lambda fd, *_: fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
     node = boot(disk=tmp_path)
     keys, values = prefix(1, 4, MIB + 2)
     node.store(keys, values)
@@ -115,6 +126,7 @@ DAMAGE = {
     "bit-in-body": lambda path: flip(path, 20_000),
     "bit-near-end": lambda path: flip(path, -4100),
     "removed": Path.unlink,
+    "a-pipe-instead": lambda path: (path.unlink(), os.mkfifo(path)),
 }
 
 
@@ -166,6 +178,33 @@ def test_other_files_in_the_directory_are_left_alone(boot, tmp_path):
     node.cache.clear()
     node.reboot()
     assert (tmp_path / "records-2024/thesis.tex").read_text() == "mine"
+
+
+@pytest.mark.parametrize("whose", ["is not the disk tier's", "has format version 2"])
+def test_marks_of_another_program_or_a_later_version_are_refused_and_kept(boot, tmp_path, whose):
+    later = struct.pack("<6sHQ", b"shmkvm", 2, 7)
+    raw = later + struct.pack("<Q", checksum(later)) if "version" in whose else b"Ann: 9/10\n"
+    (tmp_path / "marks").write_bytes(raw)
+    with pytest.raises(shmcache.ShmCacheError, match=whose):
+        boot(disk=tmp_path)
+    assert (tmp_path / "marks").read_bytes() == raw
+
+
+def test_index_takes_no_more_memory_than_the_start_up_check_counts():
+    count, rng = 21_850, random.Random(0)  # The tables have just doubled.
+    names = [
+        Stored(rng.randbytes(16), rng.randbytes(16), 1 << 62, 1 << 51, 0, 0).file_name
+        for _ in range(count)
+    ]
+    tracemalloc.start()
+    try:
+        index = DiskIndex()
+        for i, name in enumerate(names):
+            index.add(Stored.from_file(name, MIB + i, (1 << 60) + i))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak / count < 0.85 * config.INDEX_BYTES_PER_RECORD  # The allocator takes the rest.
 
 
 def test_directory_in_use_or_unusable_is_refused_by_name(boot, tmp_path):

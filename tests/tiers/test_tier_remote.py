@@ -1,16 +1,23 @@
 """A server that is stopped, killed, full or damaged costs misses, and is used again unaided."""
 
+import contextlib
 import itertools
 import logging
 import shutil
+import socket
 import subprocess
+import threading
 import time
+import tracemalloc
 
 import pytest
 from tier_nodes import KIB, MIB, DaemonNode, noise, prefix
 from tier_servers import Cluster, eventually, free_port
 
-from shmcache.tiers.link import Link
+from shmcache.tiers import connections
+from shmcache.tiers.chunks import Loader
+from shmcache.tiers.link import Link, Unreachable
+from shmcache.tiers.url import RemoteUrl
 
 PASSWORD = "s3cr/et p@ss#word"
 ENCODED = "s3cr%2Fet%20p%40ss%23word"
@@ -139,6 +146,65 @@ def test_damaged_value_is_a_counted_miss_and_is_written_again(boot, serve, damag
     assert server.client.keys() == [b"shmcache:clears"]
     node.store(keys, values)
     assert node.reboot().fetch(keys, values) == 2
+
+
+def test_oversized_value_is_not_read_into_memory(boot, serve):
+    server = serve()
+    node = boot(remote=server.url)
+    node.store(["key"], [b"value"])
+    server.client.setrange("huge", 64 * MIB, "x")
+    copy = "redis.call('HSET', KEYS[1], '0', redis.call('GET', 'huge'))"
+    server.client.eval(copy, 1, *server.records())
+    node.reboot()
+    tracemalloc.start()
+    try:
+        assert node.fetch(["key"], [None]) == 0
+        assert tracemalloc.get_traced_memory()[1] < 16 * MIB
+    finally:
+        tracemalloc.stop()
+    assert node.tier("remote")["errors"] == 1
+    node.store(["key"], [b"value"])
+    assert node.reboot().fetch(["key"], [b"value"]) == 1
+
+
+@pytest.mark.parametrize(
+    "opening", [b"$999999\r\n", b"HTTP/1.1 400\r\n", b"*1\r\n" * 5000], ids=len
+)
+def test_server_that_trickles_or_talks_nonsense_is_given_up(monkeypatch, opening):
+    monkeypatch.setattr(connections, "CALL_SECONDS", 0.2)
+
+    def trickle():
+        with listener.accept()[0] as peer, contextlib.suppress(OSError):
+            peer.sendall(opening)
+            while True:
+                peer.sendall(b"x")
+                time.sleep(0.01)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=trickle, daemon=True).start()
+        link = Link(RemoteUrl.parse(f"valkey://127.0.0.1:{listener.getsockname()[1]}"), set())
+        with pytest.raises(Unreachable):
+            link.run([("PING",)])
+
+
+@pytest.mark.parametrize("event", ["evicted", "replaced"])
+def test_record_that_changes_while_it_is_read_is_a_plain_miss(boot, serve, monkeypatch, event):
+    server = serve()
+    node, other = boot(remote=server.url), boot(remote=server.url)
+    node.store(["key"], [b"first"])
+    reserve = Loader.reserve
+
+    def reserve_late(*arguments):
+        monkeypatch.undo()
+        server.client.delete(*server.records())
+        if event == "replaced":
+            other.store(["key"], [b"other"])
+        return reserve(*arguments)
+
+    monkeypatch.setattr(Loader, "reserve", reserve_late)
+    assert node.reboot().fetch(["key"], [None]) == 0
+    assert node.tier("remote")["errors"] == 0
+    assert node.fetch(["key"], [b"other"]) == (event == "replaced")
 
 
 def test_overwritten_table_of_marks_is_replaced(boot, serve):

@@ -8,6 +8,7 @@ import numpy as np
 from tier_nodes import KIB, MIB, floats, noise, prefix
 from tier_servers import eventually
 
+from shmcache.tiers import writer
 from shmcache.tiers.codec import FRAME_BYTES
 
 
@@ -139,6 +140,20 @@ def test_clean_stop_finishes_pending_writes(boot, one_tier):
     keys, values = prefix(1, 100, 16 * KIB)
     node.cache.put_prefix(keys, values)
     assert node.reboot().fetch(keys, values) == 100
+
+
+def test_batch_that_is_cut_short_for_its_memory_loses_nothing(boot, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_MAX_PLANNED", 3)
+    node = boot(disk=tmp_path)
+    node.stop()
+    prompts = [prefix(seed, 5, KIB) for seed in range(4)]
+    for prompt in prompts:
+        node.cache.put_prefix(*prompt)
+    node.start()
+    node.drain()
+    assert node.tier("disk")["skipped"] == 0
+    node.reboot()
+    assert [node.fetch(*prompt) for prompt in prompts] == [5] * 4
 
 
 def test_remote_hit_is_copied_to_the_disk(boot, serve, tmp_path):
