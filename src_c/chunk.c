@@ -28,6 +28,15 @@ static void link_to_parent(step *s, uint32_t number, uint32_t parent_number) {
     parent->heir = number;
 }
 
+static void unlink_from_parent(step *s, const entry *e) {
+    uint32_t parent = chunk_parent(s->pool, e);
+    if (!parent)
+        return;
+    step_add(s, &entry_at(s->pool, parent)->children, -1);
+    if (entry_at(s->pool, parent)->children == 1)
+        clock_list_leaf(s, parent);
+}
+
 static void account(step *s, const entry *e, int sign) {
     chunk_group *groups[] = {slab_of(s->pool, e), &namespace_of(s->pool, e)->group};
     for (size_t i = 0; i < 2; i++) {
@@ -115,12 +124,7 @@ void chunk_finish_removal(const shmc_pool *pool) {
         header->orphan_watch = entries_used(pool);
     else
         clock_unlist_leaf(&s, number);
-    uint32_t parent = chunk_parent(pool, e);
-    if (parent) {
-        step_add(&s, &entry_at(pool, parent)->children, -1);
-        if (entry_at(pool, parent)->children == 1)
-            clock_list_leaf(&s, parent);
-    }
+    unlink_from_parent(&s, e);
     step_set(&s, &e->address.next, header->free_entries);
     step_set(&s, &header->free_entries, number);
     step_set_wide(&s, &e->word, with_state(word, EMPTY));
@@ -167,5 +171,15 @@ void chunk_adopt(const shmc_pool *pool, uint32_t number, uint32_t parent) {
         return;
     step s = {.pool = pool};
     link_to_parent(&s, number, parent);
+    step_commit(&s);
+}
+
+void chunk_disown(const shmc_pool *pool, uint32_t number) {
+    entry *e = entry_at(pool, number);
+    if (!chunk_parent(pool, e))
+        return;
+    step s = {.pool = pool};
+    unlink_from_parent(&s, e);
+    step_set(&s, &e->parent, NONE);
     step_commit(&s);
 }

@@ -29,5 +29,7 @@ void chunk_finish_removal(const shmc_pool *pool);
 uint32_t chunk_parent(const shmc_pool *pool, const entry *e);
 /* Links a stranded chunk to the parent that was stored again. */
 void chunk_adopt(const shmc_pool *pool, uint32_t number, uint32_t parent);
+/* Cuts the link to its parent, if it has one, so that it no longer keeps its prefix alive. */
+void chunk_disown(const shmc_pool *pool, uint32_t number);
 
 #endif

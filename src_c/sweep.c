@@ -25,19 +25,19 @@ void sweep_a_little(const shmc_pool *pool, uint64_t now) {
         if (number < FIRST_ENTRY || number >= used)
             number = FIRST_ENTRY;
         entry *e = entry_at(pool, number);
-        uint64_t word = LOAD(e->word);
         if (header->orphan_watch) {
             header->orphan_watch--;
             clock_note_if_stranded(pool, number, now);
         }
-        if (pins_of(word))
+        uint64_t word = LOAD(e->word);
+        if (pins_of(word) || state_of(word) == WRITING)
             entry_expire(pool, e, now);
         if (!holds_chunk(word))
             continue;
-        if (entry_is_garbage(pool, e, word))
-            chunk_evict(pool, number, now);
-        else
+        if (!entry_is_garbage(pool, e, word))
             policy_observe(pool, e);
+        else if (!chunk_evict(pool, number, now))
+            chunk_disown(pool, number); /* a stopped writer keeps its bytes, but not its prefix */
     }
     header->sweep_cursor = number;
 }
