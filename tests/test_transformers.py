@@ -1,0 +1,256 @@
+"""PromptCache with tiny random-weight models: a cached run equals an uncached one."""
+
+import pytest
+import torch
+import transformers
+from pages import code_blocks
+
+import shmcache
+from shmcache.integrations.transformers import PromptCache
+
+CHUNK = 8
+SMALL = {
+    "vocab_size": 100,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.3,  # Large enough for the context to decide each token.
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+ARCHITECTURES = {
+    "llama": {},
+    "gpt2": {},
+    "gemma2": {"head_dim": 8, "sliding_window": 6},
+    "mistral": {"sliding_window": 6},
+    "deepseek_v3": {**LATENT, "v_head_dim": 6, "num_key_value_heads": 4},
+}
+
+
+def tiny(kind="llama", seed=0, **settings):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **{**SMALL, **settings})
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def prompt(length, seed=0):
+    return torch.randint(1, 100, (1, length), generator=torch.Generator().manual_seed(seed))
+
+
+def generate(model, input_ids, past=None):
+    return model.generate(
+        input_ids,
+        cache=past,
+        max_new_tokens=4,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+
+
+def serve(prompts, model, input_ids):
+    """Generate through the cache, compare with a plain run, and return the tokens reused."""
+    past = prompts.load(input_ids)
+    reused = past.get_seq_length()
+    cached, plain = generate(model, input_ids, past), generate(model, input_ids)
+    assert torch.equal(cached.sequences, plain.sequences)
+    torch.testing.assert_close(cached.logits, plain.logits, atol=1e-3, rtol=1e-3)
+    prompts.save(input_ids, past)
+    return reused
+
+
+@pytest.fixture
+def connect(pool_name):
+    opened = []
+
+    def connect(model, **options):
+        opened.append(PromptCache(model, pool_name, **{"chunk_tokens": CHUNK, **options}))
+        return opened[-1]
+
+    yield connect
+    for prompts in opened:
+        prompts.close()
+
+
+@pytest.fixture
+def pool(pool_name):
+    with shmcache.create(pool_name, size="16MiB") as cache:
+        yield cache
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_another_copy_of_the_model_reuses_the_prompt_with_equal_output(connect, pool, kind):
+    first, second = (tiny(kind, **ARCHITECTURES[kind]) for _ in range(2))
+    assert serve(connect(first), first, prompt(29)) == 0
+    assert serve(connect(second), second, prompt(29)) == 24
+
+
+def test_only_the_shared_prefix_is_reused_and_one_token_is_left_to_compute(connect, pool):
+    model = tiny()
+    prompts = connect(model)
+    serve(prompts, model, prompt(32))
+    assert serve(prompts, model, prompt(32)) == 24
+    assert serve(prompts, model, torch.cat([prompt(32)[:, :19], prompt(20, seed=1)], 1)) == 16
+    assert serve(prompts, model, prompt(3)) == 0
+
+
+def test_a_saved_reply_is_reused_by_the_next_turn(connect, pool):
+    model = tiny()
+    prompts = connect(model)
+    past = prompts.load(prompt(14)[0].tolist())
+    conversation = generate(model, prompt(14), past).sequences
+    assert prompts.save(conversation, past) == 16
+    assert serve(prompts, model, torch.cat([conversation, prompt(5, seed=1)], 1)) == 16
+
+
+def test_bfloat16_kv_comes_back_bit_for_bit(connect, pool):
+    model = tiny().to(torch.bfloat16)
+    prompts = connect(model)
+    past = prompts.load(prompt(17))
+    model(prompt(17), cache=past)
+    prompts.save(prompt(17), past)
+    for saved, loaded in zip(past.layers, prompts.load(prompt(17)).layers, strict=True):
+        assert torch.equal(loaded.keys, saved.keys[:, :, :16])
+        assert torch.equal(loaded.values, saved.values[:, :, :16])
+
+
+def with_one_weight_changed():
+    model = tiny()
+    model.model.layers[0].self_attn.k_proj.weight.data[3, 5] += 1
+    return model
+
+
+def with_rounded_rope():
+    model = tiny()
+    model.model.rotary_emb.bfloat16().float()
+    return model
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        with_one_weight_changed,
+        with_rounded_rope,
+        lambda: tiny(rms_norm_eps=0.1),
+        lambda: tiny().half(),
+    ],
+    ids=["weights", "buffers", "config", "dtype"],
+)
+def test_kv_of_another_model_is_a_miss(connect, pool, other):
+    model = tiny()
+    serve(connect(model), model, prompt(20))
+    assert connect(other()).load(prompt(20)).get_seq_length() == 0
+
+
+def test_weights_version_stands_for_the_weights(connect, pool):
+    model = tiny()
+    serve(connect(model, weights_version="a"), model, prompt(20))
+    assert connect(tiny(), weights_version="a").load(prompt(20)).get_seq_length() == 16
+    assert connect(tiny(), weights_version="b").load(prompt(20)).get_seq_length() == 0
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {
+            "rope_type": "longrope",
+            "factor": 4.0,
+            "short_factor": [1.0] * 4,
+            "long_factor": [4.0] * 4,
+            "original_max_position_embeddings": 32,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_kv_that_depends_on_the_prompts_length_is_not_shared(connect, pool, rope):
+    model = tiny(max_position_embeddings=32, rope_parameters={"rope_theta": 100.0, **rope})
+    prompts, long = connect(model), prompt(60)
+    past = prompts.load(long)
+    generate(model, long, past)
+    assert prompts.save(long, past) == 0
+    assert [serve(prompts, model, long[:, :20]) for _ in range(2)] == [0, 16]
+    assert prompts.load(long).get_seq_length() == 0
+
+
+def test_without_a_pool_the_model_runs_uncached(connect):
+    model = tiny()
+    prompts = connect(model)
+    assert [serve(prompts, model, prompt(20)) for _ in range(2)] == [0, 0]
+
+
+def test_a_model_that_changed_is_refused(connect, pool):
+    model = tiny()
+    prompts = connect(model)
+    model.load_state_dict(tiny(seed=1).state_dict())
+    with pytest.raises(ValueError, match="has changed"):
+        prompts.load(prompt(20))
+
+
+def test_kv_is_not_saved_under_the_tokens_of_another_prompt(connect, pool):
+    model = tiny()
+    prompts = connect(model)
+    past = prompts.load(prompt(20))
+    output = generate(model, prompt(20), past).sequences
+    for other in (prompt(20, seed=1), output[:, 10:]):
+        with pytest.raises(ValueError, match="another prompt"):
+            prompts.save(other, past)
+    assert pool.stats().chunks == 0
+
+
+def test_a_longer_prompt_adds_to_the_chunks_of_a_shorter_one(connect, pool):
+    model = tiny()
+    prompts = connect(model)
+    assert [serve(prompts, model, prompt(50)[:, :n]) for n in (20, 50, 50)] == [0, 16, 48]
+    assert pool.stats().stores == 6
+
+
+def test_kv_that_is_not_one_whole_sequence_is_refused(connect, pool):
+    model = tiny("mistral", sliding_window=6)
+    prompts = connect(model)
+    with pytest.raises(ValueError, match="one sequence"):
+        prompts.load(prompt(20).repeat(2, 1))
+    with pytest.raises(ValueError, match="every token"):
+        prompts.save(prompt(20), generate(model, prompt(20)).cache)
+    with pytest.raises(TypeError, match="what load returned"):
+        prompts.save(prompt(20), None)
+    assert pool.stats().chunks == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda: tiny().train(), "training mode"),
+        (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "only full and sliding"),
+        (lambda: tiny(is_encoder_decoder=True), "not a text-only decoder"),
+        (lambda: tiny(is_causal=False), "attends to later tokens"),
+    ],
+)
+def test_a_model_whose_kv_cannot_be_shared_is_refused(connect, model, message):
+    with pytest.raises(ValueError, match=message):
+        connect(model())
+
+
+def test_the_example_in_the_manual_reuses_its_prompt(pool, pool_name, monkeypatch):
+    class Tokenizer:
+        def __call__(self, text, return_tensors):
+            ids = torch.tensor([[byte % 99 + 1 for byte in text.encode()[:600]]])
+            return transformers.BatchEncoding({"input_ids": ids})
+
+        def decode(self, tokens):
+            return str(tokens.tolist())
+
+    monkeypatch.setenv("SHMCACHE_POOL", pool_name)
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: tiny()
+    )
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
+    first, second = {}, {}
+    for run in (first, second):
+        exec(code_blocks("transformers.md", "python")[0], run)
+    assert (first["reused"], second["reused"]) == (0, 512)
+    assert torch.equal(first["output"], second["output"])
