@@ -1,0 +1,179 @@
+"""The part of an SGLang server from its device pool to its storage backend, on the CPU.
+
+All of it is SGLang's own code but for two things: host memory is not registered with CUDA,
+and torchvision, which its model configurations import, is an empty stand-in.
+"""
+
+import shlex
+import sys
+import threading
+from argparse import ArgumentParser
+from array import array
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+import transformers  # noqa: F401  (It must learn that torchvision is absent.)
+from pages import code_blocks
+
+for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.functional"):
+    sys.modules.setdefault(name, mock.MagicMock())
+
+from sglang.srt.mem_cache import memory_pool  # noqa: E402
+from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator  # noqa: E402
+from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle  # noqa: E402
+from sglang.srt.mem_cache.device_pool_info import MambaStateBufferInfo  # noqa: E402
+from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler  # noqa: E402
+from sglang.srt.mem_cache.utils import get_storage_hash_str  # noqa: E402
+from sglang.srt.runtime_context import get_context, get_parallel  # noqa: E402
+from sglang.srt.server_args import ServerArgs  # noqa: E402
+
+PAGE = 16
+DEVICE_TOKENS = 2048
+Controller = assembler.HybridCacheController
+
+
+def manual_arguments():
+    """The launch command in the manual, read by SGLang's own parser."""
+    words = shlex.split(code_blocks("sglang.md", "sh")[0].replace("\\\n", ""))
+    parser = ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return parser.parse_args(words[words.index("sglang.launch_server") + 1 :])
+
+
+MANUAL = manual_arguments()
+
+
+def device_pool(mla, dtype, heads, page):
+    common = {"layer_num": 3, "device": "cpu", "enable_memory_saver": False}
+    if mla:
+        return memory_pool.MLATokenToKVPool(DEVICE_TOKENS, page, dtype, 512, 64, **common)
+    return memory_pool.MHATokenToKVPool(DEVICE_TOKENS, page, dtype, heads, 256 // heads, **common)
+
+
+def mamba_host_pool():
+    state = MambaStateBufferInfo(temporal=torch.zeros(2, 9, 4, 8), conv=(torch.zeros(2, 9, 6, 4),))
+    return assembler.MambaPoolHost(state, 2.0, 0, device_capacity=8, layout="page_first")
+
+
+@contextmanager
+def running_server(
+    pool,
+    *,
+    mla=False,
+    dtype=torch.bfloat16,
+    heads=2,
+    page=PAGE,
+    layout=MANUAL.hicache_mem_layout,
+    tp=(0, 1),
+    pp=(0, 1),
+    sidecars=(),
+    extra=None,
+    **arguments,
+):
+    """SGLang keeps its arguments in a global, so leave one server before using the next."""
+    parse = Controller.parse_storage_backend_extra_config
+    extra_config, *_, pass_prefix_keys = parse(MANUAL.hicache_storage_backend_extra_config)
+    assert pass_prefix_keys
+    arguments = {
+        "model_path": "example/model",
+        "device": "cpu",
+        "hicache_ratio": 2.0,
+        "hicache_mem_layout": layout,
+        "tp_size": tp[1],
+        "pp_size": pp[1],
+        **arguments,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(get_context().override_server_args(**arguments))
+        stack.enter_context(get_parallel().override(tp_rank=tp[0], pp_rank=pp[0], attn_dcp_rank=0))
+        stack.enter_context(mock.patch("sglang.srt.mem_cache.pool_host.common._cuda_host_register"))
+
+        device = device_pool(mla, dtype, heads, page)
+        hosts = {"kv": assembler.build_kv_host_pool(kv_pool=device, page_size=page)}
+        for name in sidecars:
+            if name == "mamba":
+                hosts[name] = mamba_host_pool()
+            else:
+                window = device_pool(False, dtype, heads, page)
+                hosts[name] = assembler.build_kv_host_pool(kv_pool=window, page_size=page)
+        for host in hosts.values():
+            host.pin_memory = False
+        entries = [
+            assembler.build_pool_entry(
+                name=name,
+                host_pool=host,
+                device_pool=device,
+                layer_mapping={layer: layer for layer in range(3)},
+                transfer_layer_id_max=3,
+                is_anchor=name == "kv",
+            )
+            for name, host in hosts.items()
+        ]
+        controller = Controller(
+            PagedTokenToKVPoolAllocator(DEVICE_TOKENS, page, dtype, "cpu", device, False),
+            assembler.HostPoolGroup(entries),
+            page,
+            None,
+            threading.Event(),
+            io_backend="direct",
+            storage_backend=MANUAL.hicache_storage_backend,
+            model_name="served-name",
+            storage_backend_extra_config={**extra_config, "shmcache.pool": pool, **(extra or {})},
+        )
+        stack.callback(controller.detach_storage_backend)
+        yield Server(controller, hosts)
+
+
+class Server:
+    """Does the scheduler's part: it hands work to the controller's threads and waits."""
+
+    def __init__(self, controller, hosts):
+        self.controller, self.hosts = controller, hosts
+        self.storage = controller.storage_backend
+
+    def hashes(self, tokens):
+        return get_storage_hash_str(array("q", tokens), None, page_size=self.controller.page_size)
+
+    def scattered(self, pages, seed, name="kv"):
+        """The host indices of some pages, in no order."""
+        host = self.hosts[name]
+        random = torch.Generator().manual_seed(seed)
+        chosen = torch.randperm(host.size // host.page_size, generator=random)[:pages]
+        return (chosen[:, None] * host.page_size + torch.arange(host.page_size)).flatten()
+
+    def read(self, indices, name="kv"):
+        host = self.hosts[name]
+        pages = [host.get_data_page(int(index)) for index in indices[:: host.page_size]]
+        return [page.contiguous().view(torch.uint8).clone() for page in pages]
+
+    def write(self, pages, seed, name="kv"):
+        """Fill some pages with bytes that depend on `seed` alone; return their indices."""
+        host, indices = self.hosts[name], self.scattered(pages, seed, name)
+        random = torch.Generator().manual_seed(seed)
+        for index in indices[:: host.page_size]:
+            page = host.get_dummy_flat_data_page()
+            page.view(torch.uint8).random_(generator=random)
+            host.set_from_flat_data_page(int(index), page)
+        return indices
+
+    def back_up(self, tokens, indices, first_page=0, transfers=None):
+        """Returns how many tokens SGLang counts as stored."""
+        hashes = self.hashes(tokens)
+        before, own = hashes[:first_page], hashes[first_page:]
+        self.controller.write_storage(indices, tokens, own, before, transfers)
+        return self.controller.ack_backup_queue.get(timeout=60).completed_tokens
+
+    def prefetch(self, tokens, transfers=None):
+        """Returns the bytes of each KV page that came."""
+        request = CacheRequestHandle("request", 0)
+        self.controller.prefetch(request, array("q", tokens), None, [], transfers)
+        operation = self.controller.prefetch_hit_queue.get(timeout=60)
+        if not operation.hash_value:
+            return []
+        operation.host_indices = self.scattered(len(operation.hash_value), seed=999)
+        self.controller.prefetch_buffer.put(operation)
+        done = 0
+        while not (ack := self.controller.ack_prefetch_queue.get(timeout=60)).completed_req:
+            done = max(done, ack.completed_tokens or 0)
+        return self.read(operation.host_indices[:done])
