@@ -20,6 +20,8 @@ from shmcache.sizes import GIB, MAX_POOL_BYTES, MIB, MIN_POOL_BYTES, Share, form
 _KERNEL_SHARE = 200
 _HUGE_PAGE = 2 * MIB
 
+DAEMON_BYTES = 48 * MIB  # the most private memory that a daemon without tiers takes
+
 
 def kernel_cost(size: int) -> int:
     """The most memory that the kernel itself spends on a pool of `size` and one mapping of it."""

@@ -145,7 +145,7 @@ def _required(config: Config, *names: str) -> int:
     if value is None:
         raise ModelError(
             f"the config has no {names[0]}, so its KV cannot be sized.\n"
-            "  Give the config.json of a transformer decoder (for a LoRA adapter, its base model's)."
+            "  Give the config.json of a transformer decoder (for a LoRA, its base model's)."
         )
     return value
 
@@ -264,3 +264,10 @@ def model_size(config: Config, kv_dtype: str | None = None) -> ModelSize:
         formula=f"{layers} layers x {formula}",
         notes=tuple(notes),
     )
+
+
+def tokens_in_pool(pool_bytes: int, bytes_per_token: int, chunk_tokens: int) -> int:
+    """How many tokens a pool holds at least: in whole chunks, each padded to pages of 4 KiB."""
+    chunk = -(-bytes_per_token * chunk_tokens // 4096) * 4096
+    metadata = (6 << 20) + pool_bytes // 300  # a little over the truth, at the default min_chunk
+    return (pool_bytes - metadata) // chunk * chunk_tokens

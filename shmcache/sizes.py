@@ -36,7 +36,7 @@ _UNITS = _units()
 
 
 def squeeze(text: str) -> str:
-    """`text` in lower case without white space, the invisible kinds that pasting brings included."""
+    """`text` in lower case without white space, even the invisible kinds that pasting brings."""
     folded = unicodedata.normalize("NFKC", text).lower()
     return "".join(c for c in folded if not c.isspace() and unicodedata.category(c) != "Cf")
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from shmcache import host
-from shmcache.cli.options import Parsed, pool_option
+from shmcache.cli.options import Parsed, parse_seconds, pool_option
 from shmcache.creation import Plan
 from shmcache.daemon.life import Daemon, Settings
 from shmcache.files import Location
@@ -21,14 +21,6 @@ from shmcache.sizes import KIB, MIB, Share, parse_large_size, parse_pool_request
 from shmcache.tiers import TierConfig
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
-_SECONDS = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
-
-
-def _seconds(text: str) -> float:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+)([a-z]*)", squeeze(text))
-    if not match or match[2] not in _SECONDS:
-        raise ValueError(f"{text!r} is not a time. Write it like 30, 0.5, 30s or 2m.")
-    return float(match[1]) * _SECONDS[match[2]]
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -95,7 +87,7 @@ def _flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Comman
 @_flag(
     "pin-timeout",
     "How long a pin, lease or reservation may last.",
-    type=Parsed("seconds", _seconds),
+    type=Parsed("seconds", parse_seconds),
     default="30",
 )
 @_flag(

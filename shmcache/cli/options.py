@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from shmcache.files import Location
+from shmcache.sizes import squeeze
+
+_SECONDS = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
+
+
+def parse_seconds(text: str) -> float:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+)([a-z]*)", squeeze(text))
+    seconds = float(match[1]) * _SECONDS.get(match[2], 0) if match else 0
+    if not 0 < seconds <= 86400:
+        raise ValueError(f"{text!r} is not a time above 0 and up to a day, like 30, 0.5 or 2m.")
+    return seconds
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]

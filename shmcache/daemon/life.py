@@ -18,13 +18,12 @@ from shmcache.daemon.upkeep import Upkeep
 from shmcache.errors import NotEnoughMemory, PoolBusy
 from shmcache.files import Location
 from shmcache.pool import Pool
-from shmcache.sizes import MIB, format_size
+from shmcache.sizes import format_size
 from shmcache.text import plain
 from shmcache.tiers import TierConfig, TierService
 
 log = logging.getLogger(__name__)
 
-PRIVATE_BYTES = 48 * MIB
 _PREDECESSOR_SECONDS = 1.0  # one that was killed is the daemon until the kernel has unmapped it
 _TIER_STOP_SECONDS = 1.2
 _FLUSH_SECONDS = 0.1
@@ -100,7 +99,8 @@ class Daemon:
 
     def _take_pool(self) -> Pool:
         settings = self._settings
-        plan = replace(settings.plan, private_bytes=PRIVATE_BYTES + settings.tiers.memory_bytes)
+        private = limits.DAEMON_BYTES + settings.tiers.memory_bytes
+        plan = replace(settings.plan, private_bytes=private)
         progress = AllocationProgress(settings.location.path, self._stderr)
         pool = create_pool(settings.location, plan, progress)
         _claim(pool)
@@ -205,7 +205,7 @@ def _check_adopted(pool: Pool, settings: Settings) -> None:
         )
     if stats.min_chunk_bytes != plan.min_chunk:
         log.warning(
-            "the pool keeps the --min-chunk of %s that it was made with; to change it, first run: %s",
+            "the pool keeps the --min-chunk of %s it was made with; to change it, first run: %s",
             format_size(stats.min_chunk_bytes),
             again,
         )

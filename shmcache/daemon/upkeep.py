@@ -9,6 +9,7 @@ from collections import deque
 from shmcache.errors import PoolInvalid, PoolNotFound
 from shmcache.pool import Pool
 from shmcache.stats import ClientStats, Stats
+from shmcache.symptoms import describe
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,3 @@ class Upkeep:
                     "client %s could not register the pool with CUDA, so its copies are slower",
                     describe(client),
                 )
-
-
-def describe(client: ClientStats) -> str:
-    return f"'{client.name}' (pid {client.pid}, namespace '{client.namespace}')"

@@ -1,0 +1,96 @@
+"""`shmcache size`."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import asdict
+
+import click
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from shmcache.cli.options import Parsed, json_option, pool_option, print_json
+from shmcache.cli.screen import paragraph, show, table
+from shmcache.errors import ShmCacheError
+from shmcache.files import Location
+from shmcache.models import ModelSize, load_config, model_size, parse_dtype, tokens_in_pool
+from shmcache.native import MAX_CHUNK
+from shmcache.pool import Pool
+from shmcache.sizes import GIB, KIB, format_size, parse_pool_size
+
+_USUAL_SIZES = (16 * GIB, 64 * GIB, 256 * GIB, 1024 * GIB)
+
+
+@click.command()
+@click.argument("model")
+@pool_option
+@json_option
+@click.option(
+    "--size",
+    "sizes",
+    type=Parsed("size", parse_pool_size),
+    multiple=True,
+    help="A pool's size; may be repeated.  [default: the running pool's, and some usual ones]",
+)
+@click.option(
+    "--kv-dtype",
+    type=Parsed("dtype", lambda name: None if name.lower() == "auto" else parse_dtype(name)),
+    help="float32, bfloat16, float16, fp8 or int8.  [default: the config's]",
+)
+@click.option(
+    "--chunk-tokens",
+    type=click.IntRange(min=1),
+    default=256,
+    show_default=True,
+    metavar="N",
+    help="Tokens in a chunk.",
+)
+def size(
+    model: str,
+    location: Location,
+    as_json: bool,
+    sizes: tuple[int, ...],
+    kv_dtype: str | None,
+    chunk_tokens: int,
+) -> None:
+    """Show a model's bytes per token, and tokens per pool.
+
+    MODEL is a Hugging Face config.json, its folder, or a name such as Qwen/Qwen3-8B.
+    """
+    kv = model_size(load_config(model), kv_dtype)
+    chunk = kv.bytes_per_token * chunk_tokens
+    tokens = {
+        pool: tokens_in_pool(pool, kv.bytes_per_token, chunk_tokens)
+        for pool in sizes or sorted({*_running_size(location), *_USUAL_SIZES})
+    }
+    if as_json:
+        pools = [{"size_bytes": pool, "tokens": count} for pool, count in tokens.items()]
+        chunks = {"chunk_tokens": chunk_tokens, "chunk_bytes": chunk}
+        print_json({"model": model, **asdict(kv), **chunks, "pools": pools})
+    else:
+        show(_report(model, kv, chunk_tokens, tokens))
+
+
+def _running_size(location: Location) -> list[int]:
+    with contextlib.suppress(ShmCacheError):
+        return [Pool.open(location).size]
+    return []
+
+
+def _report(model: str, kv: ModelSize, chunk_tokens: int, tokens: dict[int, int]) -> RenderableType:
+    chunk, notes = kv.bytes_per_token * chunk_tokens, list(kv.notes)
+    if chunk > MAX_CHUNK:
+        notes.append("A chunk is at most 1 GiB on each rank. Lower chunk_tokens if need be.")
+    elif chunk < 64 * KIB:
+        notes.append(
+            "Chunks are under 64 KiB, so lower the daemon's --min-chunk to hold this many."
+        )
+    rows = [[format_size(pool), f"{count:,}"] for pool, count in tokens.items()]
+    return Group(
+        paragraph(f"{model}: {kv.attention} attention, {kv.kv_dtype}", "bold"),
+        paragraph(f"{kv.bytes_per_token:,} bytes per token = {kv.formula}", hang=2),
+        paragraph(f"{format_size(chunk)} per chunk of {chunk_tokens:,} tokens, over all ranks"),
+        Text(),
+        table(["pool", "tokens"], rows, text=()),
+        *(part for note in notes for part in (Text(), paragraph(note))),
+    )

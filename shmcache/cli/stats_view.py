@@ -1,0 +1,251 @@
+"""`Stats` laid out to be read at a glance, in 80 columns."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from shmcache.cli.screen import WIDTH, console, paragraph, table
+from shmcache.sizes import format_size
+from shmcache.stats import EvictionAge, NamespaceStats, Stats
+from shmcache.symptoms import symptoms
+from shmcache.text import counted, plain
+
+_ROWS = 20
+_FEW_FIELDS = 2
+# Each state's colour, and its mark in the bar with and without Unicode.
+_STATES = {
+    "evictable": ("green", "█#"),
+    "pinned": ("yellow", "▓P"),
+    "writing": ("magenta", "▒W"),
+    "free": ("bright_black", "░."),
+}
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The same pool some seconds ago, for rates."""
+
+    stats: Stats
+    seconds: float
+
+
+def view(stats: Stats, earlier: Earlier | None = None) -> RenderableType:
+    warnings = [paragraph(f"! {symptom.cause}", "yellow", hang=2) for symptom in symptoms(stats)]
+    spaces = sorted(stats.namespaces, key=lambda space: (-space.bytes, space.name))
+    sections: list[Sequence[RenderableType]] = [
+        [_heading(stats), *_usage(stats)],
+        warnings,
+        [_activity(stats, earlier), *_eviction_notes(stats)],
+        [*_namespaces(spaces), *_differences(spaces[:_ROWS])],
+        list(_clients(stats, spaces)),
+        list(_slabs(stats)),
+        list(_tiers(stats)),
+    ]
+    parts = [part for section in sections if section for part in (Text(), *section)]
+    return Group(*parts[1:])
+
+
+def _percent(part: int, whole: int) -> str:
+    return f"{part / whole:.1%}" if whole else "-"
+
+
+def _heading(stats: Stats) -> Text:
+    huge = stats.huge_page_bytes / stats.size_bytes
+    return Text.assemble(
+        (f"pool {plain(stats.pool)}", "bold"),
+        f": {format_size(stats.size_bytes)}, {counted(stats.chunks, 'chunk')}, ",
+        f"{huge:.0%} huge pages, ",
+        ("daemon running", "green") if stats.daemon_alive else ("no daemon", "yellow"),
+    )
+
+
+def _usage(stats: Stats) -> Iterator[Text]:
+    sizes, screen = asdict(stats.bytes), console()
+    width = min(screen.width, WIDTH) if sys.stdout.isatty() else WIDTH
+    unicode = sys.stdout.isatty() and not screen.options.ascii_only
+    bar, legend = Text(), []
+    totals = accumulate(sizes[state] for state in _STATES)
+    for (state, (colour, marks)), total in zip(_STATES.items(), totals, strict=True):
+        mark = marks[0 if unicode else 1]
+        bar.append(mark * (round(width * total / max(stats.capacity_bytes, 1)) - len(bar)), colour)
+        legend.append(Text.assemble((mark, colour), f" {state} {format_size(sizes[state])}"))
+    yield bar
+    yield Text("  ").join(legend)
+
+
+def _counts(stats: Stats) -> dict[str, tuple[int, int | None]]:
+    """For each kind of event, how many there were, and how many of those were hits."""
+    return {
+        "lookups": (stats.lookup_hits + stats.lookup_misses, stats.lookup_hits),
+        "reads": (stats.read_hits + stats.read_misses, stats.read_hits),
+        "stores": (stats.stores, None),
+        "refused": (sum(asdict(stats.refused).values()), None),
+        "evictions": (stats.evictions, None),
+        "expired pins": (stats.expired_pins, None),
+    }
+
+
+def _activity(stats: Stats, earlier: Earlier | None) -> Table:
+    reasons = asdict(stats.refused).items()
+    details = {
+        "refused": ", ".join(f"{count:,} {why.replace('_', ' ')}" for why, count in reasons),
+        "evictions": _ages(stats.eviction_ages),
+        "expired pins": f"timeout {stats.pin_timeout_seconds:g} s",
+    }
+    before = _counts(earlier.stats) if earlier else {}
+    rows = []
+    for name, (count, hits) in _counts(stats).items():
+        rate, detail = [], details.get(name, "")
+        if hits is not None and count:
+            detail = f"{_percent(hits, count)} hit ratio"
+        if earlier:
+            recent = count - before[name][0]
+            rate = [f"{recent / earlier.seconds:,.0f}/s"]
+            if hits is not None and recent:
+                detail += f", {_percent(hits - (before[name][1] or 0), recent)} now"
+        rows.append([name, f"{count:,}", *rate, detail])
+    columns = len(rows[0])
+    grid = table([""] * columns, rows, text=(0, columns - 1))
+    grid.columns[0].no_wrap, grid.columns[0].style = True, "bold"
+    return grid
+
+
+def _duration(seconds: int) -> str:
+    for unit, scale in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * scale:
+            return f"{seconds / scale:.0f} {unit}"
+    return f"{seconds} s"
+
+
+def _ages(ages: Sequence[EvictionAge]) -> str:
+    totals = list(accumulate(age.chunks for age in ages))
+
+    def under(share: float) -> str:
+        position = next(i for i, total in enumerate(totals) if total >= share * totals[-1])
+        return _duration(ages[position].under_seconds)
+
+    return f"age: 50% under {under(0.5)}, 90% under {under(0.9)}" if ages else ""
+
+
+def _eviction_notes(stats: Stats) -> Iterator[Text]:
+    if stats.evictions and stats.misses:
+        recent = stats.recently_evicted_misses
+        yield paragraph(
+            f"{recent:,} of {stats.misses:,} misses ({_percent(recent, stats.misses)}) were of "
+            "recently evicted chunks."
+        )
+
+
+def _cut_short(count: int) -> Iterator[Text]:
+    if count > _ROWS:
+        yield Text(f"and {count - _ROWS:,} more, which --json lists", "dim")
+
+
+def _namespaces(spaces: Sequence[NamespaceStats]) -> Iterator[RenderableType]:
+    if not spaces:
+        return
+    quotas = any(space.quota_bytes for space in spaces)
+    rows = [
+        [
+            f"#{number}",
+            space.name,
+            f"{space.chunks:,}",
+            format_size(space.bytes),
+            *([format_size(space.quota_bytes) if space.quota_bytes else "-"] if quotas else []),
+            _percent(space.hits, space.hits + space.misses),
+        ]
+        for number, space in enumerate(spaces[:_ROWS], 1)
+    ]
+    headings = ["", "namespace", "chunks", "bytes", *(["quota"] if quotas else []), "hits"]
+    yield table(headings, rows, text=(1,))
+    yield from _cut_short(len(spaces))
+
+
+def _differences(spaces: Sequence[NamespaceStats]) -> Iterator[Text]:
+    """Why engines that seem alike do not share: each namespace against its closest relative."""
+    for position, space in enumerate(spaces):
+        relatives = []
+        for number, other in enumerate(spaces[:position], 1):
+            names = {**other.fields, **space.fields}
+            unlike = [name for name in names if space.fields.get(name) != other.fields.get(name)]
+            same_model = space.name.rpartition("/")[0] == other.name.rpartition("/")[0]
+            if space.fields and other.fields and (same_model or len(unlike) <= _FEW_FIELDS):
+                relatives.append((len(unlike), number, unlike))
+        if relatives:
+            _, number, unlike = min(relatives)
+            for name in unlike:
+                ours, theirs = (s.fields.get(name, "unset") for s in (space, spaces[number - 1]))
+                line = f"#{position + 1} differs from #{number} in {name}: {ours}, not {theirs}"
+                yield paragraph(line, "cyan", hang=3)
+
+
+def _clients(stats: Stats, spaces: Sequence[NamespaceStats]) -> Iterator[RenderableType]:
+    if not stats.clients:
+        yield Text("No client is attached.")
+        return
+    numbers = {space.name: f"#{number}" for number, space in enumerate(spaces[:_ROWS], 1)}
+    devices = any(c.device_registered_bytes or c.device_failures for c in stats.clients)
+    rows = [
+        [
+            client.name,
+            str(client.pid),
+            numbers.get(client.namespace, client.namespace),
+            f"{client.pins:,}",
+            format_size(client.writing_bytes),
+            *([format_size(client.device_registered_bytes)] if devices else []),
+        ]
+        for client in sorted(stats.clients, key=lambda client: (-client.pins, client.id))[:_ROWS]
+    ]
+    headings = ["client", "pid", "namespace", "pins", "writing", *(["CUDA"] if devices else [])]
+    yield table(headings, rows, text=(0, 2))
+    yield from _cut_short(len(stats.clients))
+
+
+def _slabs(stats: Stats) -> Iterator[RenderableType]:
+    rows = [
+        [
+            format_size(slab.chunk_bytes) if slab.chunk_bytes else "mixed",
+            f"{slab.chunks:,}",
+            format_size(slab.bytes),
+            _percent(slab.bytes, stats.capacity_bytes),
+        ]
+        for slab in sorted(stats.slabs, key=lambda slab: -slab.bytes)[:_ROWS]
+    ]
+    if rows:
+        yield table(["slab", "chunks", "bytes", "of pool"], rows, text=(0,))
+        yield from _cut_short(len(stats.slabs))
+
+
+def _tiers(stats: Stats) -> Iterator[Table]:
+    rows = [
+        [
+            tier.name,
+            *(f"{count:,}" for count in (tier.hits, tier.misses)),
+            *map(format_size, (tier.stored_bytes, tier.read_bytes, tier.written_bytes)),
+            *(f"{count:,}" for count in (tier.backlog, tier.skipped, tier.errors)),
+        ]
+        for tier in stats.tiers
+    ]
+    if rows:
+        headings = [
+            "tier",
+            "hits",
+            "misses",
+            "holds",
+            "read",
+            "written",
+            "backlog",
+            "skipped",
+            "errors",
+        ]
+        turned = [[name, *(row[i] for row in rows)] for i, name in enumerate(headings)]
+        # Large figures do not fit side by side, and are then set one below the other.
+        fits = sum(max(map(len, column)) + 2 for column in turned) - 2 <= WIDTH
+        yield table(headings, rows, text=(0,)) if fits else table(turned[0], turned[1:], text=(0,))

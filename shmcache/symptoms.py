@@ -1,0 +1,66 @@
+"""What the figures of a running pool say is wrong with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shmcache.stats import ClientStats, Stats
+from shmcache.text import counted
+
+_TOO_SMALL_SHARE = 0.2
+_TOO_SMALL_MISSES = 100
+
+
+@dataclass(frozen=True)
+class Symptom:
+    topic: str
+    cause: str
+    fix: str
+
+
+def describe(client: ClientStats) -> str:
+    return f"'{client.name}' (pid {client.pid})"
+
+
+def symptoms(stats: Stats) -> Iterator[Symptom]:
+    holders = sorted((c for c in stats.clients if c.pins), key=lambda client: -client.pins)
+    # Only a sweep or a store counts a pin as expired, but one that holds no bytes has timed out.
+    if holders and (stats.expired_pins or not stats.bytes.pinned):
+        yield Symptom(
+            "leaks",
+            f"Pins have timed out. The client {describe(holders[0])} has the most that are "
+            f"unreleased: {holders[0].pins:,}.",
+            "If that figure stays or grows, the client leaks: have it release each pin, as `with` "
+            "does. If it is only slow, have it renew, or raise --pin-timeout.",
+        )
+    if failed := [client for client in stats.clients if client.device_failures]:
+        others = f" and {counted(len(failed) - 1, 'other')}" if failed[1:] else ""
+        yield Symptom(
+            "CUDA",
+            f"The client {describe(failed[0])}{others} could not register all of the pool with "
+            "CUDA, so copies to and from the GPU are slower.",
+            "The engine's log has the driver's reason. A smaller pool or huge pages may help.",
+        )
+    if stats.recently_evicted_misses >= max(_TOO_SMALL_MISSES, _TOO_SMALL_SHARE * stats.misses):
+        yield Symptom(
+            "size",
+            "Many misses are of recently evicted chunks: the pool is too small.",
+            "Raise --size, or add --disk. `shmcache replay` shows what each size would give.",
+        )
+    room = stats.capacity_bytes
+    if stats.chunks >= 0.99 * (stats.size_bytes // stats.min_chunk_bytes) and (
+        stats.evictions and stats.bytes.free > room // 4
+    ):
+        yield Symptom(
+            "keys",
+            "The pool has run out of keys with memory to spare: its chunks are small.",
+            "Make the pool anew with a lower --min-chunk, or store larger chunks.",
+        )
+    for tier in stats.tiers:
+        if tier.errors:
+            yield Symptom(
+                f"{tier.name} tier",
+                f"The {tier.name} tier has had {counted(tier.errors, 'error')}.",
+                "The daemon's log has the cause. Each was a miss, and the tier recovers unaided.",
+            )
