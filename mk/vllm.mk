@@ -10,7 +10,7 @@ VLLM_RUN = . tools/vllm-cpu/env.sh && PYTHONSAFEPATH=1 $(VLLM_BIN)/python
 
 env-vllm: ## Build vLLM for the CPU in the user's cache folder, and install this package there
 	@tools/vllm-cpu/install.sh $(VLLM_ENV)
-	@$(VLLM_BIN)/pip install -q --no-warn-conflicts pytest .
+	@$(VLLM_BIN)/pip install -q --no-warn-conflicts pytest '.[valkey]'
 
 test-vllm: env-vllm ## Test the connector on real vLLM
 	$(VLLM_RUN) -m pytest $(VLLM_TESTS)

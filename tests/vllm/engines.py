@@ -6,12 +6,14 @@ They are forked from one server that has imported vLLM, which is most of an engi
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import time
 import traceback
 from dataclasses import dataclass
 
 import pytest
+from prometheus_client import REGISTRY
 
 BLOCK = 32
 CHUNK = 64
@@ -162,9 +164,9 @@ def _forget(llm, pool_too):
 
 
 def _metrics(llm):
-    totals = {}
-    for metric in llm.get_metrics():
-        if metric.name.startswith("vllm:shmcache_") or metric.name == "vllm:num_preemptions":
-            name = metric.labels.get("reason") or metric.name.split(":")[1]
-            totals[name.removeprefix("shmcache_")] = metric.value
-    return totals
+    return {
+        sample.labels.get("reason") or match[1]: sample.value
+        for metric in REGISTRY.collect()
+        for sample in metric.samples
+        if (match := re.fullmatch(r"vllm:(?:shmcache_|num_(?=preempt))(\w+)_total", sample.name))
+    }

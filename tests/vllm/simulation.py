@@ -23,7 +23,7 @@ from vllm.v1 import kv_cache_interface as kinds
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -40,6 +40,8 @@ class Shape:
     pp: int = 1
     async_scheduling: bool = False
     prefix_caching: bool = True
+    drafts: int = 0  # speculative tokens a step, of which the seed rejects some
+    policy: str = "fcfs"
     blocks: int = 40
     block: int = BLOCK
     step_tokens: int = 37
@@ -71,6 +73,11 @@ class Shape:
 
 def make_config(model, pool, shape, options=None, **overrides):
     options = {"chunk_tokens": CHUNK} | (options or {})
+    if shape.drafts:
+        overrides["speculative_config"] = {
+            "method": "ngram",
+            "num_speculative_tokens": shape.drafts,
+        }
     config = EngineArgs(
         **engine_arguments(model, pool, options, **overrides)
     ).create_engine_config()
@@ -78,7 +85,9 @@ def make_config(model, pool, shape, options=None, **overrides):
     config.model_config.max_model_len = shape.max_tokens
     config.scheduler_config.async_scheduling = shape.async_scheduling
     config.scheduler_config.max_num_batched_tokens = shape.step_tokens
+    config.scheduler_config.max_num_scheduled_tokens = shape.step_tokens
     config.scheduler_config.max_num_seqs = 6
+    config.scheduler_config.policy = shape.policy
     config.cache_config.block_size = shape.block
     config.cache_config.num_gpu_blocks = shape.blocks
     config.cache_config.enable_prefix_caching = shape.prefix_caching
@@ -130,8 +139,8 @@ class Worker:
         connector = self.connector
         connector.handle_preemptions(plan)
         connector.bind_connector_metadata(plan)
-        for values, tables, begin, end in work:
-            self.forward(values, tables, begin, end)
+        for request in work:
+            self.forward(*request)
         connector.start_load_kv(None)
         connector.wait_for_save()
         results = connector.get_transfer_results(set())
@@ -144,13 +153,14 @@ class Worker:
         connector.clear_connector_metadata()
         return output
 
-    def forward(self, values, tables, begin, end):
+    def forward(self, values, tables, begin, end, rejected):
         for group in self._groups:
             window, block = self.shape.windows[group], self.shape.block
             first = max(0, begin - window + 1) if window else 0
             positions = np.arange(first, end)
             slots = tables[group][positions // block] * block + positions % block
             expected = values[first:end, None] + self._marks + 10 * group
+            expected[:, end - first - rejected :] = -1
             self._slots[:, slots[begin - first :]] = expected[:, begin - first :]
             assert (self._slots[:, slots] == expected).all(), "attention would read wrong KV"
 
@@ -181,21 +191,21 @@ class Simulation:
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._depth = shape.pp + shape.async_scheduling
         self._in_flight = deque()
+        self._positions = {}  # by request; with drafts in flight the scheduler only guesses these
 
     def add(self, tokens, new_tokens=1, *, variant=0, sampling=None, **extras):
         """`variant` stands for whatever in `extras` changes the KV. Returns prompt and answer."""
         self.counts["requests"] += 1
         name = str(self.counts["requests"])
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **sampling or {})
-        self.scheduler.add_request(
-            Request(name, list(tokens), sampling, None, block_hasher=self.hasher, **extras)
-        )
+        request = Request(name, list(tokens), sampling, None, block_hasher=self.hasher, **extras)
+        self.scheduler.add_request(request)
         tokens = list(tokens)
-        for _ in range(new_tokens):
+        for _ in range(new_tokens + 3 * self.shape.drafts + 3):
             tokens.append((tokens[-1] * 31 + len(tokens)) % VOCABULARY)
         self.live[name] = tokens, np.cumsum((np.array(tokens) + 1) * _WEIGHTS[: len(tokens)])
         self.live[name][1][:] += variant << 50
-        return tokens
+        return tokens[: len(request.prompt_token_ids) + new_tokens]
 
     def step(self, *, release=None):
         scheduler = self.scheduler
@@ -210,7 +220,13 @@ class Simulation:
         ):
             for outputs in scheduler.update_from_output(*self._in_flight.popleft()).values():
                 self.counts.update(str(o.finish_reason) for o in outputs.outputs if o.finished)
-        self.live = {name: self.live[name] for name in scheduler.requests}
+            if self.shape.drafts and not self.shape.async_scheduling:
+                names = [request.request_id for request in scheduler.running]
+                drafts = [[0] * self.shape.drafts for _ in names]
+                scheduler.update_draft_token_ids(DraftTokenIds(names, drafts))
+        for name in self.live.keys() - scheduler.requests.keys():
+            del self.live[name]
+            self._positions.pop(name, None)
 
     def drain(self):
         for _ in range(100_000):
@@ -238,10 +254,17 @@ class Simulation:
         work, sampled = [], []
         for name, count in output.num_scheduled_tokens.items():
             request, (tokens, values) = self.scheduler.requests[name], self.live[name]
-            end = request.num_computed_tokens
+            begin = request.num_computed_tokens - count
+            if name not in output.scheduled_cached_reqs.resumed_req_ids:
+                begin = self._positions.get(name, begin)
+            drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
+            end, rejected = begin + count, self.rng.randint(0, drafts)
+            self._positions[name] = end - rejected
+            self.counts["rejected_drafts"] += rejected
             tables = [np.array(t) for t in self.scheduler.kv_cache_manager.get_block_ids(name)]
-            work.append((values, tables, end - count, end))
-            sampled.append([] if request.is_prefill_chunk else [tokens[end]])
+            work.append((values, tables, begin, end, rejected))
+            answer = tokens[end - drafts : end - rejected + 1]
+            sampled.append([] if request.is_prefill_chunk else answer)
         plan = output.kv_connector_metadata
         if not self.late:
             plan = pickle.loads(pickle.dumps(plan))

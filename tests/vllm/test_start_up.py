@@ -1,0 +1,112 @@
+"""What is refused or warned of at start-up, and the fit with vLLM's base class."""
+
+import dataclasses
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+from simulation import Shape, make_config
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.v1 import kv_cache_interface as kinds
+
+from shmcache.integrations.vllm import connector, register
+from shmcache.integrations.vllm.connector import ShmCacheConnector
+from shmcache.integrations.vllm.options import Options
+
+
+@pytest.fixture
+def config(llama, pool_name):
+    return make_config(llama, pool_name, Shape())
+
+
+def start(config, spec=None):
+    kv_config = Shape().kv_config(0)
+    if spec:
+        kv_config.kv_cache_groups.append(kinds.KVCacheGroupSpec(["other"], spec))
+    return ShmCacheConnector(config, KVConnectorRole.SCHEDULER, kv_config)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "name"),
+    [
+        ("decode_context_parallel_size", 2, "context parallelism"),
+        ("prefill_context_parallel_size", 2, "context parallelism"),
+        ("nnodes", 2, "ranks on other nodes"),
+        ("distributed_executor_backend", "external_launcher", "external_launcher"),
+    ],
+)
+def test_a_parallel_shape_that_cannot_be_served_is_refused_by_name(config, setting, value, name):
+    config.parallel_config.world_size = 2
+    setattr(config.parallel_config, setting, value)
+    with pytest.raises(ValueError, match=f"does not support {name}"):
+        start(config)
+
+
+@pytest.mark.parametrize(
+    ("spec", "name"),
+    [
+        (kinds.MambaSpec(block_size=4, shapes=((2,),), dtypes=(torch.float32,)), "Mamba state"),
+        (kinds.CrossAttentionSpec(4, num_kv_heads=1, head_size=2, dtype=torch.half), "Cross"),
+        (dataclasses.replace(Shape().spec(None), non_causal=True), "non-causal"),
+        (dataclasses.replace(Shape().spec(None), tokens_per_state=2), "compressed"),
+    ],
+)
+def test_state_that_cannot_be_served_is_refused_by_name(config, spec, name):
+    with pytest.raises(ValueError, match=f"does not support .*{name}"):
+        start(config, spec)
+
+
+def test_a_worker_that_ray_placed_on_another_node_is_refused(simulate, monkeypatch):
+    nodes = iter(["here", "there", "here", "here"])
+    monkeypatch.setattr(connector, "_node", lambda: next(nodes))
+    with pytest.raises(ValueError, match="ranks on other nodes"):
+        simulate(Shape(tp=2))
+
+
+def test_a_policy_that_would_fail_requests_is_warned_of(config, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    start(config)
+    assert "kv_load_failure_policy" not in caplog.text
+    config.kv_transfer_config.kv_load_failure_policy = "fail"
+    start(config)
+    assert '"kv_load_failure_policy":"recompute"' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"chunk_token": 8}, "unknown key 'chunk_token'. Did you mean 'chunk_tokens'"),
+        ({"chunk_tokens": 6}, "multiple of the block size, 4. Set it to 8"),
+        ({"chunk_tokens": 0}, "'chunk_tokens'.*above zero"),
+        ({"chunk_tokens": True}, "'chunk_tokens'.*whole number"),
+        ({"size": "lots"}, "'size'.*not a size"),
+        ({"staging_size": 128}, "'staging_size'.*no unit"),
+        ({"pool": ""}, "'pool'.*name or path"),
+        ({"weights_version": 1.1}, "'weights_version'.*in quotes"),
+        ({"synchronous": "maybe"}, "'synchronous'.*true or false"),
+        ({"prefetch_timeout": "nan"}, "'prefetch_timeout'.*0 to 60"),
+        ({"prefetch_timeout": "5ms"}, "'prefetch_timeout'.*number of seconds"),
+    ],
+)
+def test_a_bad_option_is_an_error_that_names_it(config, options, message):
+    config.kv_transfer_config.kv_connector_extra_config = options
+    with pytest.raises(ValueError, match=message):
+        start(config)
+
+
+def test_options_may_be_text_as_vllms_dotted_flags_give_them():
+    given = {"chunk_tokens": "512", "synchronous": "False", "size": "1 Gi", "pool": None}
+    assert Options.parse(given) == Options(chunk_tokens=512, size=1 << 30)
+
+
+def test_registering_twice_is_harmless(config):
+    register()
+    register()
+    assert start(config).role == KVConnectorRole.SCHEDULER
+
+
+def test_the_plugins_module_imports_neither_torch_nor_vllm():
+    code = "import sys, shmcache.integrations.vllm; assert not {'torch', 'vllm'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
