@@ -7,6 +7,8 @@ import pytest
 from tier_nodes import Node
 from tier_servers import NO_SERVER, PROGRAM, Cluster, Server
 
+collect_ignore = ["slow"]  # Run when it is named, as `make test-tiers` does.
+
 
 @pytest.fixture
 def cleanup():

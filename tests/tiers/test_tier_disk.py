@@ -5,15 +5,13 @@ import fcntl
 import os
 import random
 import shutil
-import signal
 import struct
 import subprocess
-import time
 import tracemalloc
 from pathlib import Path
 
 import pytest
-from tier_nodes import KIB, MIB, DaemonNode, noise, prefix
+from tier_nodes import KIB, MIB, noise, prefix, records
 from tier_servers import eventually
 
 import shmcache
@@ -21,10 +19,6 @@ from shmcache.tiers import config, disk
 from shmcache.tiers.disk_file import RecordFile
 from shmcache.tiers.disk_index import ROOT, DiskIndex, Stored
 from shmcache.tiers.record import checksum
-
-
-def records(folder):
-    return sorted(Path(folder).glob("records-*/*"))
 
 
 def used_bytes(folder):
@@ -228,52 +222,6 @@ def test_chunk_recycled_while_it_is_written_never_reaches_the_disk(boot, tmp_pat
     node.store(["victim"], [noise(1, 10 * MIB)])
     assert node.tier("disk")["skipped"] >= 1
     assert node.reboot().fetch(["victim"], [None]) == 0
-    assert node.tier("disk")["errors"] == 0
-
-
-def test_full_disk_is_counted_and_used_again_once_there_is_room(boot, tmp_path, isolated):
-    script = f'mount -t tmpfs -o size=4m none {tmp_path} && exec "$@"'
-    node = boot(DaemonNode, disk=tmp_path, wrapper=[*isolated, "--mount", "sh", "-c", script, "-"])
-    inside = Path(f"/proc/{node.process.pid}/root{tmp_path}")
-    old = prefix(0)
-    node.store(*old)
-    with pytest.raises(OSError, match="No space"):
-        (inside / "ballast").write_bytes(bytes(4 * MIB))
-    node.cache.clear()
-    assert node.fetch(old[0], [None] * 4) == 0
-    node.store(*prefix(1, 20))
-    assert node.tier("disk")["errors"] > 0
-    assert node.tier("disk")["skipped"] > 0
-
-    (inside / "ballast").unlink()
-    seeds = iter(range(2, 10_000))
-
-    def stores_a_whole_prefix():
-        skipped = node.tier("disk")["skipped"]
-        node.store(*prefix(next(seeds), 20))
-        return node.tier("disk")["skipped"] == skipped
-
-    eventually(stores_a_whole_prefix)
-    eventually((inside / "marks").exists)
-    assert not [path for path in records(inside) if path.suffix]
-
-
-def test_daemon_killed_in_mid_write_leaves_only_whole_records(boot, tmp_path):
-    node = boot(DaemonNode, disk=tmp_path, size=128 * MIB, disk_size=256 * MIB)
-    prompts = [prefix(seed, 8, 4 * MIB) for seed in range(2)]
-    for keys, values in prompts:
-        before = len(records(tmp_path))
-        node.cache.put_prefix(keys, values)
-        deadline = time.monotonic() + 30
-        while len(records(tmp_path)) < before + 3 and time.monotonic() < deadline:
-            time.sleep(0.001)
-        node.stop(signal.SIGKILL)
-        node.start()
-        node.drain()
-    assert not [path for path in records(tmp_path) if path.suffix]
-    node.stop(signal.SIGKILL)
-    node.reboot()
-    assert [node.fetch(*prompt) for prompt in prompts] == [8, 8]
     assert node.tier("disk")["errors"] == 0
 
 

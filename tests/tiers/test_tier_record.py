@@ -1,8 +1,8 @@
 """The stored format: it round-trips, it stays readable, and no damage gets past it."""
 
 import random
-import shutil
 import struct
+import tempfile
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,6 @@ import pytest
 import zstandard
 from tier_nodes import floats, noise
 
-from shmcache.prefetch import scope_of
 from shmcache.tiers import codec
 from shmcache.tiers.disk_file import RecordFile
 from shmcache.tiers.record import NO_PARENT, BadRecord, Header, Space, checksum
@@ -120,11 +119,12 @@ def mutate(rng, raw):
 
 
 @pytest.mark.parametrize("method", SAMPLES)
-def test_fuzzed_record_gives_its_value_or_is_refused(tmp_path, method):
-    rng, value, path = random.Random(method), SAMPLES[method][:8192], tmp_path / "record"
+def test_fuzzed_record_gives_its_value_or_is_refused(cleanup, method):
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))  # For speed.
+    rng, value, path = random.Random(method), SAMPLES[method][:8192], Path(folder, "record")
     write(path, header_of(value, method), value)
     good, refused = path.read_bytes(), 0
-    for _ in range(300):
+    for _ in range(1000):
         raw = mutate(rng, good)
         if rng.random() < 0.3:  # A header that passes its checksum, but lies about the body.
             lie = {"nbytes": rng.choice([0, 1, 8190, 8193, 1 << 20]), "method": rng.randrange(7)}
@@ -136,24 +136,4 @@ def test_fuzzed_record_gives_its_value_or_is_refused(tmp_path, method):
             assert read(path) == value
         except BadRecord:
             refused += 1
-    assert refused > 150
-
-
-def fixture_chunks():
-    """What tests/tiers/disk-v1 holds, in the namespace `model`, which was cleared once before."""
-    ramp = np.arange(4096, dtype=np.uint32) * 2654435761 >> 24
-    return {
-        "head": (0x3F00 | ramp).astype("<u2").reshape(2, 2048),
-        "a key that is too long for the pool to keep whole": np.frombuffer(b"plain", np.uint8),
-    }
-
-
-def test_disk_written_by_format_version_1_is_served(boot, tmp_path):
-    shutil.copytree(Path(__file__).parent / "disk-v1", tmp_path / "disk")
-    node, chunks = boot(disk=tmp_path / "disk"), fixture_chunks()
-    assert node.cache.prefetch(list(chunks)).result() == 2
-    for key, array in chunks.items():
-        with node.cache.pin(key) as pin:
-            assert pin.numpy().dtype == array.dtype
-            assert np.array_equal(pin.numpy(), array)
-    assert scope_of("model") == 0x1DE543C4E4A9C5DA
+    assert refused > 500

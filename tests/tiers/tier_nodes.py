@@ -1,18 +1,16 @@
 """A node is a pool with its tiers running, either in this process or in a real daemon."""
 
-import contextlib
 import secrets
 import signal
-import subprocess
-import sys
 
 import numpy as np
+from daemons import Daemon
+from support import KIB, MIB
 from tier_servers import eventually
 
 import shmcache
 from shmcache.tiers import TierConfig, TierService
 
-KIB, MIB = 1 << 10, 1 << 20
 NAMESPACE = "model"
 
 
@@ -31,6 +29,10 @@ def prefix(seed, length=4, nbytes=64 * KIB):
     """The keys and values of one prompt. Every other value compresses."""
     keys = shmcache.prefix_keys([seed] * length, chunk_tokens=1)
     return keys, [(floats, noise)[i % 2]([seed, i], nbytes) for i in range(length)]
+
+
+def records(folder):
+    return sorted(folder.glob("records-*/*"))
 
 
 class Node:
@@ -94,35 +96,22 @@ class Node:
 class DaemonNode(Node):
     """`wrapper` is a command that the daemon is run through."""
 
-    def __init__(self, *, wrapper=(), **settings):
+    def __init__(self, *, wrapper=(), flags=(), **settings):
         super().__init__(**settings)
-        self.wrapper = list(wrapper)
-        self.output = ""
+        self.wrapper = wrapper
+        self.flags = flags
 
     def start(self):
-        config = self.config
-        command = [sys.executable, "-m", "shmcache", "daemon", "--pool", self.pool]
-        command += ["--size", str(self.size)]
+        config, flags = self.config, [*self.flags]
         if config.disk:
-            command += ["--disk", config.disk, "--disk-size", str(config.disk_size)]
+            flags += ["--disk", config.disk, "--disk-size", config.disk_size]
         if config.remote:
-            command += ["--remote", config.remote]
-        self._running = self.process = subprocess.Popen(
-            self.wrapper + command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-        for line in self.process.stdout:
-            self.output += line
-            if "ready" in line.split() or "ready:" in line:
-                return
-        raise AssertionError(self.output)
+            flags += ["--remote", config.remote]
+        self.daemon = Daemon(self.pool, *flags, size=self.size, prefix=self.wrapper)
+        self._running = self.process = self.daemon.process
 
     def stop(self, how=signal.SIGTERM):
         if self._running:
             self._running = None
-            self.process.send_signal(how)
-            self.process.send_signal(signal.SIGCONT)
-            try:
-                self.output += self.process.communicate(timeout=30)[0]
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    self.process.kill()
+            self.process.send_signal(signal.SIGCONT if how == signal.SIGTERM else how)
+            self.daemon.stop(how)

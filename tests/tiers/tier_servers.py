@@ -1,25 +1,17 @@
-"""Real Valkey or Redis servers on loopback, for the tests and the benchmark."""
+"""Real Valkey or Redis servers on loopback."""
 
+import functools
 import shutil
 import signal
 import socket
 import subprocess
-import time
 
+import support
 import valkey
 
 PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
 NO_SERVER = "neither valkey-server nor redis-server is on PATH"
-PATIENCE = 30
-
-
-def eventually(condition, timeout=PATIENCE):
-    """Waits for `condition()` to be true, and returns it."""
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.01)
-    return result
+eventually = functools.partial(support.eventually, seconds=30)
 
 
 def free_port():

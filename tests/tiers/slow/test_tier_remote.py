@@ -275,7 +275,11 @@ def test_password_works_and_shows_in_no_log_or_stats(boot, serve, tmp_path, capl
     caplog.set_level(logging.DEBUG)
     server = serve(password=PASSWORD)
     (tmp_path / "password").write_text(PASSWORD + "\n")
-    daemon = boot(DaemonNode, remote=f"valkey://:{ENCODED}@127.0.0.1:{server.port}")
+    daemon = boot(
+        DaemonNode,
+        remote=f"valkey://:{ENCODED}@127.0.0.1:{server.port}",
+        flags=["--log-level", "debug"],
+    )
     assert recovers(daemon, boot(remote=f"{server.url}?password_file={tmp_path}/password"))
 
     # A server without AUTH quotes the command's arguments in its refusal.
@@ -285,8 +289,9 @@ def test_password_works_and_shows_in_no_log_or_stats(boot, serve, tmp_path, capl
     server.kill()
     eventually(lambda: daemon.tier("remote")["errors"])
     daemon.stop()
-    shown = daemon.output + caplog.text + repr(daemon.config) + repr(daemon.cache.stats())
-    assert f"127.0.0.1:{server.port}" in daemon.output
+    output = daemon.daemon.log + daemon.daemon.stdout
+    shown = output + caplog.text + repr(daemon.config) + repr(daemon.cache.stats())
+    assert f"127.0.0.1:{server.port}" in output
     assert "s3cr" not in shown
 
 
@@ -340,6 +345,7 @@ def test_cluster_spreads_records_and_survives_moved_slots_and_a_killed_node(boot
     assert all(node.records() for node in cluster.nodes)
     assert reader.fetch(*prompt) == 40
 
+    reader.drain()
     source, target = cluster.nodes[2], cluster.nodes[0]
     source.client.flushall()
     heir = target.client.execute_command("CLUSTER", "MYID")

@@ -1,11 +1,10 @@
 """Cleared KV never comes back: from any tier, on any node, after any restart."""
 
 import random
-import subprocess
-import sys
 import threading
 
 import pytest
+from daemons import run_cli
 from tier_nodes import NAMESPACE, prefix
 from tier_servers import eventually
 
@@ -17,11 +16,6 @@ from shmcache.tiers.chunks import Incoming
 OLD = prefix(1)
 NEW = (OLD[0], prefix(2)[1])  # The same keys, computed by new weights.
 ABSENT = (OLD[0], [None] * 4)
-
-
-def clear_command(node, *arguments):
-    command = [sys.executable, "-m", "shmcache", "clear", "--pool", node.pool, *arguments]
-    subprocess.run(command, check=True, capture_output=True, timeout=60)
 
 
 def is_cleared(node, cache=None):
@@ -48,7 +42,7 @@ def test_clear_reaches_a_namespace_that_only_the_tiers_hold(boot, serve, tmp_pat
     node = boot(disk=tmp_path / "disk", remote=url)
     with node.attach("elsewhere") as cache:
         node.store(*OLD, cache)
-    clear_command(node.reboot(), *arguments)
+    assert run_cli("clear", "--pool", node.reboot().pool, *arguments).returncode == 0
     for asker in (node, boot(remote=url)):
         with asker.attach("elsewhere") as cache:
             assert is_cleared(asker, cache)
