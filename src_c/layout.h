@@ -108,6 +108,8 @@ typedef struct {
     alignas(CACHE_LINE) uint64_t fine_ticks;
     uint32_t learned_lap;
     uint32_t stores_since_learning;
+    uint32_t lru_reach; /* in ticks; this and the next three are trust.c's */
+    float wins, losses, trust;
     float reuses[KINDS][AGES];
     float exposure[KINDS][AGES];
     float value[KINDS][AGES];

@@ -3,13 +3,15 @@
  * For each kind and age there are two sums: reuses, and exposure (chunks times laps spent at that
  * age). Their ratio is the rate of reuse. From the rates follows a chunk's hit density, as in LHD
  * (Beckmann, Chen and Cidon, 2018): the most hits per lap that keeping it can be expected to earn.
- * Where data is thin the rates lean on a prior that falls with age, which is LRU. */
+ * Where data is thin the rates lean on a prior that falls with age, which is LRU. The values
+ * lean towards LRU as well, as far as trust.c doubts them. */
 #include "learn.h"
 
 #include <math.h>
 #include <string.h>
 
 #include "policy.h"
+#include "trust.h"
 
 /* A pool of few chunks passes a lap with almost every store. */
 enum { MIN_STORES_BETWEEN_LESSONS = 8 };
@@ -34,11 +36,11 @@ static uint32_t bucket_for(uint32_t laps) {
     return MIN(2 * shift + (laps >> shift), AGES - 1);
 }
 
-static double width(size_t bucket) {
-    return BUCKET_END[bucket] - (bucket ? BUCKET_END[bucket - 1] : 0);
-}
+static double start(size_t bucket) { return bucket ? BUCKET_END[bucket - 1] : 0; }
+static double width(size_t bucket) { return BUCKET_END[bucket] - start(bucket); }
 
-static double recency(size_t bucket) { return 1.0 / (BUCKET_END[bucket] + 8); }
+/* What LRU thinks of a chunk of this age, in laps. */
+static double recency(double age) { return 1 / (age + 8); }
 
 static uint32_t lap_of(uint32_t tick) { return tick / TICKS_PER_LAP; }
 
@@ -63,7 +65,8 @@ void learn_forget(const shmc_pool *pool, uint8_t kind, uint32_t used) {
         --*cell;
 }
 
-void learn_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age) {
+void learn_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age, bool was_kept) {
+    trust_witness(pool->policy, age, was_kept);
     if (age < LAPS * TICKS_PER_LAP)
         pool->policy->reuses[kind][bucket_for(age / TICKS_PER_LAP)] += 1;
 }
@@ -74,6 +77,8 @@ static float decayed(float sum, float factor) {
 
 static void add_exposure(policy_state *policy, uint32_t lap, uint32_t laps_passed) {
     float factor = (float)exp2(-(double)laps_passed / HALF_LIFE_LAPS);
+    policy->wins = decayed(policy->wins, factor);
+    policy->losses = decayed(policy->losses, factor);
     for (uint32_t bucket = 0, age = 0; bucket < AGES; bucket++) {
         uint32_t watched[KINDS] = {0};
         for (; age < BUCKET_END[bucket]; age++)
@@ -101,16 +106,13 @@ void learn_time_passed(const shmc_pool *pool, uint32_t before, uint32_t after) {
     learn_values(pool);
 }
 
-static void overall_rates(const shmc_pool *pool, double rates[AGES]) {
-    double chunks = 1;
-    for (size_t slab = 0; slab < SHMC_MAX_SLABS; slab++)
-        chunks += pool->header->slabs[slab].chunks;
+static void overall_rates(const policy_state *policy, double chunks, double rates[AGES]) {
     for (size_t bucket = 0; bucket < AGES; bucket++) {
         double exposure = AGE_PRIOR_WEIGHT * chunks * width(bucket);
-        double reuses = exposure * recency(bucket) / 4;
+        double reuses = exposure * recency(BUCKET_END[bucket]) / 4;
         for (size_t kind = 0; kind < KINDS; kind++) {
-            reuses += pool->policy->reuses[kind][bucket];
-            exposure += pool->policy->exposure[kind][bucket];
+            reuses += policy->reuses[kind][bucket];
+            exposure += policy->exposure[kind][bucket];
         }
         rates[bucket] = reuses / exposure;
     }
@@ -129,7 +131,7 @@ static void kind_rates(const policy_state *policy, size_t kind, const double ove
                         (exposure[bucket] + CELL_PRIOR_WEIGHT / overall[bucket]);
 }
 
-static void hit_densities(const double rates[AGES], float values[AGES]) {
+static void hit_densities(const double rates[AGES], double values[AGES]) {
     double chance[AGES], stay[AGES];
     for (size_t bucket = 0; bucket < AGES; bucket++) {
         chance[bucket] = -expm1(-rates[bucket] * width(bucket));
@@ -144,23 +146,34 @@ static void hit_densities(const double rates[AGES], float values[AGES]) {
             if (hits > best * laps)
                 best = hits / laps;
         }
-        values[from] = (float)(best + RECENCY_FLOOR * recency(from));
+        values[from] = best + RECENCY_FLOOR * recency(BUCKET_END[from]);
     }
 }
 
 void learn_values(const shmc_pool *pool) {
-    double overall[AGES], rates[AGES];
-    overall_rates(pool, overall);
+    policy_state *policy = pool->policy;
+    double chunks = 1, overall[AGES], rates[AGES], densities[AGES];
+    for (size_t slab = 0; slab < SHMC_MAX_SLABS; slab++)
+        chunks += pool->header->slabs[slab].chunks;
+    trust_review(policy, policy->learned_lap, chunks);
+    overall_rates(policy, chunks, overall);
     for (size_t kind = 0; kind < KINDS; kind++) {
-        kind_rates(pool->policy, kind, overall, rates);
-        hit_densities(rates, pool->policy->value[kind]);
+        kind_rates(policy, kind, overall, rates);
+        hit_densities(rates, densities);
+        for (size_t bucket = 0; bucket < AGES; bucket++) {
+            double lru = recency(start(bucket));
+            policy->value[kind][bucket] =
+                (float)(lru * pow(densities[bucket] / lru, policy->trust));
+        }
     }
 }
 
 double learn_value(const shmc_pool *pool, uint8_t kind, uint32_t age) {
-    double value = pool->policy->value[kind][bucket_for(age / TICKS_PER_LAP)];
-    if (!(value > 0 && value < 1e18))
-        value = RECENCY_FLOOR;
-    /* Within a bucket the older goes first. Past the last, this is all that tells ages apart. */
-    return value / (1 + age / (8.0 * LAPS * TICKS_PER_LAP));
+    size_t bucket = bucket_for(age / TICKS_PER_LAP);
+    /* LRU's share goes on falling within a bucket. A little falls even at full trust, so that the
+     * older goes first: past the last bucket, this is all that tells ages apart. */
+    double lateness = ((double)age / TICKS_PER_LAP - start(bucket)) * recency(start(bucket));
+    double value =
+        pool->policy->value[kind][bucket] / (1 + (1.01 - pool->policy->trust) * lateness);
+    return value > 0 && value < 1e18 ? value : RECENCY_FLOOR;
 }

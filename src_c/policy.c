@@ -99,7 +99,7 @@ void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_
     uint64_t ghost = LOAD(*place);
     uint32_t now = tick(pool);
     if (is_ghost_of(pool, ghost, key)) {
-        learn_reuse(pool, ghost_kind(ghost), ticks_between((uint32_t)ghost, now));
+        learn_reuse(pool, ghost_kind(ghost), ticks_between((uint32_t)ghost, now), false);
         learn_forget(pool, ghost_kind(ghost), (uint32_t)ghost);
         STORE(*place, 0);
     }
@@ -118,7 +118,7 @@ void policy_observe(const shmc_pool *pool, entry *e) {
     STORE(e->mark, MARK_NONE);
     uint8_t before = e->seen_kind % KINDS;
     uint32_t used = LOAD(e->used);
-    learn_reuse(pool, before, ticks_between(e->seen_used, used));
+    learn_reuse(pool, before, ticks_between(e->seen_used, used), true);
     learn_forget(pool, before, e->seen_used);
     /* A bare read tells nothing of a request, so the count of reads stands in for the turn. */
     if (mark == MARK_READ)
