@@ -36,7 +36,7 @@ void sweep_a_little(const shmc_pool *pool, uint64_t now) {
             continue;
         if (!entry_is_garbage(pool, e, word))
             policy_observe(pool, e);
-        else if (!chunk_evict(pool, number, now))
+        else if (!chunk_evict(pool, number, now) && state_of(word) != WRITING)
             chunk_disown(pool, number); /* a stopped writer keeps its bytes, but not its prefix */
     }
     header->sweep_cursor = number;
