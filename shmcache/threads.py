@@ -24,9 +24,13 @@ def usable_cpus() -> int:
     return cpus
 
 
-@functools.cache
-def configure_copy_threads() -> None:
+def copy_threads() -> int:
     setting = os.environ.get("SHMCACHE_COPY_THREADS", "").strip()
     if setting and not (setting.isdecimal() and 1 <= int(setting) <= 64):
         raise ValueError(f"SHMCACHE_COPY_THREADS must be a number from 1 to 64, not {setting!r}")
-    lib.shmc_set_copy_threads(int(setting) if setting else min(usable_cpus(), _MOST))
+    return int(setting) if setting else min(usable_cpus(), _MOST)
+
+
+@functools.cache
+def configure_copy_threads() -> None:
+    lib.shmc_set_copy_threads(copy_threads())
