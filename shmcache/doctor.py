@@ -21,9 +21,8 @@ from shmcache.files import Location, group_name, user_name
 from shmcache.native import NULL, lib
 from shmcache.pool import Pool
 from shmcache.sizes import GIB, MIB, MIN_POOL_BYTES, Share, format_size, size_flag
-from shmcache.stats import Stats
-from shmcache.symptoms import symptoms
-from shmcache.text import counted
+from shmcache.stats import ClientStats, Stats
+from shmcache.symptoms import leak, symptoms
 
 _SMALL_ROOM = GIB  # below this, a limit is more likely a default than a choice
 _EXAMPLE_SIZE = 8 * GIB
@@ -61,7 +60,7 @@ def examine(location: Location, size: int | Share | None) -> list[Finding]:
         *_kind_of_mount(directory),
         *_rooms(rooms, size, held, extra),
         *_largest(fits),
-        *_huge_pages(directory, size or fits, stats),
+        *_huge_pages(directory, size or max(fits, MIN_POOL_BYTES), stats),
         _permissions(location),
         remove_ipc(location, file.st_uid if file else os.geteuid()),
         *(_clients(pool) if pool else ()),
@@ -211,7 +210,7 @@ def remove_ipc(location: Location, uid: int, root: Path = host.ROOT) -> Finding:
     except KeyError:
         name = str(uid)
     if not (root / "run/systemd/system").is_dir():
-        safe = "No systemd is visible here. From a container, check the host too."
+        safe = "No systemd is visible. From a container, check the host too."
     elif not location.path.startswith("/dev/shm/"):
         safe = "The pool is not in /dev/shm."
     elif uid <= _LAST_SYSTEM_UID:
@@ -230,17 +229,24 @@ def remove_ipc(location: Location, uid: int, root: Path = host.ROOT) -> Finding:
     return Finding("RemoveIPC", "ok", safe)
 
 
-def _clients(pool: Pool) -> Iterator[Finding]:
+def _leakers(pool: Pool) -> list[ClientStats]:
     """A busy client has pins at one moment. One that leaks has them at every moment."""
-    stats = pool.stats()
-    found = {symptom.topic: symptom for symptom in symptoms(stats)}
-    for _ in range(_LEAK_SAMPLES):
-        if "leaks" in found:
-            time.sleep(0.1)
-            if not any(symptom.topic == "leaks" for symptom in symptoms(pool.stats())):
-                del found["leaks"]
-    if "leaks" not in found:
-        clients = counted(len(stats.clients), "client")
-        yield Finding("leaks", "ok", f"No pin is held past its timeout by the {clients} attached.")
-    for symptom in found.values():
+    holders: list[ClientStats] = []
+    for sample in range(_LEAK_SAMPLES):
+        stats, before = pool.stats(), {client.id for client in holders}
+        holders = [c for c in stats.clients if c.pins and (not sample or c.id in before)]
+        # Only a sweep or a store counts a pin as expired, but one that holds no bytes is so too.
+        if not holders or (stats.bytes.pinned and not stats.expired_pins):
+            return []
+        time.sleep(0.1)
+    return holders
+
+
+def _clients(pool: Pool) -> Iterator[Finding]:
+    found = [symptom for symptom in symptoms(pool.stats()) if symptom.topic != "leaks"]
+    if leakers := _leakers(pool):
+        found.insert(0, leak(leakers))
+    else:
+        yield Finding("leaks", "ok", "No client holds pins past their timeout.")
+    for symptom in found:
         yield Finding(symptom.topic, "warning", symptom.cause, (symptom.fix,))

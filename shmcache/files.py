@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import grp
 import os
 import pwd
@@ -183,8 +182,16 @@ class Location:
     def remove(self, file: os.stat_result) -> None:
         """Remove the name, unless it has passed to another file."""
         if self.leads_to(file):
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 os.unlink(self.path)
+            except FileNotFoundError:
+                return
+            except OSError as error:
+                raise PoolInvalid(
+                    f"cannot remove {self.path}: {error.strerror}.\n"
+                    f"  Only its owner, {user_name(file.st_uid)}, can, and only where its whole "
+                    "folder is mounted."
+                ) from None
 
 
 def user_name(uid: int) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from shmcache.stats import ClientStats, Stats
@@ -23,17 +23,20 @@ def describe(client: ClientStats) -> str:
     return f"'{client.name}' (pid {client.pid})"
 
 
+def leak(holders: Iterable[ClientStats]) -> Symptom:
+    worst = max(holders, key=lambda client: client.pins)
+    return Symptom(
+        "leaks",
+        f"Pins have timed out. The client {describe(worst)} has the most that are "
+        f"unreleased: {worst.pins:,}.",
+        "If that figure stays or grows, the client leaks: have it release each pin, as `with` "
+        "does. If it is only slow, have it renew, or raise --pin-timeout.",
+    )
+
+
 def symptoms(stats: Stats) -> Iterator[Symptom]:
-    holders = sorted((c for c in stats.clients if c.pins), key=lambda client: -client.pins)
-    # Only a sweep or a store counts a pin as expired, but one that holds no bytes has timed out.
-    if holders and (stats.expired_pins or not stats.bytes.pinned):
-        yield Symptom(
-            "leaks",
-            f"Pins have timed out. The client {describe(holders[0])} has the most that are "
-            f"unreleased: {holders[0].pins:,}.",
-            "If that figure stays or grows, the client leaks: have it release each pin, as `with` "
-            "does. If it is only slow, have it renew, or raise --pin-timeout.",
-        )
+    if stats.expired_pins and any(client.pins for client in stats.clients):
+        yield leak(stats.clients)
     if failed := [client for client in stats.clients if client.device_failures]:
         others = f" and {counted(len(failed) - 1, 'other')}" if failed[1:] else ""
         yield Symptom(
@@ -48,10 +51,8 @@ def symptoms(stats: Stats) -> Iterator[Symptom]:
             "Many misses are of recently evicted chunks: the pool is too small.",
             "Raise --size, or add --disk. `shmcache replay` shows what each size would give.",
         )
-    room = stats.capacity_bytes
-    if stats.chunks >= 0.99 * (stats.size_bytes // stats.min_chunk_bytes) and (
-        stats.evictions and stats.bytes.free > room // 4
-    ):
+    keys = stats.size_bytes // stats.min_chunk_bytes
+    if stats.chunks >= 0.99 * keys and stats.bytes.free > stats.capacity_bytes // 4:
         yield Symptom(
             "keys",
             "The pool has run out of keys with memory to spare: its chunks are small.",

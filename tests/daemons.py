@@ -12,7 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from click.testing import CliRunner
 from support import eventually
+
+from shmcache.cli import main
 
 COMMAND = [sys.executable, "-m", "shmcache"]
 PATIENCE = 120
@@ -32,6 +35,13 @@ def run_cli(*arguments, env=None, prefix=()):
     )
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def invoke(*arguments, env=None):
+    """Run a command in this process, which is quicker. It must not be one that starts a daemon."""
+    unset = {name: None for name in os.environ if name.startswith("SHMCACHE_")}
+    arguments = list(map(str, arguments))
+    return CliRunner().invoke(main, arguments, env=unset | (env or {}), catch_exceptions=False)
 
 
 class Daemon:

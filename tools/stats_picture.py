@@ -58,7 +58,9 @@ def stats_under_traffic(held):
     for name, namespace, dtype, nbytes, requests in ENGINES:
         cache = held.enter_context(shmcache.attach(POOL, namespace=namespace, name=name))
         cache.describe({"weights": "chat-model", "kv_dtype": dtype})
-        engines += [(cache, bytearray(nbytes), chats.setdefault(namespace, []))] * requests
+        engines += [
+            (cache, bytearray(chance.randbytes(nbytes)), chats.setdefault(namespace, []))
+        ] * requests
     for _ in range(150):
         latest = [serve(*engine, chance) for engine in engines]
         time.sleep(0.1)

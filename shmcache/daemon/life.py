@@ -19,7 +19,7 @@ from shmcache.errors import NotEnoughMemory, PoolBusy
 from shmcache.files import Location
 from shmcache.pool import Pool
 from shmcache.sizes import format_size
-from shmcache.text import plain
+from shmcache.text import counted, plain
 from shmcache.tiers import TierConfig, TierService
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,8 @@ class Daemon:
         settings = self._settings
         private = limits.DAEMON_BYTES + settings.tiers.memory_bytes
         plan = replace(settings.plan, private_bytes=private)
-        progress = AllocationProgress(settings.location.path, self._stderr)
+        terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
+        progress = AllocationProgress(settings.location.path, self._stderr if terminal else None)
         pool = create_pool(settings.location, plan, progress)
         _claim(pool)
         self._pool, self._made = pool, progress.began is not None
@@ -130,7 +131,7 @@ class Daemon:
         elif self._settings.plan.huge_pages and stats.huge_page_bytes < stats.size_bytes // 2:
             cost = format_size(limits.page_tables(stats.size_bytes - stats.huge_page_bytes))
             log.warning("few huge pages: each client pays up to %s of page tables", cost)
-        origin = "new" if self._made else f"adopted with {stats.chunks} chunks"
+        origin = "new" if self._made else f"adopted with {counted(stats.chunks, 'chunk')}"
         line = (
             f"ready: pool '{pool.name}' at {pool.location.path}, {format_size(pool.size)}, "
             f"{stats.huge_page_bytes / pool.size:.0%} in huge pages, {origin}"
@@ -162,25 +163,27 @@ class Daemon:
         return self._why_not_live()
 
     def _finish(self, failed: bool) -> None:
-        if (pool := self._pool) and not pool.replaced():
-            # A failure to start leaves things as they were found.
-            started = self._upkeep is not None or not failed
-            if self._settings.remove if started else self._made:
+        try:
+            if self._pool and not self._pool.replaced():
+                self._leave(self._pool, started=self._upkeep is not None or not failed)
+        finally:
+            if self._tiers:
+                self._tiers.stop(_TIER_STOP_SECONDS)
+            self._log.report_repeats(everything=True)
+            self._stderr.show("")
+            self._stderr.flush(_FLUSH_SECONDS)
+            self._stdout.flush(_FLUSH_SECONDS)
+
+    def _leave(self, pool: Pool, started: bool) -> None:
+        if not started:  # things are left as they were found
+            if self._made:
                 pool.remove()
-                line = f"removed the pool '{pool.name}'"
-            else:
-                line = (
-                    f"kept the pool '{pool.name}' and its {format_size(pool.size)}; "
-                    f"to free them: shmcache destroy {pool.location.flag}"
-                )
-            if started:
-                self._stdout.write(plain(line))
-        if self._tiers:
-            self._tiers.stop(_TIER_STOP_SECONDS)
-        self._log.report_repeats(everything=True)
-        self._stderr.show("")
-        self._stderr.flush(_FLUSH_SECONDS)
-        self._stdout.flush(_FLUSH_SECONDS)
+        elif self._settings.remove:
+            pool.remove()
+            self._stdout.write(plain(f"removed the pool '{pool.name}'"))
+        else:
+            kept = f"kept the pool '{pool.name}' and its {format_size(pool.size)}"
+            self._stdout.write(plain(f"{kept}; to free it: shmcache destroy {pool.location.flag}"))
 
 
 def _claim(pool: Pool) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
+from collections.abc import Callable
 
 from shmcache.daemon.log import LineWriter
 from shmcache.sizes import format_size
@@ -17,16 +17,19 @@ _BAR_WIDTH = 30
 
 
 class AllocationProgress:
-    """A bar on a terminal, and a log line every few seconds elsewhere."""
+    """A bar if there is a terminal to draw it on, or else a log line every few seconds."""
 
-    def __init__(self, path: str, stderr: LineWriter) -> None:
+    def __init__(
+        self, path: str, bar: LineWriter | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.began: float | None = None
         self._path = path
-        self._bar = stderr if os.isatty(2) and os.environ.get("TERM") != "dumb" else None
+        self._bar = bar
+        self._clock = clock
         self._next = 0.0
 
     def __call__(self, done: int, total: int) -> None:
-        now = time.monotonic()
+        now = self._clock()
         if self.began is None:
             self.began, self._next = now, now + _QUIET_SECONDS
             log.info("allocating %s at %s", format_size(total), self._path)

@@ -1,0 +1,120 @@
+"""`stats` for people and for programs."""
+
+import json
+import re
+import signal
+import subprocess
+from dataclasses import replace
+
+from daemons import COMMAND, environment, invoke
+from rich.console import Console
+from support import MIB, eventually
+
+import shmcache
+from shmcache.cli.stats_view import Earlier, view
+from shmcache.stats import TierStats
+
+
+def shown(pool):
+    result = invoke("stats", "--pool", pool)
+    assert result.exit_code == 0
+    return result.output
+
+
+def on_a_terminal(stats, earlier=None):
+    console = Console(width=80, force_terminal=True, color_system=None)
+    with console.capture() as capture:
+        console.print(view(stats, earlier))
+    return capture.get()
+
+
+def test_json_is_the_stats_of_the_api(cache, pool_name):
+    cache.put("key", bytes(MIB))
+    printed = json.loads(invoke("stats", "--pool", pool_name, "--json").output)
+    assert printed == cache.stats().as_dict()
+    assert sum(printed["bytes"].values()) == printed["capacity_bytes"]
+
+
+def test_piped_output_is_plain_and_fits_80_columns(cache, pool_name):
+    cache.put("key", bytes(MIB))
+    cache.lookup(["key", "absent"])
+    cache.put("orphan", b"x", parent="absent")
+    with cache.pin("key"), cache.reserve("half", 2 * MIB):
+        text = shown(pool_name)
+    for part in ("pinned 1 MiB", "writing 2 MiB", "50.0% hit ratio", "1 no parent", "no daemon"):
+        assert part in text
+    assert text.isascii()
+    assert all(len(line) <= 80 and line == line.rstrip() for line in text.splitlines())
+
+
+def test_names_stay_plain_text_and_whole(cache, pool_name):
+    name = "[red]:smile:\x1b[2J\n" + "x" * 200
+    with shmcache.attach(pool_name, namespace=name, name="[/b]\x07") as client:
+        client.put("key", b"value")
+        text = shown(pool_name)
+    assert r"[red]:smile:\x1b[2J\n" + "x" * 200 in text
+    assert r"[/b]\x07" in text
+
+
+def test_field_that_keeps_two_engines_apart_is_named(cache, pool_name):
+    base = {"weights": "a", "config": "a", "layout": "a", "kv_dtype": "bfloat16"}
+    spaces = {
+        "model/1": base,
+        "model/2": base | {"kv_dtype": "fp8"},
+        "unrelated/3": base | {"weights": "b", "config": "b", "layout": "b"},
+    }
+    clients = [shmcache.attach(pool_name, namespace=name) for name in spaces]
+    for client, fields in zip(clients, spaces.values(), strict=True):
+        client.describe(fields)
+    assert re.findall(".*differs.*", shown(pool_name)) == [
+        "#3 differs from #2 in kv_dtype: fp8, not bfloat16"
+    ]
+
+
+def test_failed_cuda_registration_is_shown(cache, pool_name):
+    cache._note_device(32 * MIB, 1)
+    assert "could not register all of the pool with CUDA" in " ".join(shown(pool_name).split())
+
+
+def test_pool_that_is_too_small_says_so(cache, pool_name):
+    for number in range(500):
+        cache.put(f"{number}", bytes(MIB // 4))
+    assert "too small" not in shown(pool_name)
+    for number in range(500):
+        cache.lookup([f"{number}"])
+    text = shown(pool_name)
+    assert "the pool is too small" in text
+    assert re.search(r"age: 50% under \d+ s", text)
+
+
+def test_pool_that_is_out_of_keys_says_so(cache, pool_name):
+    for number in range(2000):
+        cache.put(f"{number}", b"small")
+    assert "run out of keys" in shown(pool_name)
+
+
+def test_figures_of_an_old_and_busy_pool_are_never_cut(cache):
+    before, many = cache.stats(), 123_456_789_012
+    tier = TierStats("remote", many, many, 2**50, 2**50, 2**40, many, many, many)
+    stats = replace(before, lookup_hits=many, lookup_misses=many, tiers=(tier,))
+    text = on_a_terminal(stats, Earlier(replace(before, lookup_misses=many), 1000))
+    assert "…" not in text
+    assert text.count("123,456,789,012") >= 5
+    assert "123,456,789/s  50.0% hit ratio, 100.0% now" in text
+
+
+def test_watch_shows_rates_and_follows_the_name_to_a_new_pool(cache, pool_name, tmp_path):
+    command = [*COMMAND, "stats", "--pool", pool_name, "--watch", "--interval", "0.05"]
+    output = tmp_path / "output"
+    with output.open("w") as file:
+        watcher = subprocess.Popen(command, stdout=file, env=environment())
+    try:
+        eventually(lambda: re.search(r"lookups +0 +0/s", output.read_text()), 60)
+        shmcache.destroy(pool_name)
+        eventually(lambda: "was removed" in output.read_text(), 30)
+        shmcache.create(pool_name, size="16MiB").close()
+        eventually(lambda: ": 16 MiB" in output.read_text(), 30)
+        watcher.send_signal(signal.SIGTERM)
+        assert watcher.wait(30) == 0
+    finally:
+        watcher.kill()

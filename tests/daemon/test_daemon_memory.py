@@ -1,0 +1,187 @@
+"""`--size` is the truth, and what will not fit is refused before anything is allocated."""
+
+import errno
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from daemons import Daemon, run_cli
+from mounts import mount_namespace
+from support import MIB
+
+import shmcache
+from shmcache import allocation, host, limits
+from shmcache.creation import Plan, create_pool
+from shmcache.daemon.progress import AllocationProgress
+from shmcache.files import Location
+from shmcache.native import ffi, lib
+
+
+@pytest.fixture
+def inside():
+    with mount_namespace() as namespace:
+        yield namespace
+
+
+def test_small_tmpfs_is_refused_with_the_size_that_fits(inside, tmp_path):
+    inside.mount(tmp_path, "size=65m")
+    pool = tmp_path / "pool"
+    done = run_cli("daemon", "--pool", pool, "--size", "32GiB", prefix=inside.prefix)
+    assert done.returncode == 1
+    for part in ("65 MiB free", "32 GiB", "--shm-size=32g", "medium: Memory", "fits now is 64MiB"):
+        assert part in done.stderr
+    assert not list(inside.path(tmp_path).iterdir())
+
+    report = json.loads(run_cli("doctor", "--pool", pool, "--json", prefix=inside.prefix).stdout)
+    (finding,) = (check for check in report["checks"] if check["check"] == "file system")
+    assert finding["status"] == "warning"
+    assert "--shm-size" in finding["fix"][0]
+
+    for size, expected in (("auto", 64 * MIB), ("80%", 50 * MIB)):
+        with Daemon(pool, "--rm", size=size, prefix=inside.prefix):
+            file = inside.path(pool).stat()
+            assert file.st_size == file.st_blocks * 512 == expected
+
+
+def test_cgroup_limit_counts_the_tiers_but_not_an_adopted_pool(inside, pool_name, tmp_path):
+    folders = list(host.cgroup_folders("memory"))
+    if not folders:
+        pytest.skip("this machine has no cgroup to stand in for")
+    inside.mount(folders[-1], "size=1m")
+
+    def start(used, *flags):
+        inside.path(folders[-1] / "memory.max").write_text(str(128 * MIB))
+        inside.path(folders[-1] / "memory.current").write_text(str(used * MIB))
+        return Daemon(pool_name, *flags, prefix=inside.prefix, wait=False)
+
+    disk = ("--disk", tmp_path, "--disk-size", "8MiB")
+    with start(0, *disk) as daemon:
+        assert daemon.process.wait(60) == 1
+        assert "cgroup limit of 128 MiB" in daemon.log
+    assert Location.of(pool_name).look() is None
+    shmcache.create(pool_name, size="64MiB").close()
+    with start(100) as daemon:
+        daemon.wait_until_ready()
+    with start(100, *disk) as daemon:
+        assert daemon.process.wait(60) == 1
+        assert "the tiers need" in daemon.log
+    assert Location.of(pool_name).look()
+
+
+def test_hugetlbfs_without_pages_is_refused(inside, tmp_path):
+    if host.free_huge_pages(2 * MIB) >= 8:
+        pytest.skip("this machine has huge pages reserved")
+    inside.mount(tmp_path, "pagesize=2M", kind="hugetlbfs")
+    done = run_cli("daemon", "--pool", tmp_path / "pool", "--size", "16MiB", prefix=inside.prefix)
+    assert done.returncode == 1
+    assert "nr_hugepages" in done.stderr
+    assert not list(inside.path(tmp_path).iterdir())
+
+
+@pytest.mark.parametrize("mode", ["always", "advise"])
+def test_huge_tmpfs_gives_huge_pages(inside, tmp_path, mode):
+    inside.mount(tmp_path, f"size=32m,huge={mode}")
+    with Daemon(tmp_path / "pool", "--huge-pages", "on", size="32MiB", prefix=inside.prefix):
+        assert shmcache.attach(inside.path(tmp_path / "pool")).stats().huge_page_bytes > 0
+
+
+class Without:
+    """The C library, on a kernel that refuses something."""
+
+    def __init__(self, **calls):
+        self.__dict__.update(calls)
+
+    def __getattr__(self, name):
+        return getattr(lib, name)
+
+
+def failing(number):
+    def call(*arguments):
+        ffi.errno = number
+        return -1
+
+    return call
+
+
+def test_reported_huge_pages_are_those_that_a_client_maps(cache, pool_name):
+    pool = cache._pool
+    bytes(pool.readable[:: 2 * MIB])  # touches each one
+    assert host.huge_bytes_at(pool.address) == cache.stats().huge_page_bytes
+
+
+def test_huge_pages_on_fails_where_there_are_none(pool_name):
+    plan = replace(Plan.of("16MiB", 30, "64KiB"), huge_pages=False)
+    if create_pool(Location.of(pool_name), plan).stats().huge_page_bytes:
+        pytest.skip("this machine has huge pages reserved, or forces them")
+    done = run_cli("daemon", "--pool", pool_name, "--size", "16MiB", "--huge-pages", "on")
+    assert done.returncode == 1
+    assert "no huge pages" in done.stderr
+    shmcache.destroy(pool_name)
+    with pytest.raises(shmcache.NotEnoughMemory, match="no huge pages"):
+        create_pool(Location.of(pool_name), replace(plan, require_huge_pages=True))
+    assert Location.of(pool_name).look() is None
+
+
+def test_memory_that_runs_out_meanwhile_leaves_no_file(pool_name, monkeypatch):
+    monkeypatch.setattr(allocation, "lib", Without(shmc_populate=failing(errno.ENOSPC)))
+    with pytest.raises(shmcache.NotEnoughMemory, match="ran out"):
+        shmcache.create(pool_name, size="64MiB")
+    assert Location.of(pool_name).look() is None
+
+
+def test_interrupted_allocation_leaves_no_file(pool_name):
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        create_pool(Location.of(pool_name), Plan.of("64MiB", 30, "64KiB"), interrupt)
+    assert Location.of(pool_name).look() is None
+
+
+def test_pool_is_interleaved_by_default_and_a_refusal_is_a_warning(pool_name, monkeypatch, caplog):
+    monkeypatch.setattr(host, "memory_nodes", lambda: [0, 1])
+    monkeypatch.setattr(allocation, "lib", Without(shmc_interleave=failing(errno.EPERM)))
+    assert shmcache.create(pool_name, size="16MiB").put("key", b"value")
+    assert "NUMA nodes 0,1 (Operation not permitted)" in caplog.text
+
+
+def test_numa_policy_binds_the_allocating_threads_alone(pool_name, monkeypatch, caplog):
+    maps = Path("/proc/thread-self/numa_maps")
+    node, policies, before = host.memory_nodes()[0], set(), host.read_text(maps).split()[1:2]
+
+    def populate(*arguments):
+        policies.update(host.read_text(maps).split()[1:2])
+        return lib.shmc_populate(*arguments)
+
+    monkeypatch.setattr(allocation, "lib", Without(shmc_populate=populate))
+    create_pool(Location.of(pool_name), replace(Plan.of("32MiB", 30, "64KiB"), nodes=(node,)))
+    if "NUMA" in caplog.text or not before:
+        pytest.skip("this machine allows no NUMA policy")
+    assert policies == {f"interleave:{node}"}
+    assert host.read_text(maps).split()[1:2] == before
+
+
+def test_long_allocation_shows_progress(monkeypatch, caplog):
+    clock = iter([0, 0.1, 1, 1.5, 4])
+    progress = AllocationProgress("/dev/shm/pool", bar=None, clock=lambda: next(clock))
+    with caplog.at_level("INFO"):
+        for done in (0, 1, 10, 15, 40):
+            progress(done << 30, 100 << 30)
+    assert caplog.messages == [
+        "allocating 100 GiB at /dev/shm/pool",
+        "allocated 10 GiB of 100 GiB (10%), 9 s left",
+        "allocated 40 GiB of 100 GiB (40%), 6 s left",
+    ]
+
+
+def test_gigabyte_pool_is_98_percent_payload_and_its_daemon_is_small(pool_name):
+    with Daemon(pool_name, "--rm", "--metrics", "0", size="1GiB") as daemon:
+        assert shmcache.attach(pool_name).stats().capacity_bytes >= 0.98 * 2**30
+        file = Location.of(pool_name).look()
+        assert file.st_size == file.st_blocks * 512 == 2**30
+        status = host.read_table(Path(f"/proc/{daemon.pid}/status"))
+        assert status["RssAnon"] <= limits.DAEMON_BYTES
+        assert not re.search("torch", Path(f"/proc/{daemon.pid}/maps").read_text())
