@@ -32,6 +32,7 @@ ABORT_EVERY = 4
 class Outcome:
     stored: list[bool]
     hit: list[bool]
+    seconds: float = 0.0
 
 
 def cpu_backend(mebibytes: int, **settings: Any) -> dict[str, Any]:
@@ -58,6 +59,7 @@ def run(settings: dict[str, Any], requests: int, interval: float) -> Outcome:
     with running_engine(config) as engine:
         kv = torch.empty(engine.metadata.get_shapes()[0], dtype=engine.metadata.kv_dtype)
         marks = kv.view(torch.int16)
+        began = time.monotonic()
         for number in range(requests):
             due = time.monotonic() + interval
             marks.fill_(number)
@@ -74,6 +76,7 @@ def run(settings: dict[str, Any], requests: int, interval: float) -> Outcome:
                         raise RuntimeError(f"request {number} loaded the wrong bytes")
                 outcome.hit.append(hit)
             time.sleep(max(due - time.monotonic(), 0))
+        outcome.seconds = time.monotonic() - began
     return outcome
 
 
@@ -89,6 +92,8 @@ def main() -> None:
     args = parser.parse_args()
     if not 8 <= args.requests < 1 << 15:
         parser.error("--requests must be from 8 to 32767")
+    if args.mib < 64:
+        parser.error("--mib must be 64 or more, to hold the chunks that are in use")
 
     pool = f"lmcache-leak-{os.getpid()}"
     backends = {
@@ -96,21 +101,20 @@ def main() -> None:
         "LMCache CPU, 2 s pin timeout": cpu_backend(
             args.mib, pin_timeout_sec=2, pin_check_interval_sec=1
         ),
-        "shmcache, defaults": pool_backend(pool),
+        "shmcache, defaults": pool_backend(pool, size=args.mib << 20),
+        "shmcache, 0.2 s lease": pool_backend(pool, size=args.mib << 20, lease=0.2),
     }
-    table = Table("backend", "stored", "hits", "stored, last quarter", "hits, last quarter")
+    table = Table("backend", "requests/s", "stored", "hits", "hits, last quarter")
     # LMCache has one pin monitor for a whole process, so each backend gets its own process.
     spawn = multiprocessing.get_context("spawn")
-    try:
-        shmcache.create(pool, size=args.mib << 20).close()
-        for name, settings in backends.items():
+    for name, settings in backends.items():
+        try:
             with ProcessPoolExecutor(1, spawn) as process:
                 outcome = process.submit(run, settings, args.requests, args.interval).result()
-            last = -(args.requests // 4)
-            columns = (outcome.stored, outcome.hit, outcome.stored[last:], outcome.hit[last:])
-            table.add_row(name, *map(share, columns))
-    finally:
-        shmcache.destroy(pool)
+        finally:
+            shmcache.destroy(pool)
+        columns = (outcome.stored, outcome.hit, outcome.hit[-(args.requests // 4) :])
+        table.add_row(name, f"{args.requests / outcome.seconds:.0f}", *map(share, columns))
     Console().print(table)
 
 

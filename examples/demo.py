@@ -99,6 +99,7 @@ def answer_in_new_process(title: str, model_name: str, pool: str, prompt_tokens:
 def daemon(pool: str, size: str) -> Iterator[None]:
     """Run a daemon that removes its pool when it ends."""
     command = [*SHMCACHE, "daemon", "--pool", pool, "--size", size, "--rm"]
+    command += ["--log-level", "warning"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None

@@ -1,9 +1,14 @@
 """PromptCache with tiny random-weight models: a cached run equals an uncached one."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
+from disk_pool import pool_on_disk
 from pages import code_blocks
+from support import eventually
 
 import shmcache
 from shmcache.integrations.transformers import PromptCache
@@ -181,6 +186,23 @@ def test_without_a_pool_the_model_runs_uncached(connect):
     model = tiny()
     prompts = connect(model)
     assert [serve(prompts, model, prompt(20)) for _ in range(2)] == [0, 0]
+
+
+def test_a_new_pool_gets_the_prompt_from_the_disk_tier(connect, pool_name, tmp_path):
+    model = tiny()
+    with pool_on_disk(pool_name, tmp_path):
+        serve(connect(model), model, prompt(29))
+    with pool_on_disk(pool_name, tmp_path):
+        prompts = connect(model)
+        eventually(lambda: prompts.load(prompt(29)).get_seq_length() == 24, 60)
+        assert serve(prompts, model, prompt(29)) == 24
+
+
+def test_no_engine_is_imported_until_its_integration_is():
+    code = "import sys, shmcache, shmcache.cli, shmcache.integrations; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "shmcache.cache" in modules
+    assert not {"lmcache", "sglang", "torch", "transformers"} & set(modules)
 
 
 def test_a_model_that_changed_is_refused(connect, pool):

@@ -11,8 +11,8 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shmcache import Cache, ShmCacheError
-from shmcache.integrations._link import Link
+from shmcache import Cache
+from shmcache.integrations._link import FAULTS, Link
 from shmcache.integrations._weights import MODEL_READ_LIMIT, digest_files, hub_snapshot, list_files
 from shmcache.keys import Key
 
@@ -54,7 +54,7 @@ class Connection:
             cache = self._link.cache()
             return miss if cache is None else work(cache)
         # A ValueError is a chunk that is too large, or not of the size that the engine expects.
-        except (ShmCacheError, OSError, ValueError) as error:
+        except (*FAULTS, ValueError) as error:
             self.warn_once(type(error), f"treating this as a miss: {error}")
             return miss
 

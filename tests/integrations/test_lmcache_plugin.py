@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
+from disk_pool import pool_on_disk
 from lmcache.utils import CacheEngineKey
 from lmcache.v1.memory_management import MemoryFormat, MemoryObjMetadata, TensorMemoryObj
 from pages import code_blocks
@@ -295,6 +296,15 @@ def test_a_missing_or_replaced_pool_is_a_miss_until_there_is_one(start, pool_nam
             eventually(lambda: engine.store(tokens, kv=kv) or pool.stats().chunks)
             assert reused(engine, tokens, kv) == CHUNK
         shmcache.destroy(pool_name)
+
+
+def test_a_new_pool_gets_the_prompt_from_the_disk_tier(start, pool_name, tmp_path):
+    tokens, kv = prompt(1, 3 * CHUNK)
+    with pool_on_disk(pool_name, tmp_path):
+        start().store(tokens, kv=kv)
+    with pool_on_disk(pool_name, tmp_path):
+        engine = start()
+        eventually(lambda: reused(engine, tokens, kv) == 3 * CHUNK, 60)
 
 
 def test_size_creates_the_pool(start):

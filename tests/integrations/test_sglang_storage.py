@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from disk_pool import pool_on_disk
 from sglang_server import PAGE, running_server
 from support import eventually
 
@@ -128,6 +129,18 @@ def test_a_server_given_new_weights_leaves_the_old_kv_to_others(start, pool, upd
         assert same(server.prefetch(prompt(3)), old)
 
 
+def test_new_weights_that_cannot_be_read_are_a_miss_until_they_can(start, pool, tmp_path):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": ')
+    with start() as server:
+        save(server, 2)
+        get_context().override("test", model_path=str(tmp_path))
+        assert server.prefetch(prompt(2)) == []
+        index.write_text("{}")
+        sent = save(server, 2, seed=2)
+        assert same(server.prefetch(prompt(2)), sent)
+
+
 def window(server, name, keys, indices=None):
     if indices is None:
         indices = server.scattered(len(keys), seed=5, name=name)
@@ -235,6 +248,18 @@ def test_a_missing_or_replaced_pool_is_a_miss_until_there_is_one(start, pool_nam
                 eventually(lambda: server.back_up(prompt(2), indices) and pool.stats().chunks)
                 assert same(server.prefetch(prompt(2)), sent)
             shmcache.destroy(pool_name)
+
+
+def test_a_new_pool_gets_pages_and_state_from_the_disk_tier(start, pool_name, tmp_path):
+    with pool_on_disk(pool_name, tmp_path), start(sidecars=["mamba"]) as server:
+        keys, state = server.hashes(prompt(4)), server.write(1, seed=3, name="mamba")
+        indices = server.write(4, seed=1)
+        server.back_up(prompt(4), indices, transfers=[window(server, "mamba", keys[3:], state)])
+        sent, sent_state = server.read(indices), server.read(state, "mamba")
+    with pool_on_disk(pool_name, tmp_path), start(sidecars=["mamba"]) as server:
+        wanted = window(server, "mamba", ["unknown yet"])
+        eventually(lambda: same(server.prefetch(prompt(4), [wanted]), sent), 60)
+        assert same(server.read(wanted.host_indices, "mamba"), sent_state)
 
 
 def test_clear_removes_this_model_and_no_other(start, pool):
