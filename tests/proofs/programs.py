@@ -1,0 +1,113 @@
+"""Compiles the proofs' C programs against src_c, and runs them."""
+
+import fcntl
+import functools
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+SOURCES = ROOT / "src_c"
+
+PROGRAMS = {
+    "stepper": ["stepper.c", "scenarios.c", "survivors.c", "virtual_time.c"],
+    "storm": ["storm.c", "workload.c"],
+    "threads": ["threads.c", "workload.c"],
+    "fuzz": ["fuzz.c", "workload.c", "virtual_time.c"],
+    "copies": ["copies.c"],
+}
+COMMON = ["-std=gnu11", "-D_GNU_SOURCE", "-pthread", "-Wall", "-Wextra", "-iquote", SOURCES]
+FLAVOURS = {
+    # As CMakeLists.txt builds it, and as a library, so that none of it is inlined into a test.
+    "release": ["gcc", "-O3", "-DNDEBUG", "-flto", "-fPIC", "-fno-semantic-interposition"],
+    "plain": ["gcc", "-O1"],
+    "asan": ["gcc", "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    "tsan": ["gcc", "-O1", "-g", "-fsanitize=thread", "-Wno-tsan"],
+    "arm64": ["aarch64-linux-gnu-gcc", "-O3", "-static", "-Werror"],
+}
+# A single step through `rep movsb` moves one byte.
+ENVIRONMENT = {
+    "GLIBC_TUNABLES": "glibc.cpu.x86_rep_movsb_threshold=1000000000"
+    ":glibc.cpu.x86_rep_stosb_threshold=1000000000",
+    "ASAN_OPTIONS": "abort_on_error=1",
+    "UBSAN_OPTIONS": "abort_on_error=1:print_stacktrace=1",
+    "TSAN_OPTIONS": "halt_on_error=1",
+}
+CANNOT_RUN_HERE = 77
+
+
+def need(tool):
+    if not shutil.which(tool):
+        pytest.skip(f"needs {tool}")
+
+
+def call(*command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@functools.cache
+def _folder(flavour):
+    digest = hashlib.sha256()
+    for path in sorted([*SOURCES.glob("*.[ch]"), *HERE.glob("*.[ch]"), Path(__file__)]):
+        digest.update(path.read_bytes())
+    folder = ROOT / "build" / "proofs" / flavour / digest.hexdigest()[:12]
+    for stale in set(folder.parent.glob("*")) - {folder}:
+        shutil.rmtree(stale, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _library(flavour):
+    folder, compiler = _folder(flavour), [*FLAVOURS[flavour], *COMMON]
+    library = folder / ("pool.so" if flavour == "release" else "pool.a")
+    if library.exists():
+        return library
+    sources = sorted(SOURCES.glob("*.c"))
+    if flavour == "release":
+        call(*compiler, "-shared", "-Wl,-z,now", *sources, "-lm", "-o", library)
+    else:
+        call(*compiler, "-c", *sources, cwd=folder)
+        call("ar", "rcs", library, *folder.glob("*.o"))
+    return library
+
+
+def build(name, flavour, replacement=None):
+    """The program's path. `replacement` is a C file that stands in for its namesake in src_c."""
+    need(FLAVOURS[flavour][0])
+    program = replacement.with_name(name) if replacement else _folder(flavour) / name
+    sources = [HERE / source for source in [*PROGRAMS[name], "harness.c"]]
+    sources += [replacement] if replacement else []
+    with open(_folder(flavour) / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not program.exists():
+            linking = [_library(flavour), "-lm", "-Wl,-z,now", "-o", program]
+            call(*FLAVOURS[flavour], *COMMON, *sources, *linking)
+    return program
+
+
+def attempt(*command, needs="nothing", seconds=900):
+    done = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=seconds,
+        env=os.environ | ENVIRONMENT,
+    )
+    if done.returncode == CANNOT_RUN_HERE:
+        pytest.skip(f"needs {needs}")
+    return done
+
+
+def run(*command, **options):
+    """The figures that the program prints when all went well."""
+    done = attempt(*command, **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)

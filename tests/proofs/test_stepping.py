@@ -1,0 +1,87 @@
+"""A death or a stall at every instruction of every operation. stepper.c says how."""
+
+import os
+import re
+
+import pytest
+from programs import HERE, SOURCES, attempt, build, run
+
+SCENARIOS = re.findall(r'^    \{"([a-z-]+)",', (HERE / "scenarios.c").read_text(), re.MULTILINE)
+STALLS = "all-stalls" if os.environ.get("PROOFS_ALL_STALLS") else "stalls"
+
+
+def step(scenario, mode):
+    figures = run(build("stepper", "release"), scenario, mode, needs="ptrace", seconds=3600)
+    assert figures["states"] > 3
+    assert (figures["recovery_states"] > 0) == (scenario == "evict")
+    return figures
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_pool_recovers_from_a_death_at_any_instruction(scenario, tally):
+    tally("crash points", step(scenario, "crashes"))
+
+
+# A lesson touches nothing that a rival can, and is longer than all the rest together.
+@pytest.mark.parametrize("scenario", [name for name in SCENARIOS if name != "learn"])
+def test_rivals_are_safe_from_a_stall_at_any_instruction(scenario, tally):
+    tally("stall points", step(scenario, STALLS))
+
+
+# The file, what is replaced and by what, and the run that must notice.
+SABOTAGE = {
+    "no redo": ("lock.c", "journal_replay(client->pool);", "", "store", "crashes"),
+    "a removal is not finished": (
+        "lock.c",
+        "chunk_finish_removal(client->pool);",
+        "",
+        "delete",
+        "crashes",
+    ),
+    "the lock is taken from the slow": (
+        "lock.c",
+        "!client_is_alive(client->pool, holder)",
+        "true",
+        "delete",
+        "stalls",
+    ),
+    "a release ignores the generation": (
+        "entry.c",
+        "if (generation_of(seen) != generation_of(pinned_word))",
+        "if (false)",
+        "get",
+        "stalls",
+    ),
+    "a timeout frees a writer's bytes": (
+        "entry.c",
+        "client_is_gone(pool, LOAD(e->owner), now)",
+        "!is_running(pool, LOAD(e->deadline), now)",
+        "store",
+        "stalls",
+    ),
+    "a dead writer's chunk is published": (
+        "reservation.c",
+        "entry_move(e, found.word, WRITING, ABANDONED)",
+        "entry_move(e, found.word, WRITING, LIVE)",
+        "store",
+        "crashes",
+    ),
+    "a joiner does not look again": (
+        "namespace.c",
+        "atomic_load(&space->state) != NAMESPACE_NAMED || !has_name(space, name)",
+        "!name",
+        "attach-contested",
+        "stalls",
+    ),
+}
+
+
+@pytest.mark.parametrize("sabotage", SABOTAGE)
+def test_stepping_catches_a_pool_that_is_broken_on_purpose(sabotage, tmp_path):
+    name, right, wrong, scenario, mode = SABOTAGE[sabotage]
+    source = (SOURCES / name).read_text()
+    assert source.count(right) == 1
+    (tmp_path / name).write_text(source.replace(right, wrong))
+    done = attempt(build("stepper", "plain", tmp_path / name), scenario, mode, needs="ptrace")
+    assert done.returncode == 1
+    assert re.search(rf"broken: .*\n  {scenario}, after \d+ instructions", done.stderr)
