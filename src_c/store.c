@@ -105,8 +105,9 @@ int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count,
     }
     /* Chunks being written cannot be evicted, so a batch stays a small share of the pool. */
     uint64_t limit = (uint64_t)client->pool->capacity * SHMC_PAGE / 8;
+    size_t most = 1 + MIN(client->pool->capacity, client->pool->entry_count) / 8;
     for (size_t done = 0, size; done < value_count; done += size) {
-        size = copy_batch_size(values + done, value_count - done, limit);
+        size = copy_batch_size(values + done, MIN(value_count - done, most), limit);
         if (!store_batch(&p, start + done, values + done, size, use.request))
             break;
     }

@@ -92,23 +92,28 @@ def arc(requests: Sequence[Request], capacity: int) -> int:
 
 
 def optimum(requests: Sequence[Request], capacity: int) -> int:
-    """Belady's rule: evict the block whose next use is furthest off, and of those the deepest."""
+    """Belady's rule: evict the block whose next use is furthest off, and of those the deepest.
+
+    Like the others, it must store each request, even one that it knows will never return.
+    """
     upcoming: dict[int, int] = {}
     next_uses = []
     for position, request in reversed(list(enumerate(requests))):
         next_uses.append([upcoming.get(block, len(requests)) for block in request])
         upcoming.update(dict.fromkeys(request, position))
 
-    cached: set[int] = set()
+    cached: dict[int, int] = {}  # each block's next use
     furthest: list[tuple[int, int]] = []
     hits = 0
     for request, uses in zip(requests, reversed(next_uses), strict=True):
         hits += _leading(request, cached.__contains__)
-        cached.update(request)
-        # A block's outdated records name a use that is past, so they never come to the top.
-        # A deeper block has a higher number.
-        for block, use in zip(request, uses, strict=True):
-            heapq.heappush(furthest, (-use, -block))
-        while len(cached) > capacity:
-            cached.discard(-heapq.heappop(furthest)[1])
+        stored = dict(zip(request[:capacity], uses, strict=False))
+        for block in stored:
+            cached.pop(block, None)
+        # An outdated record names a use that is past, so it never comes to the top.
+        while len(cached) > capacity - len(stored):
+            del cached[-heapq.heappop(furthest)[1]]
+        cached.update(stored)
+        for block, use in stored.items():
+            heapq.heappush(furthest, (-use, -block))  # a deeper block has a higher number
     return hits

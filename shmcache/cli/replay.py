@@ -1,0 +1,163 @@
+"""`shmcache replay`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import click
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from shmcache import models
+from shmcache.cli.options import Parsed, json_option, print_json
+from shmcache.replay import plot, run
+from shmcache.replay.rooms import DEFAULT_SIZES, parse_rooms
+from shmcache.replay.trace import Trace, read_trace
+from shmcache.sizes import format_size
+from shmcache.text import counted, plain
+
+_POLICIES = {"shmcache": "shmcache", "lru": "LRU", "arc": "ARC", "optimum": "optimum"}
+
+
+@click.command()
+@click.argument("file", metavar="TRACE", type=click.File("rb"))
+@click.option(
+    "--sizes",
+    default=DEFAULT_SIZES,
+    show_default=True,
+    metavar="LIST",
+    help="Shares of the trace's unique blocks or, with --model, amounts like 64GiB.",
+)
+@click.option("--model", metavar="MODEL", help="A Hugging Face config, folder or name.")
+@click.option(
+    "--kv-dtype",
+    type=Parsed("dtype", models.parse_dtype),
+    help="The KV's dtype, if it is not the model's.",
+)
+@click.option(
+    "--block-tokens",
+    type=click.IntRange(min=1),
+    default=512,
+    show_default=True,
+    metavar="N",
+    help="The tokens that each of the trace's hash_ids stands for.",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 1024),
+    default=1,
+    metavar="N",
+    help="Also split each size among N private caches, which take requests in turn.",
+)
+@click.option(
+    "--plot",
+    "picture",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also draw the result to a .png, .svg or .pdf file.",
+)
+@click.option("--pool", expose_value=False, help="Ignored: a replay makes pools of its own.")
+@json_option
+def replay(
+    file: IO[bytes],
+    sizes: str,
+    model: str | None,
+    kv_dtype: str | None,
+    block_tokens: int,
+    workers: int,
+    picture: Path | None,
+    as_json: bool,
+) -> None:
+    """Show the hit ratio against the pool's size, for a trace of requests.
+
+    TRACE is JSON Lines, gzipped or not, or - for standard input. Each line is a request like
+    {"input_length": 1024, "hash_ids": [0, 1]}, in which equal ids mean equal blocks.
+    """
+    block_bytes = _block_bytes(model, kv_dtype, block_tokens)
+    try:
+        figure = plot.new_figure(picture) if picture else None
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--plot") from None
+    name = plain(os.path.basename(getattr(file, "name", "<stdin>")))
+    trace = read_trace(file, name, block_tokens)
+    try:
+        rooms = parse_rooms(sizes, trace.unique_blocks, block_bytes)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--sizes") from None
+
+    outcomes = _run_with_progress(trace, rooms, workers)
+    if as_json:
+        facts = {"trace": name, "block_tokens": block_tokens, "workers": workers}
+        print_json(facts | _report(trace, outcomes, block_bytes))
+    else:
+        click.echo(
+            f"{name}: {counted(len(trace.requests), 'request')}, {counted(trace.blocks, 'block')} "
+            f"of {block_tokens} tokens, {trace.unique_blocks:,} unique"
+        )
+        Console().print(_table(trace, outcomes, block_bytes, workers))
+    if figure:
+        labels = [_memory(room, block_bytes) or _share(room, trace) for room in rooms]
+        plot.draw(figure, outcomes, labels, name)
+        figure.savefig(picture)
+
+
+def _block_bytes(model: str | None, kv_dtype: str | None, block_tokens: int) -> int | None:
+    if model is not None:
+        return models.model_size(models.load_config(model), kv_dtype).bytes_per_token * block_tokens
+    if kv_dtype:
+        raise click.UsageError("--kv-dtype needs --model")
+    return None
+
+
+def _run_with_progress(trace: Trace, rooms: Sequence[int], workers: int) -> list[run.Outcome]:
+    hidden = not sys.stderr.isatty()
+    with Progress(console=Console(stderr=True), transient=True, disable=hidden) as progress:
+        task = progress.add_task("replaying", total=len(rooms) * run.passes_per_size(workers))
+        return list(run.replay(trace, rooms, workers, lambda: progress.advance(task)))
+
+
+def _report(
+    trace: Trace, outcomes: Sequence[run.Outcome], block_bytes: int | None
+) -> dict[str, Any]:
+    def size(outcome: run.Outcome) -> dict[str, Any]:
+        ratios = dataclasses.asdict(outcome)
+        blocks = ratios.pop("blocks")
+        return {
+            "blocks": blocks,
+            "bytes": block_bytes and blocks * block_bytes,
+            "hit_ratio": ratios,
+        }
+
+    return {
+        "requests": len(trace.requests),
+        "blocks": trace.blocks,
+        "unique_blocks": trace.unique_blocks,
+        "sizes": [size(outcome) for outcome in outcomes],
+    }
+
+
+def _share(room: int, trace: Trace) -> str:
+    return f"{float(f'{100 * room / trace.unique_blocks:.2g}'):g}%"
+
+
+def _memory(room: int, block_bytes: int | None) -> str:
+    return format_size(room * block_bytes) if block_bytes else ""
+
+
+def _table(
+    trace: Trace, outcomes: Sequence[run.Outcome], block_bytes: int | None, workers: int
+) -> Table:
+    policies = _POLICIES | ({"private": f"{workers} private"} if workers > 1 else {})
+    table = Table(box=None, pad_edge=False)
+    for heading in ("room", "blocks", *(["memory"] if block_bytes else []), *policies.values()):
+        table.add_column(heading, justify="right", overflow="fold")
+    for outcome in outcomes:
+        room = outcome.blocks
+        cells = (_share(room, trace), f"{room:,}", _memory(room, block_bytes))
+        table.add_row(*filter(None, cells), *(f"{getattr(outcome, p):.1%}" for p in policies))
+    return table
