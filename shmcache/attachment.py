@@ -20,7 +20,7 @@ def attach(
     `pool` is a name or a path, by default `$SHMCACHE_POOL` or "default". `name` labels this
     client in stats.
     """
-    encode_namespace(namespace)
+    _check_names(namespace, name)
     return Cache(Pool.open(Location.of(pool), timeout), namespace, name)
 
 
@@ -37,7 +37,7 @@ def create(
 
     It needs no daemon, and stays until `destroy`.
     """
-    encode_namespace(namespace)  # a bad argument must not leave a pool behind
+    _check_names(namespace, name)  # a bad argument must not leave a pool behind
     plan = Plan.of(size, pin_timeout, min_chunk)
     return Cache(create_pool(Location.of(pool), plan), namespace, name)
 
@@ -45,3 +45,9 @@ def create(
 def destroy(pool: PoolArgument = None) -> None:
     """Remove the pool's name, if there is one. Its memory is freed when its last client goes."""
     destroy_pool(Location.of(pool))
+
+
+def _check_names(namespace: str, name: str | None) -> None:
+    encode_namespace(namespace)
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {type(name).__name__}")

@@ -51,8 +51,6 @@ class Cache:
         if name is None:
             name = os.path.basename(sys.argv[0]).lstrip("-") if sys.argv else ""
             name = name if len(name) > 1 else "python"
-        elif not isinstance(name, str):
-            raise TypeError(f"name must be a str, not {type(name).__name__}")
         self._client = pool.new_client(namespace, name)
         self._mapping: Pool | None = pool
         self._namespace = namespace

@@ -64,6 +64,9 @@ def text_of(field: Any, size: int) -> str:
 
 def milliseconds(seconds: float, what: str) -> int:
     """A time for C, where 0 means none. So anything above zero is at least 1."""
-    if not seconds >= 0:
-        raise ValueError(f"{what} must be zero or more seconds, not {seconds!r}")
+    try:
+        if not seconds >= 0:
+            raise ValueError(f"{what} must be zero or more seconds, not {seconds!r}")
+    except TypeError:
+        raise TypeError(f"{what} must be a number of seconds, not {seconds!r}") from None
     return max(round(min(seconds * 1000, 2**32 - 1)), 1) if seconds else 0
