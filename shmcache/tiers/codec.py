@@ -101,11 +101,6 @@ class Codec:
 
     def unpack(self, method: int, packed: memoryview, frame: memoryview) -> None:
         """Fills `frame` from `packed`, which is not trusted. Raises `BadRecord`."""
-        if method == RAW:
-            if len(packed) != len(frame):
-                raise BadRecord(f"a frame has {len(packed)} bytes, not {len(frame)}")
-            frame[:] = packed
-            return
         if method not in _PLANES or len(frame) % _PLANES[method][0]:
             raise BadRecord(f"compression method {method} does not apply")
         width, rotation = _PLANES[method]

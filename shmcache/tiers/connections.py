@@ -6,6 +6,7 @@ trickles would hold a thread for good, and one oversized value would take as muc
 
 from __future__ import annotations
 
+import io
 import threading
 import time
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import valkey
 
 CALL_SECONDS = 5.0
-REPLY_BYTES = 6 << 20
+_REPLY_BYTES = 2 << 20  # The longest that we ask for is a cluster's list of commands.
 
 
 class TooLong(Exception):
@@ -23,14 +24,14 @@ class TooLong(Exception):
 class _Allowance(threading.local):
     """What is left to the call that this thread is making, over all its connections."""
 
-    def renew(self) -> None:
-        self._bytes = REPLY_BYTES
+    def renew(self, value_bytes: int = 0) -> None:
+        self._bytes = _REPLY_BYTES + value_bytes
         self._deadline = time.monotonic() + CALL_SECONDS
 
     def spend(self, nbytes: int) -> None:
         self._bytes -= nbytes
         if self._bytes < 0:
-            raise TooLong(f"the replies to one call exceed {REPLY_BYTES} bytes")
+            raise TooLong("a reply is far longer than it should be")
         if time.monotonic() > self._deadline:
             raise valkey.TimeoutError(f"one call took over {CALL_SECONDS:g} s")
 
@@ -55,15 +56,30 @@ class _MeteredSocket:
         return data
 
     def recv_into(self, buffer: Any) -> int:
-        """What the client calls if its parser in C is installed."""
         count: int = self._socket.recv_into(buffer)
         allowance.spend(count)
         return count
 
 
+class _Replies(io.RawIOBase):
+    def __init__(self, socket: _MeteredSocket) -> None:
+        self._socket = socket
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._socket.recv_into(buffer)
+
+
 class _Metered:
     def _connect(self) -> Any:
-        return _MeteredSocket(super()._connect())  # type: ignore[misc]
+        self._metered = _MeteredSocket(super()._connect())  # type: ignore[misc]
+        return self._metered
+
+    def replies(self) -> io.BufferedReader:
+        """What the server sends from now on, past the client's parser."""
+        return io.BufferedReader(_Replies(self._metered))
 
 
 class TcpConnection(_Metered, valkey.Connection):

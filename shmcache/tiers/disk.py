@@ -14,20 +14,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from shmcache.prefetch import scope_of
 from shmcache.tiers.base import Place
-from shmcache.tiers.chunks import Chunk, Incoming, Outgoing
+from shmcache.tiers.chunks import Chunk, Incoming, NoRoom, Outgoing
 from shmcache.tiers.disk_file import BLOCK, RecordFile, largest_file, scratch
 from shmcache.tiers.disk_folder import MAX_MARKS_BYTES, DiskFolder
 from shmcache.tiers.disk_index import ROOT, DiskIndex, Stored
 from shmcache.tiers.record import NO_PARENT, BadRecord, Header, Space, checksum
 from shmcache.tiers.tally import Tally
 
-# Two records are on the way at once, so that one's checksum and codec overlap the other's I/O.
-DEPTH = 2
-LOADERS = 4
+# Several records are on the way at once, so that one's checksum and codec overlap the others' I/O.
+DEPTH = 4
 _DIRECTORY_ENTRY_BYTES = 256
 _SQUEEZE_SECONDS = 2.0
 
@@ -53,7 +52,7 @@ class DiskTier:
         self._writing: set[bytes] = set()
         self._mark_of: Callable[[int], int] | None = None
         self._savers = ThreadPoolExecutor(DEPTH, "shmcache-disk-write")
-        self._loaders = ThreadPoolExecutor(LOADERS, "shmcache-disk-read")
+        self._loaders = ThreadPoolExecutor(DEPTH, "shmcache-disk-read")
 
     def close(self) -> None:
         self._savers.shutdown()
@@ -107,7 +106,13 @@ class DiskTier:
         done: list[bool] = []
         try:
             for key in keys:
-                job = self._begin_load(space, key, place)
+                try:
+                    job = self._begin_load(space, key, place)
+                except NoRoom:
+                    if not pending:
+                        raise
+                    wait(pending)  # One client may have only so much reserved at once.
+                    job = self._begin_load(space, key, place)
                 if job is None:
                     break
                 pending.append(job)

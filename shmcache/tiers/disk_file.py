@@ -22,7 +22,7 @@ import xxhash
 
 from shmcache.native import ffi
 from shmcache.tiers import codec
-from shmcache.tiers.record import BadRecord, Header, Space
+from shmcache.tiers.record import BadRecord, Header, Space, checksum
 
 BLOCK = 4096
 STAGING_BYTES = 4 << 20
@@ -144,7 +144,7 @@ class RecordFile:
         for start, piece in _pieces(value, aligned, len(value)):
             self._read(scratch.staging[: padded(len(piece))], BLOCK + start)
             piece[:] = scratch.staging[: len(piece)]
-        header.verify(xxhash.xxh3_64_intdigest(value))
+        header.verify(checksum(value))
 
     def _read_packed(self, method: int, value: memoryview) -> int:
         staging, value_sum = scratch.staging, xxhash.xxh3_64()

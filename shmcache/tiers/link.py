@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import valkey
 from valkey.cluster import ClusterNode, ValkeyCluster
-from valkey.exceptions import MovedError, ResponseError
+from valkey.exceptions import MovedError, ResponseError, ValkeyClusterException
 
 from shmcache.tiers.connections import (
     TcpConnection,
@@ -17,11 +18,10 @@ from shmcache.tiers.connections import (
     allowance,
 )
 from shmcache.tiers.record import TierError
+from shmcache.tiers.stream import Command, ValueStream
 from shmcache.tiers.url import RemoteUrl
 
 TIMEOUT_SECONDS = 1.0
-
-Command = tuple[Any, ...]
 
 
 class Unreachable(TierError):
@@ -54,6 +54,15 @@ class Link:
                 raise self._failure(reply)
         return replies
 
+    @contextlib.contextmanager
+    def stream(self, requests: Iterable[tuple[Command, int]]) -> Iterator[ValueStream]:
+        """For commands that give large values. No other call may be made meanwhile."""
+        try:
+            with contextlib.closing(ValueStream(requests, self._pool_for)) as values:
+                yield values
+        except (valkey.ValkeyError, ValkeyClusterException, OSError, TooLong) as error:
+            raise self._failure(error) from None
+
     def used_memory(self) -> int | None:
         """Bytes in use on all primaries, or None if the server does not tell us."""
         try:
@@ -73,6 +82,12 @@ class Link:
             client.disconnect_connection_pools()
         elif client is not None:
             client.connection_pool.disconnect()
+
+    def _pool_for(self, key: str) -> Any:
+        server = self._client or self._connected()
+        if isinstance(server, ValkeyCluster):
+            server = server.get_valkey_connection(server.get_node_from_key(key))
+        return server.connection_pool
 
     def _send(self, commands: Sequence[Command]) -> list[Any]:
         if not commands:

@@ -23,7 +23,7 @@ import hashlib
 import struct
 from dataclasses import dataclass
 
-from xxhash import xxh3_64_intdigest as checksum
+import xxhash
 
 VERSION = 1
 KEY_BYTES = 33
@@ -34,6 +34,8 @@ MAX_HEADER_BYTES = 4096
 _MAGIC = b"shmkvr"
 _FIXED = struct.Struct("<6sHQQQ33s33s40sBH")
 _SUM = struct.Struct("<Q")
+
+checksum = xxhash.xxh3_64_intdigest
 
 
 class TierError(Exception):

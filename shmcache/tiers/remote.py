@@ -11,11 +11,15 @@ are named after the table of marks, so a server that loses the table loses them 
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import re
 import secrets
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
@@ -24,24 +28,34 @@ from shmcache.prefetch import EVERYTHING
 from shmcache.tiers import codec
 from shmcache.tiers.base import Place
 from shmcache.tiers.chunks import Outgoing
-from shmcache.tiers.link import Command, Link, Unreachable, WrongType
+from shmcache.tiers.link import Link, Unreachable, WrongType
 from shmcache.tiers.record import BadRecord, Header, Space, TierError
+from shmcache.tiers.stream import Command, ValueStream
 from shmcache.tiers.tally import Tally
 from shmcache.tiers.url import RemoteUrl
 
 # A pipeline carries this much, and so bounds both our memory and the bytes that we keep pinned.
-BATCH_BYTES = 4 << 20
-_BATCH_COMMANDS = 1024
+_BATCH_BYTES = 4 << 20
+_BATCH_FRAMES = 512
 _UNFINISHED_SECONDS = 60
 _RETRY_SECONDS = 1.0
 _MEMORY_SECONDS = 2.0
 _VERSION_SECONDS = 1.0
 
 
+@dataclass
+class _Batch:
+    frames: list[tuple[str, int, memoryview]] = field(default_factory=list)  # hash, field, value
+    # The chunks that have no more frames to send, with their passing and final names.
+    ending: list[tuple[Outgoing, Header, str, str]] = field(default_factory=list)
+    nbytes: int = 0
+
+
 class _PerThread(threading.local):
     def __init__(self, url: RemoteUrl, nodes: set[tuple[str, int]], links: list[Link]) -> None:
         self.link = Link(url, nodes)
         self.codec = codec.Codec()
+        self.packed = memoryview(bytearray(codec.MAX_PACKED_BYTES))
         links.append(self.link)
 
 
@@ -51,7 +65,10 @@ class RemoteTier:
         self._url = url
         self._links: list[Link] = []
         self._thread = _PerThread(url, set(), self._links)
-        self._packed = memoryview(bytearray(BATCH_BYTES + codec.MAX_PACKED_BYTES))
+        self._sender = ThreadPoolExecutor(1, "shmcache-remote-write")
+        self._packed = [
+            memoryview(bytearray(_BATCH_BYTES + codec.MAX_PACKED_BYTES)) for _ in range(2)
+        ]
         self._marks_key = f"{url.prefix}:clears"
         self._marks: dict[int, int] = {}
         self._version: list[Any] = []
@@ -86,42 +103,53 @@ class RemoteTier:
         self._run([("UNLINK", self._key(space, key))])
 
     def close(self) -> None:
+        self._sender.shutdown()
         for link in self._links:
             link.close()
 
     def write(self, space: Space, chunks: Iterable[Outgoing]) -> None:
-        commands: list[Command] = []
-        sent: list[tuple[Outgoing, Header, str, str]] = []
-        pinned = packed = 0
+        """Checksums and packs each batch while the one before it is sent."""
+        sending: Future[None] | None = None
+        try:
+            for batch in self._batches(space, chunks):
+                if sending:
+                    sending.result()
+                sending = self._sender.submit(self._send, batch)
+        finally:
+            if sending:
+                sending.result()
+
+    def _batches(self, space: Space, chunks: Iterable[Outgoing]) -> Iterator[_Batch]:
+        buffers = itertools.cycle(self._packed)
+        batch, room = _Batch(), next(buffers)
         for chunk in chunks:
             key = self._key(space, chunk.source.key)
             passing = f"{{{key}}}:{secrets.token_hex(6)}"  # The braces keep it on the same node.
             method, value_sum = self._thread.codec.choose(chunk.data), xxhash.xxh3_64()
             for number, frame in enumerate(codec.frames(chunk.data)):
-                if pinned >= BATCH_BYTES or len(commands) >= _BATCH_COMMANDS:
-                    self._flush(commands, sent)
-                    pinned = packed = 0
-                pinned += len(frame)
+                if batch.nbytes >= _BATCH_BYTES or len(batch.frames) >= _BATCH_FRAMES:
+                    yield batch
+                    batch, room = _Batch(), next(buffers)
                 value_sum.update(frame)
+                stored = frame
                 if method != codec.RAW:
-                    length = self._thread.codec.pack(method, frame, self._packed[packed:])
-                    frame = self._packed[packed : packed + length]
-                    packed += length
-                    pinned += max(0, length - codec.FRAME_BYTES)
-                commands.append(("HSET", passing, number, frame))
-                # Any write may be the one that creates the hash: a full server refuses only some.
-                commands.append(("EXPIRE", passing, _UNFINISHED_SECONDS))
-            sent.append((chunk, chunk.header(space, method, value_sum.intdigest()), passing, key))
-        self._flush(commands, sent)
+                    length = self._thread.codec.pack(method, frame, room)
+                    stored, room = room[:length], room[length:]
+                batch.nbytes += max(len(frame), len(stored))
+                batch.frames.append((passing, number, stored))
+            header = chunk.header(space, method, value_sum.intdigest())
+            batch.ending.append((chunk, header, passing, key))
+        yield batch
 
-    def _flush(
-        self, commands: list[Command], sent: list[tuple[Outgoing, Header, str, str]]
-    ) -> None:
-        """Sends the frames, then publishes the chunks that have no more to send."""
+    def _send(self, batch: _Batch) -> None:
+        commands: list[Command] = []
+        for passing, number, frame in batch.frames:
+            commands.append(("HSET", passing, number, frame))
+            # Any write may be the one that creates the hash: a full server refuses only some.
+            commands.append(("EXPIRE", passing, _UNFINISHED_SECONDS))
         self._run(commands)
-        written = sum(len(command[3]) for command in commands if command[0] == "HSET")
-        commands.clear()
-        for chunk, header, passing, key in sent:
+        commands = []
+        for chunk, header, passing, key in batch.ending:
             if chunk.release():
                 commands.append(("HSET", passing, "header", header.pack()))
                 commands.append(("EXPIRE", passing, self._url.expiry))
@@ -129,11 +157,9 @@ class RemoteTier:
             else:
                 commands.append(("UNLINK", passing))
         self._run(commands)
-        self.tally.add("written_bytes", written)
-        for chunk, *_ in sent:
+        self.tally.add("written_bytes", sum(len(frame) for *_, frame in batch.frames))
+        for chunk, *_ in batch.ending:
             chunk.stored = chunk.release()
-        commands.clear()
-        sent.clear()
 
     def read(self, space: Space, keys: Sequence[bytes], place: Place) -> int:
         names = [self._key(space, key) for key in keys]
@@ -149,11 +175,16 @@ class RemoteTier:
                 damage = error
                 break
         loaded = 0
-        frames = self._frames(names, headers)
+        requests = (
+            (("HGET", name, number), min(header.nbytes, codec.FRAME_BYTES))
+            for name, header in zip(names, headers, strict=False)
+            for number in range(codec.frame_count(header.nbytes))
+        )
         try:
-            for header in headers:
-                self._load(header, frames, place)
-                loaded += 1
+            with self._link() as link, link.stream(requests) as values:
+                for header in headers:
+                    self._load(header, values, place)
+                    loaded += 1
         except BadRecord as error:
             damage = error
         if damage is not None:
@@ -167,37 +198,27 @@ class RemoteTier:
             self.tally.fail(f"removed the record {name}: {damage}")
             self._run([("UNLINK", name)])
 
-    def _load(self, header: Header, frames: Iterator[Any], place: Place) -> None:
+    def _load(self, header: Header, values: ValueStream, place: Place) -> None:
+        packed = self._thread.packed
         chunk = place(header)
         if chunk is None:
             for _ in range(codec.frame_count(header.nbytes)):
-                next(frames)
+                values.read_into(packed)
             return
         with chunk:
             value_sum, nbytes = xxhash.xxh3_64(), 0
             for frame in codec.frames(chunk.data):
-                packed = next(frames)
-                if not isinstance(packed, bytes):
-                    raise BadRecord("a frame is missing")
-                self._thread.codec.unpack(header.method, memoryview(packed), frame)
+                if header.method == codec.RAW:
+                    # A short frame leaves old bytes behind, which the checksum finds.
+                    length = values.read_into(frame)
+                else:
+                    length = values.read_into(packed)
+                    self._thread.codec.unpack(header.method, packed[:length], frame)
                 value_sum.update(frame)
-                nbytes += len(packed)
+                nbytes += length
             self.tally.add("read_bytes", nbytes)
             header.verify(value_sum.intdigest())
             chunk.commit()
-
-    def _frames(self, names: Sequence[str], headers: Sequence[Header]) -> Iterator[Any]:
-        """Every frame of the records in turn, fetched a batch at a time."""
-        commands: list[Command] = []
-        nbytes = 0
-        for name, header in zip(names, headers, strict=False):
-            for number in range(codec.frame_count(header.nbytes)):
-                commands.append(("HGET", name, number))
-                nbytes += min(header.nbytes, codec.FRAME_BYTES)
-                if nbytes >= BATCH_BYTES:
-                    yield from self._run(commands)
-                    commands, nbytes = [], 0
-        yield from self._run(commands)
 
     def read_marks(self) -> dict[int, int]:
         """The server's table of marks. Costs one short reply while it has not changed."""
@@ -243,8 +264,13 @@ class RemoteTier:
         return f"{self._url.prefix}:{self._born:x}:{space.name(key).hex()}"
 
     def _run(self, commands: Sequence[Command]) -> list[Any]:
+        with self._link() as link:
+            return link.run(commands)
+
+    @contextlib.contextmanager
+    def _link(self) -> Iterator[Link]:
         try:
-            return self._thread.link.run(commands)
+            yield self._thread.link
         except Unreachable:
             self.reachable = self.in_step = False
             raise

@@ -114,6 +114,13 @@ def test_prefix_larger_than_the_pool_fills_it_from_the_head(boot, one_tier):
     assert 10 <= node.reboot().fetch(keys, values) < 16
 
 
+def test_chunks_that_are_each_a_large_share_of_the_pool_all_arrive(boot, one_tier):
+    node = boot(size=32 * MIB, **one_tier[1])
+    keys, values = prefix(1, 3, 9 * MIB)
+    node.store(keys, values)
+    assert node.reboot().fetch(keys, values) == 3
+
+
 def test_deleted_chunk_leaves_the_tier_and_its_key_can_take_a_new_value(boot, one_tier):
     node = boot(**one_tier[1])
     node.store(["gone"], [b"old"])

@@ -17,6 +17,7 @@ from tier_servers import Cluster, eventually, free_port
 from shmcache.tiers import connections
 from shmcache.tiers.chunks import Loader
 from shmcache.tiers.link import Link, Unreachable
+from shmcache.tiers.stream import ValueStream
 from shmcache.tiers.url import RemoteUrl
 
 PASSWORD = "s3cr/et p@ss#word"
@@ -148,13 +149,14 @@ def test_damaged_value_is_a_counted_miss_and_is_written_again(boot, serve, damag
     assert node.reboot().fetch(keys, values) == 2
 
 
-def test_oversized_value_is_not_read_into_memory(boot, serve):
+@pytest.mark.parametrize("field", ["header", "0"])
+def test_oversized_value_is_not_read_into_memory(boot, serve, field):
     server = serve()
     node = boot(remote=server.url)
     node.store(["key"], [b"value"])
     server.client.setrange("huge", 64 * MIB, "x")
-    copy = "redis.call('HSET', KEYS[1], '0', redis.call('GET', 'huge'))"
-    server.client.eval(copy, 1, *server.records())
+    copy = "redis.call('HSET', KEYS[1], ARGV[1], redis.call('GET', 'huge'))"
+    server.client.eval(copy, 1, *server.records(), field)
     node.reboot()
     tracemalloc.start()
     try:
@@ -205,6 +207,25 @@ def test_record_that_changes_while_it_is_read_is_a_plain_miss(boot, serve, monke
     assert node.reboot().fetch(["key"], [None]) == 0
     assert node.tier("remote")["errors"] == 0
     assert node.fetch(["key"], [b"other"]) == (event == "replaced")
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_server_that_fails_in_mid_read_leaves_no_part_of_a_chunk(boot, serve, monkeypatch, fault):
+    server = serve()
+    node = boot(remote=server.url, size=64 * MIB)
+    keys, values = prefix(1, 2, 16 * MIB)
+    node.store(keys, values)
+    read_into, frames = ValueStream.read_into, itertools.count()
+
+    def read_until_the_fault(stream, place):
+        if next(frames) == 40:
+            getattr(server, fault)()
+        return read_into(stream, place)
+
+    monkeypatch.setattr(ValueStream, "read_into", read_until_the_fault)
+    assert node.reboot().fetch(keys, values) == 1
+    assert node.tier("remote")["errors"] > 0
+    assert node.cache.stats().as_dict()["bytes"]["writing"] == 0
 
 
 def test_overwritten_table_of_marks_is_replaced(boot, serve):
