@@ -1,5 +1,5 @@
 /* Copy loops with nothing around them: what the memory bus allows. Each thread takes a fixed
- * share of every value, and never waits for another. A share is a multiple of 512 bytes. */
+ * share of every value, and never waits for another. A share is a multiple of 2 KiB. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -19,7 +19,7 @@ typedef uint64_t vector __attribute__((vector_size(16)));
 #define STREAM(to, value) (*(to) = (value))
 #endif
 
-enum { MOST_THREADS = 64, STEP = 128 / sizeof(vector) };
+enum { MOST_THREADS = 64, STEP = 512 / sizeof(vector) };
 
 typedef struct {
     const uintptr_t *to, *from;
@@ -34,16 +34,12 @@ static inline __attribute__((always_inline)) void loop(vector *to, const vector 
                                                        size_t lanes, int stream) {
     size_t lane = size / sizeof(vector) / lanes;
     for (size_t step = 0; step < lane; step += STEP)
-        for (size_t at = step; at < lanes * lane; at += lane) {
-            vector held[STEP];
-            for (size_t i = 0; i < STEP; i++)
-                held[i] = from[at + i];
+        for (size_t at = step; at < lanes * lane; at += lane)
             for (size_t i = 0; i < STEP; i++)
                 if (stream)
-                    STREAM(to + at + i, held[i]);
+                    STREAM(to + at + i, from[at + i]);
                 else
-                    to[at + i] = held[i];
-        }
+                    to[at + i] = from[at + i];
 }
 
 static double now(void) {
@@ -54,9 +50,9 @@ static double now(void) {
 
 static void *work(void *argument) {
     job *j = argument;
-    size_t me = j->arrived++, blocks = j->size / 512;
-    size_t offset = blocks * me / j->threads * 512;
-    size_t size = blocks * (me + 1) / j->threads * 512 - offset;
+    size_t me = j->arrived++, blocks = j->size / 2048;
+    size_t offset = blocks * me / j->threads * 2048;
+    size_t size = blocks * (me + 1) / j->threads * 2048 - offset;
     while (j->arrived < j->threads) {
     }
     j->start[me] = now();

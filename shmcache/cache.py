@@ -12,13 +12,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
-
 from shmcache import prefetch as tiers
 from shmcache.chunk import Pin, Reservation
 from shmcache.errors import PinExpired, PutRefused, PutResult
 from shmcache.keys import HELD, RECORD, Key, held_form, pack_keys
-from shmcache.labels import label_for_bytes, label_of, read_label
+from shmcache.labels import label_for_bytes, read_label
 from shmcache.native import (
     ANY_EPOCH,
     MAX_CHUNK,
@@ -34,12 +32,12 @@ from shmcache.native import (
 )
 from shmcache.pool import Pool
 from shmcache.stats import Stats
-from shmcache.values import Value, value_array
+from shmcache.values import Batch, Value, plain_fields
 
 # The calls that take about a microsecond cannot afford to look these up, nor to call held_form
 # for a key that needs no change.
 _contains, _pin, _get, _put = lib.shmc_contains, lib.shmc_pin, lib.shmc_get, lib.shmc_put
-_new, _from_buffer, _HOLD = ffi.new, ffi.from_buffer, ffi.typeof("shmc_hold *")
+_new, _HOLD = ffi.new, ffi.typeof("shmc_hold *")
 
 _CLEAR_SWEEP_SECONDS = 0.05  # what is not freed by then is freed by the daemon or later stores
 
@@ -102,41 +100,39 @@ class Cache:
         held = key
         if type(key) is not bytes or not 0 < (length := len(key)) <= HELD:
             held, length = held_form(key)
-        if type(out) is np.ndarray and out.flags.carray:
-            label = label_of(out.dtype, ())
-            status = _get(self._client, held, length, _from_buffer(out), out.nbytes, 0, label)
-        elif type(out) is bytearray:
-            status = _get(self._client, held, length, _from_buffer(out), len(out), 0, NULL)
+        if fields := plain_fields(out, True):
+            data, nbytes, spans, label = fields
+            status = _get(self._client, held, length, data, nbytes, spans, label)
         else:
             to = Value(out, writable=True)
             if to.device_parts is not None:
                 return self._get_on_device(key, to)
-            status = _get(self._client, held, length, to.data, to.nbytes, to.span_count, to.label)
+            status = _get(self._client, held, length, *to.fields)
             if status == OK:
                 to.finish()
+        if status == OK:
+            return True
         if status == lib.SHMC_MISMATCH:
-            self._explain_mismatch(key, Value(out, writable=True))
+            self._explain_mismatch(key, out)
         elif status < 0:
             raise error_for(status)
-        return bool(status == OK)
+        return False
 
     def get_prefix(self, keys: Sequence[Key], outs: Iterable[Any]) -> int:
         """Copy each key's chunk into its out, in one call. Returns how many leading ones hit."""
         packed = pack_keys(keys := _as_list(keys))
-        places = [Value(out, writable=True) for out in outs]
-        if len(places) != len(keys):
-            raise ValueError(f"there are {len(keys)} keys but {len(places)} places for them")
-        if any(place.device_parts is not None for place in places):
-            hits = (self.get_into(key, to.source) for key, to in zip(keys, places, strict=True))
+        batch = Batch(outs, writable=True)
+        if len(batch.sources) != len(keys):
+            raise ValueError(f"there are {len(keys)} keys but {len(batch.sources)} places for them")
+        if batch.on_device:
+            hits = map(self.get_into, keys, batch.sources)
             return next((position for position, hit in enumerate(hits) if not hit), len(keys))
-        array, _labels = value_array(places)
         culprit = ffi.new("size_t *")
-        loaded = lib.shmc_get_prefix(self._client, packed, array, len(places), culprit)
+        loaded = lib.shmc_get_prefix(self._client, packed, batch.array, len(keys), culprit)
         if loaded == lib.SHMC_MISMATCH:
             loaded = culprit[0]
-            self._explain_mismatch(keys[loaded], places[loaded])
-        for place in places[: _count(loaded)]:
-            place.finish()
+            self._explain_mismatch(keys[loaded], batch.sources[loaded])
+        batch.finish(_count(loaded))
         return int(loaded)
 
     def prefetch(self, keys: Sequence[Key], *, timeout: float = 5.0) -> Future[int]:
@@ -154,16 +150,12 @@ class Cache:
         if type(key) is not bytes or not 0 < (length := len(key)) <= HELD:
             held, length = held_form(key)
         above, above_length = (NULL, 0) if parent is None else held_form(parent)
-        if type(value) is bytes:
-            data, nbytes, spans, label = value, len(value), 0, NULL
-        elif type(value) is np.ndarray and value.flags.c_contiguous:
-            label = label_of(value.dtype, value.shape)
-            data, nbytes, spans = _from_buffer(value), value.nbytes, 0
-        else:
+        if not (fields := plain_fields(value, False)):
             source = Value(value, writable=False)
             if source.device_parts is not None:
                 return self._put_from_device(key, source, parent, ANY_EPOCH)
-            data, nbytes, spans, label = source.data, source.nbytes, source.span_count, source.label
+            fields = source.fields
+        data, nbytes, spans, label = fields
         if nbytes > MAX_CHUNK:
             raise _too_large(nbytes)
         status: int = _put(
@@ -187,31 +179,30 @@ class Cache:
         written. Give all the prompt's keys, also when storing a few: eviction learns from them.
         """
         packed = pack_keys(keys := _as_list(keys))
-        sources = [Value(value, writable=False) for value in values]
-        if not 0 <= operator.index(start) <= len(keys) - len(sources):
-            raise ValueError(
-                f"{len(sources)} values from position {start} do not fit {len(keys)} keys"
-            )
-        if (largest := max((source.nbytes for source in sources), default=0)) > MAX_CHUNK:
+        batch = Batch(values, writable=False)
+        count = len(batch.sources)
+        if not 0 <= operator.index(start) <= len(keys) - count:
+            raise ValueError(f"{count} values from position {start} do not fit {len(keys)} keys")
+        if (largest := max([nbytes for _, nbytes, _, _ in batch.fields], default=0)) > MAX_CHUNK:
             raise _too_large(largest)
         since = self.epoch if epoch is None else _checked_epoch(epoch)
 
-        def store(position: int, batch: list[Value]) -> int:
-            array, _labels = value_array(batch)
+        def store(position: int, count: int) -> int:
             return _count(
                 lib.shmc_put_prefix(
-                    self._client, packed, len(keys), position, array, len(batch), since
+                    self._client, packed, len(keys), position, batch.array, count, since
                 )
             )
 
-        if all(source.device_parts is None for source in sources):
-            return store(start, sources)
-        if store(start, []) >= start:
-            for position, source in enumerate(sources, start):
+        if not batch.on_device:
+            return store(start, count)
+        if store(start, 0) >= start:
+            for position, value in enumerate(batch.sources, start):
                 parent = keys[position - 1] if position else None
+                source = Value(value, writable=False)
                 if not self._put_from_device(keys[position], source, parent, since):
                     break
-        return store(0, [])
+        return store(0, 0)
 
     def reserve(
         self,
@@ -346,17 +337,17 @@ class Cache:
             return False
         return True
 
-    def _explain_mismatch(self, key: Key, out: Value) -> None:
+    def _explain_mismatch(self, key: Key, out: Any) -> None:
         """Raise the error, unless the chunk has gone since, which makes it a miss."""
         try:
             with self.pin(key) as pin:
-                _require_match(pin, out)
+                _require_match(pin, Value(out, writable=True))
         except (KeyError, PinExpired):
             return
 
 
 def _require_match(pin: Pin, out: Value) -> None:
-    wanted = None if out.label is NULL else read_label(out.label, out.nbytes)[0]
+    wanted = None if out.label is NULL else read_label(ffi.buffer(out.label)[:], out.nbytes)[0]
     if wanted and pin.dtype and wanted != pin.dtype:
         raise ValueError(f"the chunk's dtype is {pin.dtype}, but the destination's is {wanted}")
     if len(pin.data) != out.nbytes:

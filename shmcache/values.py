@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,12 @@ import numpy.typing as npt
 
 from shmcache.labels import dtype_name, label_for_bytes, label_of
 from shmcache.native import NULL, ffi
+
+#: The fields of a shmc_value: data, nbytes, span_count and label.
+Fields = tuple[Any, int, int, Any]
+
+_from_buffer = ffi.from_buffer
+_POINTER, _VALUES = ffi.typeof("void *"), ffi.typeof("shmc_value[]")
 
 
 class Spans:
@@ -41,11 +47,44 @@ class Spans:
             raise ValueError("addresses and lengths cannot be negative")
         self._owner = owner
         self.nbytes = int(self._table[:, 1].sum())
-        self._label = NULL if dtype is None else label_for_bytes(self.nbytes, dtype, None)
+        self._label = NULL if dtype is None else _flat_label(self.nbytes, dtype)
+
+
+@lru_cache(maxsize=256)
+def _label(dtype: Any, shape: tuple[int, ...]) -> Any:
+    return _from_buffer(label_of(dtype, shape))
+
+
+@lru_cache(maxsize=256)
+def _flat_label(nbytes: int, dtype: Any) -> Any:
+    return _from_buffer(label_for_bytes(nbytes, dtype, None))
+
+
+def plain_fields(value: Any, writable: bool) -> Fields | None:
+    """The short way for a value that C can copy as it lies. Any other needs a `Value`.
+
+    The fields are good for as long as the value lives. A read matches the dtype, not the shape.
+    """
+    kind = type(value)
+    if kind is np.ndarray:
+        if value.flags.carray if writable else value.flags.c_contiguous:
+            label = _label(value.dtype, () if writable else value.shape)
+            return _from_buffer(value), value.nbytes, 0, label
+    elif kind is bytearray or (kind is bytes and not writable):
+        return _from_buffer(value), len(value), 0, NULL
+    elif kind is Spans:
+        return _from_buffer(value._table), value.nbytes, len(value._table), value._label
+    elif kind is memoryview:
+        if value.c_contiguous and value.format != "O" and not (writable and value.readonly):
+            return _from_buffer(value), value.nbytes, 0, NULL
+    elif _is_tensor(value) and not _is_on_device(value) and _is_in_order(value):
+        label = _label(value.dtype, () if writable else value.shape)
+        return ffi.cast(_POINTER, value.data_ptr()), value.nbytes, 0, label
+    return None
 
 
 class Value:
-    """A value, or the place for one, in the terms of shmc_value.
+    """Any value, or the place for one, in the terms of shmc_value.
 
     A part that is not contiguous goes through a temporary, which `finish` copies back. If any
     part is on a device, C cannot copy it: `device_parts` then holds all the parts.
@@ -77,11 +116,15 @@ class Value:
             self._gather(value, writable)
         else:
             if isinstance(value, np.ndarray | np.generic) or _is_tensor(value):
-                self.label = label_of(value.dtype, value.shape)
+                self.label = _label(value.dtype, () if writable else value.shape)
             if _is_on_device(value):
                 self.device_parts, self.nbytes = [value], _size_of(value)
             else:
                 self.data, self.nbytes = self._locate(value, writable)
+
+    @property
+    def fields(self) -> Fields:
+        return self.data, self.nbytes, self.span_count, self.label
 
     def finish(self) -> None:
         for copy_back in self._copy_backs:
@@ -124,7 +167,7 @@ class Value:
         return ffi.from_buffer(part), part.nbytes
 
     def _locate_tensor(self, tensor: Any, writable: bool) -> tuple[Any, int]:
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if not _is_in_order(tensor):
             strided = tensor.detach()
             tensor = strided.new_empty(strided.shape)
             if writable:
@@ -132,7 +175,7 @@ class Value:
             else:
                 _copy_tensor(tensor, strided)
             self._keep.append(tensor)
-        return ffi.cast("void *", tensor.data_ptr()), tensor.nbytes
+        return ffi.cast(_POINTER, tensor.data_ptr()), tensor.nbytes
 
 
 def _is_tensor(value: Any) -> bool:
@@ -147,6 +190,11 @@ def _is_on_device(value: Any) -> bool:
     if value.layout is not sys.modules["torch"].strided or value.is_quantized or value.is_meta:
         raise TypeError("only a dense tensor that holds data can be stored or filled")
     return not value.is_cpu
+
+
+def _is_in_order(tensor: Any) -> bool:
+    """Are its bytes its elements, in a row and with no change of sign pending?"""
+    return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
 
 
 def _as_view(value: Any) -> memoryview:
@@ -171,7 +219,7 @@ def _shared_dtype(parts: list[Any] | tuple[Any, ...]) -> Any:
     dtypes = {getattr(part, "dtype", None) for part in parts}
     if len(dtypes) != 1 or None in dtypes:
         return NULL
-    return label_of(dtype_name(dtypes.pop()), ())
+    return _label(dtype_name(dtypes.pop()), ())
 
 
 def _copy_tensor(to: Any, source: Any) -> None:
@@ -180,10 +228,27 @@ def _copy_tensor(to: Any, source: Any) -> None:
         to.copy_(source)
 
 
-def value_array(values: list[Value]) -> tuple[Any, list[Any]]:
-    """An array of shmc_value, and what must stay alive while C reads it."""
-    labels = [v.label if v.label is NULL else ffi.from_buffer(v.label) for v in values]
-    rows = [
-        (v.data, v.nbytes, v.span_count, label) for v, label in zip(values, labels, strict=True)
-    ]
-    return ffi.new("shmc_value[]", rows), labels
+class Batch:
+    """Values for one call. It keeps alive all that its `array` of shmc_value points to."""
+
+    __slots__ = ("_awkward", "array", "fields", "on_device", "sources")
+
+    def __init__(self, values: Iterable[Any], *, writable: bool) -> None:
+        self.sources = list(values)
+        self.fields: list[Fields] = []
+        self.on_device = False
+        self._awkward: dict[int, Value] = {}
+        for source in self.sources:
+            fields = plain_fields(source, writable)
+            if fields is None:
+                self._awkward[len(self.fields)] = value = Value(source, writable=writable)
+                self.on_device |= value.device_parts is not None
+                fields = value.fields
+            self.fields.append(fields)
+        self.array = ffi.new(_VALUES, self.fields)
+
+    def finish(self, count: int) -> None:
+        """The first `count` have been read."""
+        for position, value in self._awkward.items():
+            if position < count:
+                value.finish()

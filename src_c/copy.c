@@ -1,149 +1,91 @@
-/* Gathering and scattering a batch, shared with helper threads if it is large.
- *
- * The caller copies too, and hands out the work piece by piece. So it waits only for a helper
- * that has begun a piece, and a busy machine leaves it no slower than it would be alone. */
+/* Gathering and scattering a batch. A large one is cut into pieces, which threads share. */
 #include "copy.h"
 
-#include <pthread.h>
-#include <signal.h>
-#include <stdbool.h>
+#include <stdatomic.h>
 
+#include "copy_crew.h"
 #include "copy_loops.h"
 
 enum {
-    PIECE = 128 << 10,
-    SHARE_FROM = 1 << 20,    /* below this, waking a helper takes as long as the copy */
+    SHARE_FROM = 1 << 20, /* below this, waking a helper takes as long as the copy */
+    LARGEST_PIECE = 512 << 10,
+    SMALLEST_PIECE = 16 << 10,
     BATCH_BYTES = 256 << 20, /* a batch is pinned or reserved until all of it is copied */
 };
-
-/* A place in a batch: so far into this value, and into this span of it. */
-typedef struct {
-    size_t value, in_value, span, in_span;
-} cursor;
 
 typedef struct {
     uint8_t *const *chunks;
     const shmc_value *values;
-    size_t count;
+    uint64_t total;
     copy_direction direction;
     copy_loop *loop;
-    cursor next;
-    unsigned helping;
+    _Atomic uint64_t taken; /* the bytes before this are some thread's to copy */
 } job;
 
-static struct {
-    pthread_mutex_t mutex;
-    pthread_cond_t work, done;
-    job *open; /* at most one job has helpers; other callers copy alone */
-    unsigned wanted, started;
-} crew = {
-    PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL, 0, 0};
+/* A span of a value, and how far into the batch each of the two begins. It only moves on. */
+typedef struct {
+    size_t value, span;
+    uint64_t value_start, span_start;
+} cursor;
 
-/* Moves the cursor on by up to `bytes`, copying them if asked to. */
-static void advance(const job *j, cursor *at, size_t bytes, bool copy) {
-    while (bytes && at->value < j->count) {
-        const shmc_value *value = &j->values[at->value];
-        if (at->in_value == value->nbytes) {
-            *at = (cursor){.value = at->value + 1};
-            continue;
-        }
-        shmc_span span = value->span_count ? ((const shmc_span *)value->data)[at->span]
-                                           : (shmc_span){(uintptr_t)value->data, value->nbytes};
-        size_t length = span.length - at->in_span < bytes ? span.length - at->in_span : bytes;
-        uint8_t *outside = (uint8_t *)(uintptr_t)(span.address + at->in_span);
-        uint8_t *inside = j->chunks[at->value] + at->in_value;
-        if (copy && length && j->direction == INTO_POOL)
+static uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static shmc_span span_of(const shmc_value *value, size_t number) {
+    return value->span_count ? ((const shmc_span *)value->data)[number]
+                             : (shmc_span){(uintptr_t)value->data, value->nbytes};
+}
+
+/* Moves to the span that holds this byte of the batch. */
+static shmc_span seek(const job *j, cursor *at, uint64_t position) {
+    while (position - at->value_start >= j->values[at->value].nbytes) {
+        uint64_t next = at->value_start + j->values[at->value].nbytes;
+        *at = (cursor){at->value + 1, 0, next, next};
+    }
+    for (;; at->span++) {
+        shmc_span span = span_of(&j->values[at->value], at->span);
+        if (position - at->span_start < span.length)
+            return span;
+        at->span_start += span.length;
+    }
+}
+
+/* The CPU reads ahead by itself within a span, but cannot know where the next one begins. */
+static void fetch_next_span(const job *j, const cursor *at, const uint8_t *next_inside) {
+    const shmc_value *value = &j->values[at->value];
+    if (at->span + 1 >= value->span_count)
+        return;
+    shmc_span next = span_of(value, at->span + 1);
+    const uint8_t *next_outside = (const uint8_t *)(uintptr_t)next.address;
+    copy_fetch_ahead(j->direction == INTO_POOL ? next_outside : next_inside, next.length);
+}
+
+static void copy_piece(const job *j, cursor *at, uint64_t position, uint64_t end) {
+    while (position < end) {
+        shmc_span span = seek(j, at, position);
+        uint8_t *outside = (uint8_t *)(uintptr_t)(span.address + position - at->span_start);
+        uint8_t *inside = j->chunks[at->value] + (position - at->value_start);
+        size_t length = smaller(at->span_start + span.length, end) - position;
+        position += length;
+        if (position < end)
+            fetch_next_span(j, at, inside + length);
+        if (j->direction == INTO_POOL)
             j->loop(inside, outside, length);
-        else if (copy && length)
+        else
             j->loop(outside, inside, length);
-        bytes -= length;
-        at->in_value += length;
-        at->in_span += length;
-        if (at->in_span == span.length) {
-            at->span++;
-            at->in_span = 0;
-        }
     }
 }
 
-/* Called with the mutex, which it drops while it copies. */
-static void take_pieces(job *j) {
-    while (j->next.value < j->count) {
-        cursor mine = j->next;
-        advance(j, &j->next, PIECE, false);
-        pthread_mutex_unlock(&crew.mutex);
-        advance(j, &mine, PIECE, true);
-        copy_fence();
-        pthread_mutex_lock(&crew.mutex);
+/* Pieces shrink towards the end, so that the threads finish together. */
+static void take_pieces(void *shared, unsigned threads) {
+    job *j = shared;
+    cursor at = {0};
+    for (uint64_t start; (start = j->taken) < j->total;) {
+        uint64_t share = (j->total - start) / (2 * threads) / SMALLEST_PIECE * SMALLEST_PIECE;
+        uint64_t end = smaller(start + smaller(share + SMALLEST_PIECE, LARGEST_PIECE), j->total);
+        if (atomic_compare_exchange_weak(&j->taken, &start, end))
+            copy_piece(j, &at, start, end);
     }
-}
-
-static void *help(void *unused) {
-    pthread_setname_np(pthread_self(), "shmcache-copy");
-    pthread_mutex_lock(&crew.mutex);
-    for (;;) {
-        job *j = crew.open;
-        if (!j || j->next.value == j->count || j->helping >= crew.wanted) {
-            pthread_cond_wait(&crew.work, &crew.mutex);
-            continue;
-        }
-        j->helping++;
-        take_pieces(j);
-        if (--j->helping == 0)
-            pthread_cond_signal(&crew.done);
-    }
-    return unused;
-}
-
-static void start_helpers(void) {
-    /* Signals are for the application's own threads. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; crew.started < crew.wanted; crew.started++) {
-        if (pthread_create(&thread, NULL, help, NULL) != 0) {
-            crew.wanted = crew.started;
-            break;
-        }
-        pthread_detach(thread);
-    }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-}
-
-static bool share(job *j) {
-    pthread_mutex_lock(&crew.mutex);
-    bool shared = crew.wanted && !crew.open;
-    if (shared) {
-        if (crew.started < crew.wanted)
-            start_helpers();
-        crew.open = j;
-        pthread_cond_broadcast(&crew.work);
-        take_pieces(j);
-        while (j->helping)
-            pthread_cond_wait(&crew.done, &crew.mutex);
-        crew.open = NULL;
-    }
-    pthread_mutex_unlock(&crew.mutex);
-    return shared;
-}
-
-/* A child has none of the helpers, and one of them may have held the mutex. */
-static void forget_helpers(void) {
-    pthread_mutex_init(&crew.mutex, NULL);
-    pthread_cond_init(&crew.work, NULL);
-    pthread_cond_init(&crew.done, NULL);
-    crew.open = NULL;
-    crew.started = 0;
-}
-
-__attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(NULL, NULL, forget_helpers);
-}
-
-void shmc_set_copy_threads(unsigned count) {
-    pthread_mutex_lock(&crew.mutex);
-    crew.wanted = count ? count - 1 : 0;
-    pthread_mutex_unlock(&crew.mutex);
+    copy_fence();
 }
 
 size_t copy_batch_size(const shmc_value *values, size_t count, uint64_t limit) {
@@ -162,9 +104,12 @@ void copy_batch(uint8_t *const *chunks, const shmc_value *values, size_t count,
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++)
         total += values[i].nbytes;
-    job j = {chunks, values, count, direction, copy_loop_for(total, direction), {0}, 0};
-    if (total >= SHARE_FROM && share(&j))
-        return;
-    advance(&j, &j.next, SIZE_MAX, true);
-    copy_fence();
+    copy_loop *loop = copy_loop_for(total, direction, span_of(values, 0).address);
+    job j = {chunks, values, total, direction, loop, 0};
+    if (total >= SHARE_FROM) {
+        crew_run(take_pieces, &j);
+    } else {
+        copy_piece(&j, &(cursor){0}, 0, total);
+        copy_fence();
+    }
 }

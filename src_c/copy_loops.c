@@ -6,8 +6,25 @@
 #include <stdbool.h>
 #include <string.h>
 
-/* A reader is likely to use a small value at once, and wants it in the cache. A writer is not. */
-enum { STREAM_INTO_POOL = 32 << 10, STREAM_OUT_OF_POOL = 1 << 20, LINE = 64 };
+enum {
+    LINE = 64,
+    STRIDE = 512,     /* in one lane before the other has its turn; shorter ones stall AMD's Zen */
+    HEAD_START = 256, /* how much of each lane is fetched ahead of time */
+    STREAM_FROM = 32 << 10,
+    CACHED_UP_TO = 1 << 20,
+    RECENT = 4,
+};
+
+/* A streaming loop copies the two halves of a range side by side. The CPU then reads ahead in
+ * both, which hides more of the memory's latency. */
+static size_t lane_length(size_t length) { return length / 2 / STRIDE * STRIDE; }
+
+void copy_fetch_ahead(const uint8_t *from, size_t length) {
+    for (size_t at = 0; at < HEAD_START && at < length; at += LINE) {
+        __builtin_prefetch(from + at, 0, 2);
+        __builtin_prefetch(from + lane_length(length) + at, 0, 2);
+    }
+}
 
 static void portable(uint8_t *to, const uint8_t *from, size_t length) { memcpy(to, from, length); }
 
@@ -28,17 +45,41 @@ static size_t trim(uint8_t **to, const uint8_t **from, size_t length) {
     return body;
 }
 
+typedef void line_copy(uint8_t *to, const uint8_t *from);
+
+static inline __attribute__((always_inline)) void stream(uint8_t *to, const uint8_t *from,
+                                                         size_t length, line_copy *copy_line) {
+    length = trim(&to, &from, length);
+    size_t lane = lane_length(length);
+    for (size_t start = 0; start < lane; start += STRIDE) {
+        for (size_t at = 0; at < STRIDE; at += LINE)
+            copy_line(to + start + at, from + start + at);
+        for (size_t at = 0; at < STRIDE; at += LINE)
+            copy_line(to + lane + start + at, from + lane + start + at);
+    }
+    for (size_t at = 2 * lane; at < length; at += LINE)
+        copy_line(to + at, from + at);
+}
+
+__attribute__((target("avx512f"))) static inline void avx512_line(uint8_t *to,
+                                                                  const uint8_t *from) {
+    _mm512_stream_si512((void *)to, _mm512_loadu_si512(from));
+}
+
+__attribute__((target("avx2"))) static inline void avx2_line(uint8_t *to, const uint8_t *from) {
+    __m256i low = _mm256_loadu_si256((const void *)from);
+    __m256i high = _mm256_loadu_si256((const void *)(from + 32));
+    _mm256_stream_si256((void *)to, low);
+    _mm256_stream_si256((void *)(to + 32), high);
+}
+
 __attribute__((target("avx512f"))) static void avx512(uint8_t *to, const uint8_t *from,
                                                       size_t length) {
-    length = trim(&to, &from, length);
-    for (size_t at = 0; at < length; at += LINE)
-        _mm512_stream_si512((void *)(to + at), _mm512_loadu_si512(from + at));
+    stream(to, from, length, avx512_line);
 }
 
 __attribute__((target("avx2"))) static void avx2(uint8_t *to, const uint8_t *from, size_t length) {
-    length = trim(&to, &from, length);
-    for (size_t at = 0; at < length; at += 32)
-        _mm256_stream_si256((void *)(to + at), _mm256_loadu_si256((const void *)(from + at)));
+    stream(to, from, length, avx2_line);
 }
 
 static copy_loop *avx512_if_present(void) {
@@ -66,12 +107,25 @@ int shmc_force_copy_loop(const char *name) {
     return SHMC_OK;
 }
 
-copy_loop *copy_loop_for(uint64_t total, copy_direction direction) {
+/* Notes a reader's buffer, and says whether this thread has filled it lately. */
+static bool is_reused(uint64_t address) {
+    static _Thread_local uint64_t recent[RECENT], filled;
+    for (size_t i = 0; i < RECENT; i++)
+        if (recent[i] == address)
+            return true;
+    recent[filled++ % RECENT] = address;
+    return false;
+}
+
+copy_loop *copy_loop_for(uint64_t total, copy_direction direction, uint64_t outside) {
     copy_loop *loop = forced;
-    bool large = total >= (direction == INTO_POOL ? STREAM_INTO_POOL : STREAM_OUT_OF_POOL);
-    if (!loop && large)
+    /* A small buffer that is filled again and again is in the cache, and is wanted there. */
+    if (!loop && (total < STREAM_FROM ||
+                  (direction == OUT_OF_POOL && total < CACHED_UP_TO && is_reused(outside))))
+        loop = portable;
+    if (!loop)
         loop = avx512_if_present();
-    if (!loop && large)
+    if (!loop)
         loop = avx2_if_present();
     return loop ? loop : portable;
 }

@@ -59,6 +59,7 @@ int shmc_pin(shmc_client *client, const char *bytes, size_t length, uint32_t tim
         count_misses(client, COUNT_READ_MISSES, 1);
         return SHMC_MISS;
     }
+    __builtin_prefetch(client->pool->base + pin->offset); /* the caller is about to read it */
     count_hits(client, COUNT_READ_HITS, 1);
     ADD(client->slot->pins, 1);
     return SHMC_OK;
