@@ -1,38 +1,19 @@
 /* The index: from a key to its entry. */
 #include "index.h"
 
-#include <string.h>
-
 #include "entry.h"
 
 /* Below this load a key stays in its first bucket, so that most hits read only one. */
 enum { ROOMY = 5 };
-
-static void hash_key(const shmc_pool *pool, full_key *key) {
-    uint64_t seed = pool->seed;
-    uint64_t scope = (uint64_t)key->epoch << 32 | (uint64_t)key->space << 8 | key->length;
-    uint64_t low = mix(key->words[0] ^ seed, key->words[1] ^ seed * UINT64_C(0xd1b54a32d192ed03));
-    uint64_t high = mix(key->words[2] ^ ~seed, key->words[3] ^ seed * UINT64_C(0xaef17502108ef2d9));
-    key->hash = mix(low ^ scope ^ UINT64_C(0x9e3779b97f4a7c15), high ^ (seed | 1));
-}
-
-full_key key_from_bytes(const shmc_client *client, uint32_t epoch, const void *bytes,
-                        size_t length) {
-    full_key key = {.epoch = epoch, .space = client->space_number, .length = (uint8_t)length};
-    if (length >= SHMC_KEY) /* a fixed size, which the compiler inlines */
-        memcpy(key.words, bytes, SHMC_KEY);
-    else
-        memcpy(key.words, bytes, length);
-    hash_key(client->pool, &key);
-    return key;
-}
+/* Enough keys that the first one's cache line has come by the time the last is asked for. */
+enum { GROUP = 32 };
 
 full_key key_of_entry(const shmc_pool *pool, const entry *e) {
     full_key key = {
         .epoch = LOAD(e->epoch), .space = LOAD(e->space), .length = LOAD(e->key_length)};
     for (size_t i = 0; i < SHMC_KEY / 8; i++)
         key.words[i] = LOAD(e->key[i]);
-    hash_key(pool, &key);
+    key.hash = key_hash(pool, &key);
     return key;
 }
 
@@ -42,7 +23,7 @@ static uint32_t bucket_of(const shmc_pool *pool, const full_key *key, int choice
     return scale(choice ? tag_of(key) : (uint32_t)(key->hash >> 32), pool->bucket_count);
 }
 
-static bool has_key(const entry *e, const full_key *key) {
+static inline bool has_key(const entry *e, const full_key *key) {
     uint64_t difference = 0;
     for (size_t i = 0; i < SHMC_KEY / 8; i++)
         difference |= LOAD(e->key[i]) ^ key->words[i];
@@ -55,6 +36,11 @@ static bool is_wanted(uint64_t word, search wanted) {
            (wanted == FIND_ANY && holds_chunk(word));
 }
 
+/* Rule 1: the generation vouches for the key that was read. */
+static inline bool is_match(const entry *e, uint64_t word, const full_key *key, search wanted) {
+    return is_wanted(word, wanted) && has_key(e, key) && entry_is_unchanged(e, word);
+}
+
 found_entry index_find(const shmc_pool *pool, const full_key *key, search wanted) {
     for (int choice = 0; choice < 2; choice++) {
         const index_bucket *bucket = &pool->index[bucket_of(pool, key, choice)];
@@ -64,11 +50,56 @@ found_entry index_find(const shmc_pool *pool, const full_key *key, search wanted
                 continue;
             const entry *e = entry_at(pool, (uint32_t)slot);
             uint64_t word = entry_word(e);
-            if (is_wanted(word, wanted) && has_key(e, key) && entry_is_unchanged(e, word))
+            if (is_match(e, word, key, wanted))
                 return (found_entry){(uint32_t)slot, word};
         }
     }
     return (found_entry){NONE, 0};
+}
+
+/* The entry that most likely holds the key, or NONE. Starts to load what is needed next. */
+static inline uint32_t guess(const shmc_pool *pool, const full_key *key) {
+    const index_bucket *bucket = &pool->index[bucket_of(pool, key, 0)];
+    /* Only the slot with the key's tag is left below 2^32. There is no branch to guess wrong. */
+    uint64_t least = UINT64_MAX, tag = (uint64_t)tag_of(key) << 32;
+    for (size_t i = 0; i < BUCKET_SLOTS; i++) {
+        uint64_t slot = LOAD(bucket->slots[i]) ^ tag;
+        least = MIN(least, slot);
+    }
+    if (least >> 32) {
+        __builtin_prefetch(&pool->index[bucket_of(pool, key, 1)]);
+        return NONE;
+    }
+    __builtin_prefetch(entry_at(pool, (uint32_t)least));
+    return (uint32_t)least;
+}
+
+size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key *keys, size_t count,
+                      search wanted, uint32_t *numbers) {
+    const shmc_pool *pool = client->pool;
+    for (size_t start = 0; start < count; start += GROUP) {
+        /* A key costs two cache misses, one after the other. Those of a group overlap. */
+        size_t size = MIN(count - start, GROUP);
+        full_key group[GROUP];
+        uint32_t guesses[GROUP];
+        for (size_t i = 0; i < size; i++) {
+            group[i] = key_from_bytes(client, epoch, keys[start + i].bytes, keys[start + i].length);
+            index_prefetch_bucket(pool, &group[i]);
+        }
+        for (size_t i = 0; i < size; i++)
+            guesses[i] = guess(pool, &group[i]);
+        for (size_t i = 0; i < size; i++) {
+            uint32_t number = guesses[i];
+            const entry *e = entry_at(pool, number);
+            if (!number || !is_match(e, entry_word(e), &group[i], wanted))
+                number = index_find(pool, &group[i], wanted).number;
+            if (!number)
+                return start + i;
+            if (numbers)
+                numbers[start + i] = number;
+        }
+    }
+    return count;
 }
 
 void index_prefetch_bucket(const shmc_pool *pool, const full_key *key) {
