@@ -5,7 +5,6 @@
 #include "entry.h"
 
 enum {
-    AHEAD = 8,         /* keys between the stages of the pipeline in prefix_find */
     REMEMBERED = 2048, /* entries kept on the stack; longer prefixes are found twice */
     GHOST_GAP = 8,     /* ghosts get overwritten, so a run of them may have holes */
 };
@@ -41,23 +40,8 @@ full_key prefix_key(const prefix *p, size_t position) {
 }
 
 size_t prefix_find(const prefix *p, size_t start, size_t end, search wanted, uint32_t *numbers) {
-    const shmc_pool *pool = p->client->pool;
-    full_key keys[2 * AHEAD];
-    size_t hashed = start, fetched = start;
-    for (size_t i = start; i < end; i++) {
-        for (; hashed < MIN(end, i + 2 * AHEAD); hashed++) {
-            keys[hashed % (2 * AHEAD)] = prefix_key(p, hashed);
-            index_prefetch_bucket(pool, &keys[hashed % (2 * AHEAD)]);
-        }
-        for (; fetched < MIN(end, i + AHEAD); fetched++)
-            index_prefetch_entry(pool, &keys[fetched % (2 * AHEAD)]);
-        uint32_t number = index_find(pool, &keys[i % (2 * AHEAD)], wanted).number;
-        if (!number)
-            return i;
-        if (numbers)
-            numbers[i - start] = number;
-    }
-    return end;
+    return start +
+           index_find_run(p->client, p->epoch, p->keys + start, end - start, wanted, numbers);
 }
 
 static void classify(const prefix *p, prefix_use *use, search wanted) {
