@@ -38,12 +38,13 @@ class Earlier:
 
 def view(stats: Stats, earlier: Earlier | None = None) -> RenderableType:
     warnings = [paragraph(f"! {symptom.cause}", "yellow", hang=2) for symptom in symptoms(stats)]
-    spaces = sorted(stats.namespaces, key=lambda space: (-space.bytes, space.name))
+    largest = sorted(stats.namespaces, key=lambda space: (-space.bytes, space.name))[:_ROWS]
+    spaces = sorted(largest, key=lambda space: space.name)  # so that --watch keeps their numbers
     sections: list[Sequence[RenderableType]] = [
         [_heading(stats), *_usage(stats)],
         warnings,
         [_activity(stats, earlier), *_eviction_notes(stats)],
-        [*_namespaces(spaces), *_differences(spaces[:_ROWS])],
+        [*_namespaces(spaces), *_cut_short(len(stats.namespaces)), *_differences(spaces)],
         list(_clients(stats, spaces)),
         list(_slabs(stats)),
         list(_tiers(stats)),
@@ -161,11 +162,10 @@ def _namespaces(spaces: Sequence[NamespaceStats]) -> Iterator[RenderableType]:
             *([format_size(space.quota_bytes) if space.quota_bytes else "-"] if quotas else []),
             _percent(space.hits, space.hits + space.misses),
         ]
-        for number, space in enumerate(spaces[:_ROWS], 1)
+        for number, space in enumerate(spaces, 1)
     ]
     headings = ["", "namespace", "chunks", "bytes", *(["quota"] if quotas else []), "hits"]
     yield table(headings, rows, text=(1,))
-    yield from _cut_short(len(spaces))
 
 
 def _differences(spaces: Sequence[NamespaceStats]) -> Iterator[Text]:
@@ -190,7 +190,7 @@ def _clients(stats: Stats, spaces: Sequence[NamespaceStats]) -> Iterator[Rendera
     if not stats.clients:
         yield Text("No client is attached.")
         return
-    numbers = {space.name: f"#{number}" for number, space in enumerate(spaces[:_ROWS], 1)}
+    numbers = {space.name: f"#{number}" for number, space in enumerate(spaces, 1)}
     devices = any(c.device_registered_bytes or c.device_failures for c in stats.clients)
     rows = [
         [

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.25
 _NAMED_CLIENTS = 3
+_FAR_FEWER = 10  # beside a leaker, a client with so many times fewer pins is merely never idle
 _SAMPLES = 16
 
 
@@ -37,7 +38,8 @@ class LeakWatch:
             if not (longer := [client for client in suspects if client.id in pins]):
                 break
             suspects = longer
-        return sorted(suspects, key=lambda client: -client.pins)[:_NAMED_CLIENTS]
+        worst = sorted(suspects, key=lambda client: -client.pins)[:_NAMED_CLIENTS]
+        return [client for client in worst if client.pins * _FAR_FEWER >= worst[0].pins]
 
 
 class Upkeep:
