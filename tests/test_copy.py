@@ -15,7 +15,7 @@ from shmcache import Spans, host, threads
 from shmcache.native import MISS, NULL, OK, lib
 
 GUARD = 0xA5
-EDGES = [0, 1, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 4095, 4096, 4097]
+EDGES = [0, 1, 31, 32, 33, 63, 64, 65, 127, 128, 129, 1023, 1024, 1025, 2047, 4095, 4096, 4097]
 LARGE = [16 * KIB + 1, 64 * KIB - 1, 128 * KIB + 65, MIB - 1, MIB, 3 * MIB + 4099]
 
 
@@ -129,6 +129,15 @@ def test_callers_that_copy_at_once_each_get_their_own_bytes(cache, crew):
 
     with ThreadPoolExecutor(4) as callers:
         list(callers.map(work, range(4)))
+
+
+def test_a_buffer_gets_the_right_bytes_whether_it_is_new_or_reused(cache):
+    values = [noise(64 * KIB + 1, seed) for seed in range(3)]
+    assert cache.put_prefix(keys := chain("prompt", 3), values) == 3
+    buffers = [np.zeros(64 * KIB + 1, np.uint8) for _ in range(7)]
+    for turn, which in enumerate(np.random.default_rng(0).integers(7, size=100)):
+        assert cache.get_into(keys[turn % 3], buffers[which])
+        assert np.array_equal(buffers[which], values[turn % 3])
 
 
 def test_a_loop_that_this_cpu_lacks_cannot_be_forced():
@@ -271,3 +280,31 @@ def test_a_child_forked_in_the_middle_of_a_copy_gets_threads_of_its_own(fresh_pr
         """,
         setting="3",
     )
+
+
+def test_only_calls_that_copy_or_wait_let_go_of_the_gil(fresh_process):
+    """Whoever lets go of it beside a busy thread waits milliseconds to get it back."""
+    fresh_process("""
+        import threading
+
+        cache = shmcache.attach(sys.argv[1])
+        out = np.ones(4 << 20, np.uint8)
+        assert cache.put(b"key", out)
+        turns = []
+
+        def rival():
+            while True:
+                turns.append(time.sleep(0.0001))
+
+        sys.setswitchinterval(1000)  # so the GIL changes hands only when it is let go
+        threading.Thread(target=rival, daemon=True).start()
+        before = len(turns)
+        for _ in range(20_000):
+            assert b"key" in cache and cache.lookup([b"key"]) == 1
+            with cache.pin(b"key") as pin:
+                pin.renew()
+        assert len(turns) == before
+        give_up = time.monotonic() + 60
+        while len(turns) == before:
+            assert cache.get_into(b"key", out) and time.monotonic() < give_up
+    """)

@@ -10,25 +10,34 @@ from functools import partial
 
 from bench.bare import MEMCPY, Bare, Variant, variants
 from bench.entrant import Entrant
-from bench.payload import KIB, MIB, size_name
+from bench.payload import GIB, KIB, MIB, size_name
 from bench.peers import PEERS
 from bench.peers.shm import ShmCache
 from bench.processes import Worker
 from bench.results import Results
 from bench.settings import Settings, Skipped
 from bench.timing import Figure, Round, alternate, latency, throughput
+from shmcache import limits
 
 SIZES = 64 * KIB, 2 * MIB, 32 * MIB
 BATCH = 16
 PROMPT_KEYS = 512
+_PROCESS_BYTES = 512 * MIB
 Rivals = dict[str, Callable[[int], Round]]
 
 
 def run(settings: Settings, results: Results) -> Iterator[Figure]:
+    # The stores live side by side. A peer may take its memory only when it is filled.
+    room = limits.largest_pool(limits.rooms("/dev/shm"))
+    each = settings.capacity + 2 * settings.round_bytes + _PROCESS_BYTES
+    if room < 2 * each:
+        raise Skipped(f"it needs {2 * each / GIB:.1f} GiB of memory and of /dev/shm")
     with ExitStack() as stack:
-        entrants = {}
+        entrants: dict[str, Entrant] = {}
         for kind in [ShmCache, *(PEERS[name] for name in settings.peers)]:
             try:
+                if room < (len(entrants) + 2) * each:
+                    raise Skipped("memory is short; choose fewer peers with --peer")
                 entrants[kind.name] = entrant = Entrant(kind, settings, stack)
                 results.versions[kind.name] = entrant.site.version
             except Skipped as reason:
