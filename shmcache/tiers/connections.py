@@ -94,4 +94,4 @@ class TlsConnection(_Metered, valkey.SSLConnection):
     """The client checks no host name by default, and its cluster form drops the argument."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(ssl_check_hostname=True, **settings)
+        super().__init__(ssl_check_hostname=True, **settings)  # type: ignore[no-untyped-call]

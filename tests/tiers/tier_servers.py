@@ -28,7 +28,9 @@ class Server:
         self.folder = folder
         self.port = free_port()
         self.url = f"valkey://127.0.0.1:{self.port}"
-        self.options = [*map(str, options), *(["--requirepass", password] if password else [])]
+        # A callable, such as `free_port`, gives each node of a cluster its own value.
+        self.options = [str(option() if callable(option) else option) for option in options]
+        self.options += ["--requirepass", password] if password else []
         self.client = valkey.Valkey("127.0.0.1", self.port, password=password, socket_timeout=10)
         self.start()
 

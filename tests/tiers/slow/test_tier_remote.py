@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from tier_nodes import KIB, MIB, DaemonNode, noise, prefix
@@ -316,12 +317,15 @@ def test_password_works_and_shows_in_no_log_or_stats(boot, serve, tmp_path, capl
     assert "s3cr" not in shown
 
 
+def add_documented_user(server, *more_rights):
+    manual = (Path(__file__).parents[3] / "docs/tiers.md").read_text()
+    (command,) = (line for line in manual.splitlines() if line.startswith("ACL SETUSER kv"))
+    server.client.execute_command(*command.replace("PASSWORD", "pw").split(), *more_rights)
+
+
 def test_user_with_only_the_documented_commands_is_enough(boot, serve):
     server = serve()
-    commands = "ping exists expire rename unlink hget hset zadd zincrby zmscore zrange"
-    rights = [f"+{name}" for name in [*commands.split(), "zremrangebyscore"]]
-    keys = ["~shmcache:*", "~{shmcache:*"]
-    server.client.execute_command("ACL", "SETUSER", "kv", "on", ">pw", *keys, *rights)
+    add_documented_user(server)
     node = boot(remote=f"valkey://kv:pw@127.0.0.1:{server.port}")
     node.cache.clear()
     node.store(*prefix(1))
@@ -356,6 +360,39 @@ def test_tls_lets_in_only_the_trusted_certificate_of_that_host(boot, serve, tmp_
     else:
         node.store(*prefix(1, 4, MIB))
         assert node.reboot().fetch(*prefix(1, 4, MIB)) == 4
+
+
+def test_cluster_works_over_tls_with_a_restricted_user(boot, serve, tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    crt, key = certificate(tmp_path, "server", "IP:127.0.0.1")
+    files = ["--tls-cert-file", crt, "--tls-key-file", key, "--tls-ca-cert-file", crt]
+    tls = ["--tls-port", free_port, "--tls-cluster", "yes", "--tls-auth-clients", "no", *files]
+    cluster = serve(*tls, kind=Cluster)
+    for server in cluster.nodes:
+        add_documented_user(server, "+cluster|slots", "+command")
+    port = cluster.nodes[0].client.config_get("tls-port")["tls-port"]
+    node = boot(remote=f"valkeys://kv:pw@127.0.0.1:{port}?ssl_ca_certs={crt}")
+    prompt = prefix(1, 40)
+    node.store(*prompt)
+    assert all(server.records() for server in cluster.nodes)
+    assert node.reboot().fetch(*prompt) == 40
+    assert node.tier("remote")["errors"] == 0
+
+
+def test_cluster_is_followed_to_a_replica_when_the_named_node_dies(boot, serve):
+    cluster = serve(kind=Cluster)
+    primary = cluster.nodes[0]
+    replica = serve("--cluster-enabled", "yes", "--cluster-port", bus := free_port())
+    for server in cluster.nodes:
+        server.client.execute_command("CLUSTER", "MEET", "127.0.0.1", replica.port, bus)
+    its_id = primary.client.execute_command("CLUSTER", "MYID")
+    eventually(lambda: b"cluster_state:ok" in replica.client.execute_command("CLUSTER", "INFO"))
+    replica.client.execute_command("CLUSTER", "REPLICATE", its_id)
+    writer, reader = boot(remote=cluster.url), boot(remote=cluster.url)
+    primary.kill()
+    replica.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+    eventually(lambda: recovers(writer, reader) and replica.records())
 
 
 def test_cluster_spreads_records_and_survives_moved_slots_and_a_killed_node(boot, serve):
