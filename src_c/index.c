@@ -84,7 +84,7 @@ size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key 
         uint32_t guesses[GROUP];
         for (size_t i = 0; i < size; i++) {
             group[i] = key_from_bytes(client, epoch, keys[start + i].bytes, keys[start + i].length);
-            index_prefetch_bucket(pool, &group[i]);
+            __builtin_prefetch(&pool->index[bucket_of(pool, &group[i], 0)]);
         }
         for (size_t i = 0; i < size; i++)
             guesses[i] = guess(pool, &group[i]);
@@ -100,23 +100,6 @@ size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key 
         }
     }
     return count;
-}
-
-void index_prefetch_bucket(const shmc_pool *pool, const full_key *key) {
-    __builtin_prefetch(&pool->index[bucket_of(pool, key, 0)]);
-}
-
-void index_prefetch_entry(const shmc_pool *pool, const full_key *key) {
-    const index_bucket *bucket = &pool->index[bucket_of(pool, key, 0)];
-    uint32_t number = NONE;
-    for (size_t i = 0; i < BUCKET_SLOTS; i++) {
-        uint64_t slot = LOAD(bucket->slots[i]);
-        number = slot >> 32 == tag_of(key) ? (uint32_t)slot : number;
-    }
-    if (number)
-        __builtin_prefetch(entry_at(pool, number));
-    else
-        __builtin_prefetch(&pool->index[bucket_of(pool, key, 1)]);
 }
 
 uint32_t index_vacancy(const shmc_pool *pool, const full_key *key) {

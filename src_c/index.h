@@ -57,9 +57,6 @@ found_entry index_find(const shmc_pool *pool, const full_key *key, search wanted
 /* How many leading keys are found. `numbers`, unless NULL, gets their entries. */
 size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key *keys, size_t count,
                       search wanted, uint32_t *numbers);
-/* Start to load what index_find will need: first the bucket and, some time later, the entry. */
-void index_prefetch_bucket(const shmc_pool *pool, const full_key *key);
-void index_prefetch_entry(const shmc_pool *pool, const full_key *key);
 
 /* A value for entry.index_slot, or 0 if both buckets are full. */
 uint32_t index_vacancy(const shmc_pool *pool, const full_key *key);
