@@ -13,13 +13,13 @@ env-vllm: ## Build vLLM for the CPU in the user's cache folder, and install this
 	@$(VLLM_BIN)/pip install -q --no-warn-conflicts pytest '.[valkey]'
 
 test-vllm: env-vllm ## Test the connector on real vLLM
-	$(VLLM_RUN) -m pytest $(VLLM_TESTS)
+	$(VLLM_RUN) -m pytest $(VLLM_TESTS) $(ARGS)
 
-test-vllm-newest: env-vllm ## Check the connector against the newest vLLM, which cannot run on a CPU
+test-vllm-newest: env-vllm ## Run the tests that need no model against the newest vLLM
 	@test -d $(CACHE)/vllm-wheel-$(VLLM_NEWEST)/vllm || $(VLLM_BIN)/pip install -q --no-deps \
 		--no-compile --target $(CACHE)/vllm-wheel-$(VLLM_NEWEST) vllm==$(VLLM_NEWEST)
-	export PYTHONPATH=$(CACHE)/vllm-wheel-$(VLLM_NEWEST) && \
-		$(VLLM_RUN) -m pytest tests/vllm/test_base_class.py
+	export PYTHONPATH=$(CACHE)/vllm-wheel-$(VLLM_NEWEST) && $(VLLM_RUN) -m pytest tests/vllm \
+		--ignore-glob '*/test_engine_*' --ignore tests/vllm/test_two_servers.py $(ARGS)
 
 example-vllm: env-vllm ## Run two vLLM servers that share KV
 	@$(VLLM_RUN) examples/two_engines.py

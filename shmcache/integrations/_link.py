@@ -30,6 +30,10 @@ class Link:
     Bad settings raise at once; faults of the pool are logged once each, and never raised.
     """
 
+    _cache: shmcache.Cache | None
+    _refreshing: threading.Lock
+    _pid: int
+
     def __init__(
         self,
         pool: str | None,
@@ -82,7 +86,7 @@ class Link:
             cache.close()
 
     def _start(self) -> None:
-        self._cache: shmcache.Cache | None = None
+        self._cache = None
         self._refreshing = threading.Lock()
         self._pid = os.getpid()
         self.refresh()

@@ -189,3 +189,53 @@ def test_strided_device_tensors_and_host_buffers_share_a_chunk(cache, monkeypatc
             tensors.read(cache, pin, target[1:])
     assert flat(target) == flat(source)
     assert device.allocated == [64 << 10]
+
+
+class OnDevice(torch.Tensor):
+    """Passes for a tensor on a GPU."""
+
+    is_cpu = False
+
+
+@pytest.fixture
+def gpu(cache, monkeypatch):
+    settle(cache, device := FakeDevice())
+    staging = Staging(device, 64 << 10), registration.threading.Lock()
+    monkeypatch.setattr(tensors, "_staging_for", lambda t: None if t.is_cpu else staging)
+    return device
+
+
+@pytest.mark.parametrize("strided", [False, True])
+def test_put_and_get_into_take_device_tensors_by_dma_and_after_queued_compute(cache, gpu, strided):
+    source, target = (torch.zeros(900, 1000, dtype=torch.bfloat16) for _ in range(2))
+    if strided:
+        source, target = source.t(), target.t()
+    values = torch.rand(source.shape).to(torch.bfloat16)
+    gpu.compute(source.copy_, values)
+    assert cache.put("key", source.as_subclass(OnDevice)) == shmcache.PutResult.STORED
+    gpu.compute(target.fill_, 3)  # it would overwrite a load that did not wait for it
+    assert cache.get_into("key", target.as_subclass(OnDevice))
+
+    assert torch.equal(target, values)
+    assert sum(nbytes for nbytes, pinned in gpu.copies if pinned) == 2 * values.nbytes
+    assert gpu.allocated == [64 << 10]
+    with cache.pin("key") as pin:
+        assert torch.equal(pin.tensor(), values)
+    assert not cache.get_into("absent", target.as_subclass(OnDevice))
+    with pytest.raises(ValueError, match="dtype"):
+        cache.get_into("key", target.to(torch.float16).as_subclass(OnDevice))
+
+
+def test_a_prefix_of_device_tensors_is_stored_and_loaded(cache, gpu):
+    source, target = (torch.rand(4, 1000).as_subclass(OnDevice) for _ in range(2))
+    assert cache.put_prefix(KEYS, list(source[:3])) == 3
+    assert cache.get_prefix(KEYS, list(target)) == 3
+    assert torch.equal(source[:3], target[:3])
+    assert len(gpu.copies) >= 6
+
+
+def test_a_device_error_in_put_stores_nothing(cache, gpu):
+    gpu.before_finish = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        cache.put("key", torch.rand(9).as_subclass(OnDevice))
+    assert "key" not in cache

@@ -9,6 +9,7 @@ import pickle
 import random
 from collections import Counter, deque
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,8 +19,10 @@ from vllm import EngineArgs, SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kinds
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -29,6 +32,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 BLOCK = 4
 CHUNK = 8
+_SINCE_0_35 = hasattr(kinds, "ManagerConfig")
 _WEIGHTS = np.random.default_rng(0).integers(1, 1 << 40, size=1 << 18)
 
 
@@ -52,16 +56,27 @@ class Shape:
         sizes = {"block_size": self.block, "num_kv_heads": 1, "head_size": 2, "dtype": torch.int32}
         if self.mla:
             return kinds.MLAAttentionSpec(**sizes, max_tp_shards=1)
+        if _SINCE_0_35:
+            return kinds.AttentionSpec(**sizes)
         if window:
             return kinds.SlidingWindowSpec(**sizes, sliding_window=window)
         return kinds.FullAttentionSpec(**sizes)
 
+    def group(self, layers, window=None, spec=None):
+        spec = spec or self.spec(window)
+        if not _SINCE_0_35:
+            return kinds.KVCacheGroupSpec(layers, spec)
+        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+        policy = kinds.ManagerConfig(manager, manager.Params(*[window] if window else []))
+        specs = dict.fromkeys(layers, spec)
+        return kinds.KVCacheGroup(specs, policy, self.block, unprojected_specs=(spec,))
+
     def kv_config(self, stage):
         """Two layers a group, but for windowed groups, which only the last stage has."""
         groups = [
-            kinds.KVCacheGroupSpec(
+            self.group(
                 [f"{stage}.{group}.{n}" for n in range(2) if not window or stage == self.pp - 1],
-                self.spec(window),
+                window,
             )
             for group, window in enumerate(self.windows)
         ]
@@ -78,10 +93,10 @@ def make_config(model, pool, shape, options=None, **overrides):
             "method": "ngram",
             "num_speculative_tokens": shape.drafts,
         }
-    config = EngineArgs(
-        **engine_arguments(model, pool, options, **overrides)
-    ).create_engine_config()
-    # The CPU platform would refuse most of these.
+    arguments = EngineArgs(**engine_arguments(model, pool, options, **overrides))
+    # No model runs here, so what the CPU platform can and cannot do is beside the point.
+    with mock.patch.object(CpuPlatform, "check_and_update_config"):
+        config = arguments.create_engine_config()
     config.model_config.max_model_len = shape.max_tokens
     config.scheduler_config.async_scheduling = shape.async_scheduling
     config.scheduler_config.max_num_batched_tokens = shape.step_tokens
@@ -251,12 +266,12 @@ class Simulation:
     def _execute(self, output):
         assert not output.has_sync_kv_loads
         self.counts["preemptions"] += len(output.preempted_req_ids)
+        for name in output.preempted_req_ids:
+            self._positions.pop(name, None)
         work, sampled = [], []
         for name, count in output.num_scheduled_tokens.items():
             request, (tokens, values) = self.scheduler.requests[name], self.live[name]
-            begin = request.num_computed_tokens - count
-            if name not in output.scheduled_cached_reqs.resumed_req_ids:
-                begin = self._positions.get(name, begin)
+            begin = self._positions.get(name, request.num_computed_tokens - count)
             drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
             end, rejected = begin + count, self.rng.randint(0, drafts)
             self._positions[name] = end - rejected
@@ -269,10 +284,12 @@ class Simulation:
         if not self.late:
             plan = pickle.loads(pickle.dumps(plan))
         names = list(output.num_scheduled_tokens)
-        index = {name: i for i, name in enumerate(names)}
+        fields = {"req_ids": names, "sampled_token_ids": sampled}
+        if not _SINCE_0_35:
+            fields["req_id_to_index"] = {name: i for i, name in enumerate(names)}
         result = self._aggregator.aggregate(
             [
-                ModelRunnerOutput(names, index, sampled, kv_connector_output=w.step(plan, work))
+                ModelRunnerOutput(**fields, kv_connector_output=w.step(plan, work))
                 for w in self.workers
             ]
         )

@@ -1,4 +1,4 @@
-"""The connector's overrides match vLLM's base class. `make test-vllm-newest` runs this alone."""
+"""The connector's overrides match vLLM's base class."""
 
 import inspect
 

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from daemons import Daemon, run_cli
 from engines import CHUNK, Engine, assert_same_output
 from tiny_models import prompt
 
@@ -33,18 +32,8 @@ def expected(uncached):
 
 @pytest.fixture
 def start_daemon():
-    daemons = []
-
-    def start():
-        command = [sys.executable, "-m", "shmcache", "daemon", "--pool", POOL, "--size", "16MiB"]
-        daemons.append(daemon := subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        assert any("ready" in line for line in daemon.stdout)
-        return daemon
-
-    yield start
-    for daemon in daemons:
-        daemon.kill()
-        daemon.communicate()
+    with contextlib.ExitStack() as daemons:
+        yield lambda: daemons.enter_context(Daemon(POOL, size="16MiB"))
     with contextlib.suppress(shmcache.PoolNotFound):
         shmcache.destroy(POOL)
 
@@ -62,11 +51,7 @@ def hits_again(engine, expected):
 
 
 def clear():
-    with shmcache.attach(POOL) as cache:
-        names = [space["name"] for space in cache.stats().as_dict()["namespaces"]]
-    for name in names:
-        with shmcache.attach(POOL, namespace=name) as cache:
-            cache.clear()
+    assert run_cli("clear", "--pool", POOL).returncode == 0
 
 
 def fill():

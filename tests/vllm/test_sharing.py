@@ -1,6 +1,6 @@
 """Engines and requests share KV exactly when nothing that decides its bytes differs."""
 
-import copy
+import dataclasses
 import os
 import shutil
 import time
@@ -13,12 +13,18 @@ import torch
 from huggingface_hub import ResolvedRevision
 from simulation import CHUNK, Shape
 from tiny_models import prompt, write_adapter, write_model
-from vllm.config import LoRAConfig
+from vllm.config import (
+    AttentionConfig,
+    LoRAConfig,
+    ModelConfig,
+    MultiModalConfig,
+    SpeculativeConfig,
+)
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from shmcache.integrations.vllm import weights
+from shmcache.integrations.vllm import fingerprint, scheduler, weights
 from shmcache.integrations.vllm.keys import Digests
 
 TOKENS = prompt(4 * CHUNK + 1, "sharing")
@@ -73,6 +79,17 @@ def test_one_changed_field_is_a_miss_and_stats_name_it(simulate, field, before, 
     first, second = simulate(**before), simulate(**after)
     assert (first.run(TOKENS), second.run(TOKENS), first.run(TOKENS)) == (0, 0, ALL)
     assert field in fields_that_differ(first, second)
+
+
+def test_the_settings_that_the_fingerprint_reads_by_name_exist_in_this_vllm():
+    for kind, names in (
+        (ModelConfig, fingerprint._MODEL),
+        (MultiModalConfig, fingerprint._MULTIMODAL),
+        (AttentionConfig, fingerprint._ATTENTION),
+        (SpeculativeConfig, fingerprint._DRAFTER),
+        (LoRAConfig, scheduler._LORA_SETTINGS),
+    ):
+        assert not set(names) - {field.name for field in dataclasses.fields(kind)}
 
 
 def test_settings_that_leave_the_bytes_alone_leave_the_namespace_alone(simulate, llama, tmp_path):
@@ -148,19 +165,14 @@ def test_an_engine_whose_weights_can_be_replaced_shares_with_nobody(simulate):
     assert simulate(**live).run(TOKENS) == 0
 
 
-def test_another_drafter_is_a_miss(simulate):
-    from shmcache.integrations.vllm.fingerprint import _drafter
+def test_another_drafter_is_a_miss(simulate, tmp_path):
+    drafters = [write_model(tmp_path / str(seed), seed=seed) for seed in (1, 2)]
 
-    side = simulate().side
-    config, found = copy.copy(side._config), set()
-    for epsilon in (1e-5, 1e-6, 1e-5):
-        draft = copy.deepcopy(config.model_config)
-        draft.hf_config.rms_norm_eps = epsilon
-        config.speculative_config = SimpleNamespace(
-            draft_model_config=draft, draft_load_config=None, use_eagle=lambda: False
-        )
-        found.add(repr(_drafter(config, side._options)))
-    assert len(found) == 2
+    def hit(drafter):
+        settings = {"method": "draft_model", "model": drafter, "num_speculative_tokens": 2}
+        return simulate(speculative_config=settings).run(TOKENS)
+
+    assert [hit(drafter) for drafter in (*drafters, drafters[0])] == [0, 0, ALL]
 
 
 def digests(tokens=TOKENS, lookahead=0, **extras):

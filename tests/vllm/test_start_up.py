@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 from simulation import Shape, make_config
+from vllm.config import PoolerConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1 import kv_cache_interface as kinds
 
 from shmcache.integrations.vllm import connector, register
@@ -24,7 +26,7 @@ def config(llama, pool_name):
 def start(config, spec=None):
     kv_config = Shape().kv_config(0)
     if spec:
-        kv_config.kv_cache_groups.append(kinds.KVCacheGroupSpec(["other"], spec))
+        kv_config.kv_cache_groups.append(Shape().group(["other"], spec=spec))
     return ShmCacheConnector(config, KVConnectorRole.SCHEDULER, kv_config)
 
 
@@ -48,14 +50,26 @@ def test_a_parallel_shape_that_cannot_be_served_is_refused_by_name(config, setti
     ("spec", "name"),
     [
         (kinds.MambaSpec(block_size=4, shapes=((2,),), dtypes=(torch.float32,)), "Mamba state"),
-        (kinds.CrossAttentionSpec(4, num_kv_heads=1, head_size=2, dtype=torch.half), "Cross"),
-        (dataclasses.replace(Shape().spec(None), non_causal=True), "non-causal"),
+        (kinds.HiddenStateCacheSpec(4, num_kv_heads=1, head_size=2, dtype=torch.half), "Hidden"),
         (dataclasses.replace(Shape().spec(None), tokens_per_state=2), "compressed"),
     ],
 )
 def test_state_that_cannot_be_served_is_refused_by_name(config, spec, name):
     with pytest.raises(ValueError, match=f"does not support .*{name}"):
         start(config, spec)
+
+
+def test_non_causal_attention_is_refused_by_name(config):
+    layer = PrefillPrefixLMAttention.__new__(PrefillPrefixLMAttention)
+    config.compilation_config.static_forward_context = {"layer": layer}
+    with pytest.raises(ValueError, match="does not support non-causal"):
+        start(config)
+
+
+def test_pooling_that_a_hit_would_change_is_refused_by_name(config):
+    config.model_config.pooler_config = PoolerConfig(seq_pooling_type="MEAN")
+    with pytest.raises(ValueError, match="does not support pooling"):
+        start(config)
 
 
 def test_a_worker_that_ray_placed_on_another_node_is_refused(simulate, monkeypatch):

@@ -22,7 +22,7 @@ KERNELS = [
 ISA_FLAGS = ["-mf16c", "-mavx2", "-mfma"]
 if "avx512bw" in Path("/proc/cpuinfo").read_text():
     ISA_FLAGS = ["-mf16c", "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
-    KERNELS.append("shm")  # the tensor-parallel collectives have no AVX2 form
+    KERNELS.append("shm")  # these collectives have no AVX2 form; without them vLLM uses Gloo
 UNBUILT_OPS = re.compile(
     r"dnn|int8|moe|fp8_quant|wna16|delta_rule|conv1d|gdn|mla_decode|selective_state|mamba"
 )

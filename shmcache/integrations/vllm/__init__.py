@@ -6,6 +6,7 @@
     messages.py      all that those two sides tell each other
     fingerprint.py   the namespace;  weights.py identifies the weights for it
     keys.py          a request's keys;  groups.py maps chunks to blocks, and refuses what it cannot
+    specs.py         reads vLLM's description of a cache group
     options.py, metrics.py
 
 vLLM imports this package in each of its processes, whether or not it uses the connector, so this

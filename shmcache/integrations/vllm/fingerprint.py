@@ -21,9 +21,9 @@ import vllm
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from shmcache.integrations.vllm.groups import layer_specs
 from shmcache.integrations.vllm.messages import Greeting
 from shmcache.integrations.vllm.options import Options
+from shmcache.integrations.vllm.specs import GroupSpec
 from shmcache.integrations.vllm.weights import UnknownWeights, identify_model
 
 #: Raise it with any change to how keys are made or to the order of bytes in a chunk.
@@ -32,6 +32,8 @@ _FIELD_LENGTH = 48  # a namespace's notes have little room
 
 _CONFIG_NOISE = {"_name_or_path", "_commit_hash", "transformers_version"}
 _LOADER_NOISE = {"enable_multithread_load", "num_threads", "concurrency", "memory_limit"}
+_MODEL = ("disable_sliding_window", "model_impl", "model_class_overrides")
+_DRAFTER = ("method", "quantization", "parallel_drafting")
 _MULTIMODAL = (
     *("language_model_only", "media_io_kwargs", "mm_processor_kwargs", "mm_device_do_normalize"),
     *("mm_encoder_attn_backend", "mm_encoder_attn_dtype", "mm_encoder_fp8_scale_path"),
@@ -80,8 +82,8 @@ def worker_fields(
     config: VllmConfig, kv_config: KVCacheConfig, kv_caches: Mapping[str, torch.Tensor]
 ) -> dict[str, str]:
     """The fields that are settled only once a worker has its model and its KV tensors."""
-    groups = [layer_specs(group) for group in kv_config.kv_cache_groups]
-    names = [name for group in groups for name in group]
+    groups = [GroupSpec.of(group) for group in kv_config.kv_cache_groups]
+    names = [name for group in groups for name in group.layers]
     layers = [config.compilation_config.static_forward_context.get(name) for name in names]
     backends = [
         # On a CPU, the order of bytes in a page depends on the instruction set.
@@ -95,7 +97,7 @@ def worker_fields(
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "backend": backends[0] if len(set(backends)) == 1 else backends,
         "layout": kv_config.kv_cache_layout,
-        "block_size": ",".join(str(g.kv_cache_spec.block_size) for g in kv_config.kv_cache_groups),
+        "block_size": ",".join(str(group.block_tokens) for group in groups),
         "pages": [groups, [[kv_caches[n].shape[1:], kv_caches[n].dtype] for n in names]],
         "kv_scales": scales,
     }
@@ -146,7 +148,7 @@ def _model_config(model: Any) -> object:
     code_revision = model.code_revision
     return [
         settings,
-        pick(model, ("disable_sliding_window", "model_impl", "model_class_overrides")),
+        pick(model, _MODEL),
         getattr(code_revision, "resolved", code_revision),
         model.max_model_len if by_length else None,
     ]
@@ -159,7 +161,7 @@ def _drafter(config: VllmConfig, options: Options) -> object:
     if not draft or draft is config.model_config:
         return None
     return [
-        pick(speculative, ("method", "quantization", "parallel_drafting")),
+        pick(speculative, _DRAFTER),
         config.num_prefill_lookahead_tokens,
         _weights(config, draft, options),
         _loader(speculative.draft_load_config or config.load_config, draft),

@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import KVCacheConfig, UniformTypeKVCacheSpecs
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from shmcache.integrations.vllm.messages import Rows
+from shmcache.integrations.vllm.specs import GroupSpec
 from shmcache.transfer.pages import SKIP, BlockTable
-
-# By exact class: a subclass may keep state that is not a function of the tokens before it.
-_FULL = {"FullAttentionSpec", "MLAAttentionSpec"}
-_WINDOWED = {"SlidingWindowSpec", "SlidingWindowMLASpec", "ChunkedLocalAttentionSpec"}
 
 
 @dataclass(frozen=True)
@@ -54,29 +52,22 @@ class Group:
         return table.reshape(-1, self.span)[:, -self.stored :]
 
 
-def layer_specs(group: Any) -> dict[str, Any]:
-    spec = group.kv_cache_spec
-    own = spec.kv_cache_specs if isinstance(spec, UniformTypeKVCacheSpecs) else {}
-    return {name: own.get(name, spec) for name in group.layer_names}
-
-
 def describe_groups(config: KVCacheConfig, chunk_tokens: int) -> list[Group]:
-    specs = [_specs_in(group)[0] for group in config.kv_cache_groups]
-    unit = math.lcm(*(spec.block_size for spec in specs))
+    specs = [GroupSpec.of(group) for group in config.kv_cache_groups]
+    unit = math.lcm(*(spec.block_tokens for spec in specs))
     if chunk_tokens % unit:
         raise ValueError(
             f"chunk_tokens is {chunk_tokens}, but must be a multiple of the block size, {unit}. "
             f"Set it to {math.ceil(chunk_tokens / unit) * unit} in kv_connector_extra_config."
         )
-    full = [type(spec).__name__ in _FULL for spec in specs]
     groups = []
     for index, spec in enumerate(specs):
-        stored = span = chunk_tokens // spec.block_size
-        if retained := getattr(spec, "num_retained_tokens", 0):
-            stored = min(span, math.ceil((retained + 1) / spec.block_size))
+        stored = span = chunk_tokens // spec.block_tokens
+        if spec.retained_tokens:
+            stored = min(span, math.ceil((spec.retained_tokens + 1) / spec.block_tokens))
         # With no full attention one group is chained even so, to keep a miss cheap to find.
-        chained = full[index] or (index == 0 and not any(full))
-        groups.append(Group(spec.block_size, span, stored, chained))
+        chained = spec.full or (index == 0 and not any(other.full for other in specs))
+        groups.append(Group(spec.block_tokens, span, stored, chained))
     return groups
 
 
@@ -92,12 +83,6 @@ def refusal(what: str) -> ValueError:
     )
 
 
-def _specs_in(group: Any) -> list[Any]:
-    spec = group.kv_cache_spec
-    uniform = isinstance(spec, UniformTypeKVCacheSpecs)
-    return list(spec.kv_cache_specs.values()) if uniform else [spec]
-
-
 def _unsupported(config: VllmConfig, kv_config: KVCacheConfig) -> Iterator[str]:
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
@@ -106,20 +91,13 @@ def _unsupported(config: VllmConfig, kv_config: KVCacheConfig) -> Iterator[str]:
         yield "ranks on other nodes"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         yield "external_launcher, whose schedulers must all see the same hits"
-    if config.model_config.is_diffusion or config.attention_config.use_non_causal:
+    model, layers = config.model_config, config.compilation_config.static_forward_context.values()
+    reads_ahead = any(isinstance(layer, PrefillPrefixLMAttention) for layer in layers)
+    if reads_ahead or model.is_diffusion or config.attention_config.use_non_causal:
         yield "non-causal attention"
+    if model.pooler_config and not model.is_prefix_caching_supported:
+        yield "pooling that reads the whole prompt"
     if not kv_config.kv_cache_groups:
         yield "a model without a KV cache"
     for group in kv_config.kv_cache_groups:
-        if group.host_resident or not group.enable_kv_transfer:
-            yield "cache groups that vLLM keeps out of transfers"
-        for spec in _specs_in(group):
-            kind = type(spec).__name__
-            if "Mamba" in kind:
-                yield "Mamba state"
-            elif kind not in _FULL | _WINDOWED:
-                yield f"KV of the kind {kind}"
-            elif spec.tokens_per_state != 1 or not spec.prefix_cacheable:
-                yield "compressed or replayed KV"
-            elif getattr(spec, "non_causal", False):
-                yield "non-causal attention"
+        yield from GroupSpec.of(group).obstacles

@@ -96,7 +96,7 @@ class SchedulerSide:
         if (cache := self._cache()) is None:
             return 0
         digests = tracked.digests
-        wanted = self._loads and not request.skip_reading_prefix_cache
+        wanted = self._loads and not _reads_no_cache(request)
         try:
             tracked.chain = self._search.chain(cache, digests, tracked.chain)
             timeout = self._options.prefetch_timeout
@@ -262,3 +262,10 @@ class SchedulerSide:
         for tables in output.scheduled_cached_reqs.new_block_ids:
             reused.update(*tables or ())
         return reused
+
+
+def _reads_no_cache(request: Request) -> bool:
+    """As for the log probabilities of a prompt, which need every token computed."""
+    if hasattr(request, "skip_reading_external_kv"):  # from vLLM 0.35 on
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)

@@ -1,0 +1,179 @@
+"""On real engines, a hit gives the output of a run with no cache."""
+
+import itertools
+
+import pytest
+import torch
+from engines import BLOCK, CHUNK, Engine, assert_same_output
+from tiny_models import HIDDEN, WINDOW, prompt, write_adapter, write_model
+
+import shmcache
+
+BOUNDARY = [3 * CHUNK - 1, 3 * CHUNK, 3 * CHUNK + 1]
+_seeds = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def twins(llama, module_pool):
+    """They differ only in what does not change KV. The second prefills in odd small pieces."""
+    extras = {"enable_lora": True, "enable_prompt_embeds": True}
+    with (
+        Engine(llama, module_pool, **extras) as one,
+        Engine(
+            llama, module_pool, {"synchronous": True}, max_num_batched_tokens=50, seed=7, **extras
+        ) as other,
+    ):
+        yield one, other
+
+
+def reusable(length):
+    return min(length // CHUNK * CHUNK, length - 1)
+
+
+def check_boundaries(writer, reader, oracle, lengths=BOUNDARY):
+    """Each length against each size of a hit in the reader's own prefix cache."""
+    for length in lengths:
+        tokens = prompt(length, next(_seeds))
+        expected = oracle.generate([tokens])
+        assert_same_output(writer.generate([tokens]), expected)
+        for local in range(0, length, BLOCK):
+            reader.forget()
+            if local:
+                reader.generate([[*tokens[:local], 1]], 1)
+            results = reader.generate([tokens])
+            assert_same_output(results, expected)
+            assert results[0].cached == max(local, reusable(length))
+
+
+def test_prompts_around_a_chunk_boundary_match_at_every_local_hit(twins, uncached):
+    check_boundaries(*twins, uncached)
+
+
+def test_chunks_saved_during_chunked_prefill_match(twins, uncached):
+    check_boundaries(*reversed(twins), uncached)
+
+
+def test_the_next_turn_of_a_chat_reuses_what_was_decoded(twins, uncached):
+    question = prompt(40, next(_seeds))
+    (answer,) = twins[0].generate([question], 100)
+    chat = question + answer.tokens + prompt(9, next(_seeds))
+    results = twins[1].generate([chat])
+    assert results[0].cached == 2 * CHUNK
+    assert_same_output(results, uncached.generate([chat]))
+
+
+def _spoil_loads(llm, spoil):
+    from shmcache.transfer.host import HostCopier
+
+    if spoil:
+        HostCopier.real_load, HostCopier.load = HostCopier.load, lambda _, __, keys, ___: len(keys)
+    else:
+        HostCopier.load = HostCopier.real_load
+
+
+def test_these_tests_would_notice_wrong_kv(twins):
+    tokens = prompt(200, next(_seeds))
+    expected = twins[0].generate([tokens])
+    twins[1].call(_spoil_loads, True)
+    results = twins[1].generate([tokens])
+    twins[1].call(_spoil_loads, False)
+    assert results[0].tokens != expected[0].tokens
+
+
+def test_salts_adapters_and_embeddings_hit_only_their_own_kv(twins, tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    tokens = prompt(2 * CHUNK + 5, next(_seeds))
+    embeddings = torch.randn(len(tokens), HIDDEN, generator=torch.Generator().manual_seed(0))
+
+    def check(request, **kwargs):
+        for engine in twins:
+            engine.forget()
+        missed, hit = (engine.generate([request], **kwargs) for engine in twins)
+        assert (missed[0].cached, hit[0].cached) == (0, 2 * CHUNK)
+        assert_same_output(hit, missed)
+        return hit[0].tokens
+
+    base = check(tokens)
+    for salt in ("one", "two"):
+        assert check({"prompt_token_ids": tokens, "cache_salt": salt}) == base
+    for scale in (0.05, 0.06):
+        check({"prompt_embeds": embeddings * scale})
+    adapted = [  # one name and one path, with new weights
+        check(tokens, lora_request=LoRARequest("tuned", n, write_adapter(tmp_path, seed=n)))
+        for n in (1, 2)
+    ]
+    assert len({tuple(output) for output in (base, *adapted)}) == 3
+
+
+def test_a_reset_clears_the_namespace_for_both_engines(twins):
+    tokens = prompt(200, next(_seeds))
+    twins[0].generate([tokens])
+    twins[0].forget(pool_too=True)
+    assert twins[1].generate([tokens])[0].cached == 0
+
+
+def test_bytes_and_tokens_are_counted_in_vllms_metrics(twins):
+    tokens = prompt(200, next(_seeds))
+    gains = []
+    for engine in twins:
+        before = engine.metrics()
+        engine.generate([tokens], 1)
+        gains.append({name: value - before[name] for name, value in engine.metrics().items()})
+    assert gains[0]["saved_bytes"] == gains[1]["loaded_bytes"] == 3 * CHUNK * 2 * 2 * HIDDEN * 4
+    assert (gains[0]["hit_tokens"], gains[1]["hit_tokens"]) == (0, 3 * CHUNK)
+    assert gains[0]["save_seconds"] > 0 and gains[1]["load_seconds"] > 0
+
+
+def test_another_dtype_misses_and_stats_show_why(twins, llama, module_pool, start_engine):
+    tokens = prompt(200, next(_seeds))
+    twins[0].generate([tokens])
+    assert start_engine(llama, module_pool, dtype="bfloat16").generate([tokens])[0].cached == 0
+    with shmcache.attach(module_pool) as cache:
+        spaces = [
+            n for n in cache.stats().as_dict()["namespaces"] if n["name"].startswith("llama/")
+        ]
+    one, other = (space["fields"] for space in spaces)
+    assert {one["dtype"], other["dtype"]} == {"torch.float32", "torch.bfloat16"}
+    assert one["weights"] == other["weights"]
+    assert one["backend"].startswith("CPU_ATTN:")
+
+
+def test_a_sliding_window_model_matches_and_loads_only_its_window(gemma, pool_name, start_engine):
+    engine = start_engine(gemma, pool_name, {"size": "64MiB"}, max_num_batched_tokens=100)
+    oracle = start_engine(gemma, enable_prefix_caching=False)
+    check_boundaries(engine, engine, oracle, [5 * CHUNK - 1, 5 * CHUNK, 5 * CHUNK + 1])
+
+    (answer,) = engine.generate([question := prompt(40, next(_seeds))], 5 * CHUNK)
+    engine.forget()
+    before = engine.metrics()["loaded_bytes"]
+    results = engine.generate([question + answer.tokens])
+    assert_same_output(results, oracle.generate([question + answer.tokens]))
+    assert results[0].cached == 5 * CHUNK
+    assert engine.metrics()["loaded_bytes"] - before == (5 * CHUNK + WINDOW) * 2 * 2 * HIDDEN * 4
+
+
+def _reload(llm, folder):
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+
+
+def test_an_engine_whose_weights_are_reloaded_neither_loads_nor_saves(
+    twins, llama, module_pool, start_engine, uncached, tmp_path
+):
+    old, new = (prompt(200, next(_seeds)) for _ in range(2))
+    engine = start_engine(llama, module_pool)
+    (before,) = twins[0].generate([old])
+    assert engine.generate([old])[0].cached == 3 * CHUNK
+    engine.call(_reload, write_model(tmp_path, seed=1))
+    engine.forget()
+    after = engine.generate([old, new])
+    assert after[0].tokens != before.tokens
+    assert engine.metrics()["hit_tokens"] == 3 * CHUNK
+    results = twins[0].generate([new])
+    assert results[0].cached == 0
+    assert_same_output(results, uncached.generate([new]))
+
+
+def test_two_way_tensor_parallelism_matches(llama, pool_name, start_engine, uncached):
+    engine = start_engine(llama, pool_name, {"size": "64MiB"}, tensor_parallel_size=2)
+    check_boundaries(engine, engine, uncached, [2 * CHUNK - 1, 2 * CHUNK, 2 * CHUNK + 1])
