@@ -72,7 +72,9 @@ class Link:
                 )
         except FAULTS as fault:
             if str(fault) != self._complaint:
-                self._logger.warning("shmcache: %s runs uncached for now: %s", self._name, fault)
+                self._logger.warning(
+                    "shmcache: %s runs uncached for now: %s", self._name, str(fault)
+                )
             self._complaint = str(fault)
         finally:
             self._refreshing.release()
