@@ -174,7 +174,7 @@ def shortage(limits: Sequence[Room], size: int, *, held: int = 0, extra: int = 0
             tightest.setdefault(room.kind, room)
     if not tightest:
         return None
-    lines = []
+    lines: list[str] = []
     for room in tightest.values():
         needed = room.needed(size, held, extra)
         parts = [f"{format_size(held)} is allocated already"] if held else []

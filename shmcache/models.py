@@ -118,7 +118,7 @@ def _text_config(config: Config) -> Config:
     for nest in _NESTS:
         inner = config.get(nest)
         if isinstance(inner, dict) and inner:
-            inherited = {
+            inherited: Config = {
                 key: config[key]
                 for key in ("dtype", "torch_dtype", "quantization_config")
                 if key in config and not (inner.get(key) or inner.get(f"torch_{key}"))

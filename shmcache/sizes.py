@@ -74,13 +74,13 @@ def _parse_text(text: str) -> int:
     return int(number * _UNITS[unit])
 
 
-def parse_size(value: int | str) -> int:
+def parse_size(value: float | str) -> int:
     """The bytes in `value`, rounded down. `Gi` and `GiB` are binary; `G` and `GB` are decimal."""
     if isinstance(value, str):
         return _parse_text(value)
     if isinstance(value, float) and value.is_integer():  # as in 1.5 * 2**30, or JSON's 64e9
         value = int(value)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool | float) or not hasattr(value, "__index__"):
         raise TypeError(f"a size is a whole number of bytes or text like '64GiB', not {value!r}")
     size = operator.index(value)
     if size < 0:

@@ -139,11 +139,9 @@ def _fields(notes: Any) -> dict[str, str]:
     return {key: str(value) for key, value in fields.items()} if isinstance(fields, dict) else {}
 
 
-def _namespace(raw: Any) -> NamespaceStats:
-    quota = raw.quota_bytes or None
-    return _record(
-        NamespaceStats, raw, name=_name(raw), quota_bytes=quota, fields=_fields(raw.notes)
-    )
+def _namespace(raw: Any, with_fields: bool) -> NamespaceStats:
+    quota, fields = raw.quota_bytes or None, _fields(raw.notes) if with_fields else {}
+    return _record(NamespaceStats, raw, name=_name(raw), quota_bytes=quota, fields=fields)
 
 
 def _tiers(handle: Any) -> tuple[TierStats, ...]:
@@ -152,7 +150,7 @@ def _tiers(handle: Any) -> tuple[TierStats, ...]:
     return tuple(_record(TierStats, tier, name=_name(tier)) for tier in tiers[0:count])
 
 
-def read_stats(handle: Any, pool: str) -> Stats:
+def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
     raw = ffi.new("shmc_stats *")
     lib.shmc_read_stats(handle, raw)
     counters = raw.counters
@@ -190,7 +188,9 @@ def read_stats(handle: Any, pool: str) -> Stats:
             for client in raw.clients[0 : raw.client_count]
         ),
         namespaces=tuple(
-            _namespace(space) for space in raw.namespaces[0 : raw.namespace_count] if _name(space)
+            _namespace(space, with_fields)
+            for space in raw.namespaces[0 : raw.namespace_count]
+            if _name(space)
         ),
         slabs=tuple(
             _record(SlabStats, slab)

@@ -4,6 +4,8 @@ with Daemon(pool_name, "--pin-timeout", "1", size="64MiB") as daemon:
     ...  # it is ready here, and is stopped afterwards; the pool is kept unless --rm is given
 """
 
+import contextlib
+import http.client
 import os
 import re
 import signal
@@ -75,6 +77,14 @@ class Daemon:
     def url(self):
         """Where it serves, if started with `--metrics 0`: `http://127.0.0.1:PORT`."""
         return self.wait_for_log(r"(http://\S+)/metrics")[1]
+
+    def get(self, route):
+        """The status and the body of one of its routes."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=60)
+        with contextlib.closing(connection):
+            connection.request("GET", route)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
 
     def wait_until_ready(self):
         try:

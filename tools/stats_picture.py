@@ -86,6 +86,7 @@ def main():
     console = Console(record=True, width=80)
     console.print(Text.from_ansi(output.rstrip()))
     picture = console.export_svg(title="shmcache stats", unique_id="stats")
+    picture = picture.replace("<svg ", '<svg xml:space="preserve" ', 1)
     # The picture fetches no font from elsewhere.
     PICTURE.write_text(re.sub(r"@font-face \{.*?\}\s*", "", picture, flags=re.DOTALL))
 

@@ -14,7 +14,7 @@ from shmcache.creation import HUGE_PAGE_FIX, Plan, create_pool
 from shmcache.daemon import process
 from shmcache.daemon.log import FoldingHandler, LineWriter
 from shmcache.daemon.progress import AllocationProgress
-from shmcache.daemon.upkeep import Upkeep
+from shmcache.daemon.upkeep import Upkeep, figures
 from shmcache.errors import NotEnoughMemory, PoolBusy
 from shmcache.files import Location
 from shmcache.pool import Pool
@@ -91,7 +91,7 @@ class Daemon:
         from shmcache.daemon.metrics import PoolCollector
         from shmcache.daemon.server import MetricsServer
 
-        collector = PoolCollector(lambda: self._pool.stats() if self._pool else None)
+        collector = PoolCollector(lambda: figures(self._pool) if self._pool else None)
         probes = {"/livez": self._why_not_live, "/readyz": self._why_not_ready}
         url = MetricsServer(address, collector, probes).url
         log.info("serving metrics at %s", url)
@@ -113,14 +113,14 @@ class Daemon:
     def _set_quotas(self, pool: Pool) -> None:
         """A stopped client that holds the writer lock must not keep an unchanged daemon down."""
         quotas = self._settings.quotas
-        if quotas or any(space.quota_bytes for space in pool.stats().namespaces):
+        if quotas or any(space.quota_bytes for space in figures(pool).namespaces):
             pool.set_quotas(quotas)
         else:
             with contextlib.suppress(PoolBusy):
                 pool.set_quotas(quotas)
 
     def _announce(self, pool: Pool, url: str | None) -> None:
-        stats = pool.stats()
+        stats = figures(pool)
         mount = host.mount_of(pool.location.directory)
         if mount and mount.kind not in ("tmpfs", "hugetlbfs"):
             log.warning(
@@ -199,7 +199,7 @@ def _claim(pool: Pool) -> None:
 
 def _check_adopted(pool: Pool, settings: Settings) -> None:
     """What is fixed at creation cannot follow the flags, and the tiers' memory is not yet taken."""
-    stats, plan = pool.stats(), settings.plan
+    stats, plan = figures(pool), settings.plan
     again = f"shmcache destroy {pool.location.flag}"
     if plan.require_huge_pages and not stats.huge_page_bytes:
         raise NotEnoughMemory(

@@ -8,7 +8,7 @@ from collections import deque
 
 from shmcache.errors import PoolInvalid, PoolNotFound
 from shmcache.pool import Pool
-from shmcache.stats import ClientStats, Stats
+from shmcache.stats import ClientStats, Stats, read_stats
 from shmcache.symptoms import describe
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,11 @@ _SWEEP_SECONDS = 0.25
 _NAMED_CLIENTS = 3
 _FAR_FEWER = 10  # beside a leaker, a client with so many times fewer pins is merely never idle
 _SAMPLES = 16
+
+
+def figures(pool: Pool) -> Stats:
+    """Stats without the namespaces' fields, which could take the daemon past its memory."""
+    return read_stats(pool.handle, pool.name, with_fields=False)
 
 
 class LeakWatch:
@@ -48,7 +53,7 @@ class Upkeep:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._leaks = LeakWatch()
-        self._last = pool.stats()
+        self._last = figures(pool)
         self.orphaned = False
 
     def step(self) -> None:
@@ -59,7 +64,7 @@ class Upkeep:
                 "a client holds the writer lock and is not letting go, so stores are refused; "
                 "look for one that is stopped, and resume or kill it"
             )
-        stats = self._pool.stats()
+        stats = figures(self._pool)
         self._report(self._last, stats)
         self._leaks.note(stats, time.monotonic())
         self._last = stats

@@ -177,11 +177,16 @@ def test_long_allocation_shows_progress(monkeypatch, caplog):
     ]
 
 
-def test_gigabyte_pool_is_98_percent_payload_and_its_daemon_is_small(pool_name):
+def test_gigabyte_pool_is_98_percent_payload_and_its_daemon_stays_small(pool_name):
     with Daemon(pool_name, "--rm", "--metrics", "0", size="1GiB") as daemon:
         assert shmcache.attach(pool_name).stats().capacity_bytes >= 0.98 * 2**30
         file = Location.of(pool_name).look()
         assert file.st_size == file.st_blocks * 512 == 2**30
+        crowd = [shmcache.attach(pool_name, namespace=f"{n:0255}") for n in range(1000)]
+        for client in crowd:
+            client.describe({f"field {n}": "x" * 48 for n in range(30)})
+        for _ in range(3):
+            assert daemon.get("/metrics")[1].count("\n") > 5 * len(crowd)
         status = host.read_table(Path(f"/proc/{daemon.pid}/status"))
         assert status["RssAnon"] <= limits.DAEMON_BYTES
         assert not re.search("torch", Path(f"/proc/{daemon.pid}/maps").read_text())

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import http.client
 import json
 import os
 import socket
@@ -15,16 +14,8 @@ import shmcache
 from shmcache.files import Location
 
 
-def get(daemon, route):
-    connection = http.client.HTTPConnection(daemon.url.removeprefix("http://"), timeout=30)
-    with contextlib.closing(connection):
-        connection.request("GET", route)
-        response = connection.getresponse()
-        return response.status, response.read().decode()
-
-
 def scrape(daemon):
-    families = text_string_to_metric_families(get(daemon, "/metrics")[1])
+    families = text_string_to_metric_families(daemon.get("/metrics")[1])
     samples = [sample for family in families for sample in family.samples]
     values = {(s.name.removeprefix("shmcache_"), *s.labels.values()): s.value for s in samples}
     assert len(values) == len(samples)
@@ -67,18 +58,18 @@ def test_daemon_is_live_while_it_starts_and_ready_only_with_its_pool(pool_name):
     fd = Location.of(pool_name).open(create=True)
     fcntl.flock(fd, fcntl.LOCK_EX)  # as a rival would that is making the pool
     with Daemon(pool_name, "--metrics", "127.0.0.1:0", wait=False) as daemon:
-        assert get(daemon, "/livez") == (200, "ok\n")
-        assert get(daemon, "/readyz") == (503, "starting\n")
-        assert get(daemon, "/metrics")[0] == 200
+        assert daemon.get("/livez") == (200, "ok\n")
+        assert daemon.get("/readyz") == (503, "starting\n")
+        assert daemon.get("/metrics")[0] == 200
         os.close(fd)
         daemon.wait_until_ready()
         with contextlib.ExitStack() as idle:
             port = int(daemon.url.rpartition(":")[2])
             for _ in range(100):
                 idle.enter_context(socket.create_connection(("127.0.0.1", port)))
-            assert get(daemon, "/readyz") == (200, "ok\n")
-        assert get(daemon, "/other")[0] == 404
+            assert daemon.get("/readyz") == (200, "ok\n")
+        assert daemon.get("/other")[0] == 404
         with shmcache.attach(pool_name):
             shmcache.destroy(pool_name)
-            assert get(daemon, "/readyz")[0] == 503
-            assert get(daemon, "/livez")[0] == 200
+            assert daemon.get("/readyz")[0] == 503
+            assert daemon.get("/livez")[0] == 200

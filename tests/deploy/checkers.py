@@ -58,7 +58,7 @@ def daemon(pool_name, tmp_path):
 
 
 def test_metrics_pass_promtool(daemon):
-    metrics = LOOPBACK.open(f"{daemon.url}/metrics").read().decode()
+    metrics = daemon.get("/metrics")[1]
     assert not run("promtool", "check", "metrics", input=metrics)
 
 
