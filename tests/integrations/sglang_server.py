@@ -1,7 +1,8 @@
 """The part of an SGLang server from its device pool to its storage backend, on the CPU.
 
-All of it is SGLang's own code but for two things: host memory is not registered with CUDA,
-and torchvision, which its model configurations import, is an empty stand-in.
+All of it is SGLang's own code but for three things: host memory is not registered with CUDA,
+10 GiB of it need not be left free, and torchvision, which its model configurations import, is
+an empty stand-in.
 """
 
 import shlex
@@ -24,6 +25,7 @@ from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator  # noqa: 
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle  # noqa: E402
 from sglang.srt.mem_cache.device_pool_info import MambaStateBufferInfo  # noqa: E402
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler  # noqa: E402
+from sglang.srt.mem_cache.pool_host import base as host_base  # noqa: E402
 from sglang.srt.mem_cache.utils import get_storage_hash_str  # noqa: E402
 from sglang.srt.runtime_context import get_context, get_parallel  # noqa: E402
 from sglang.srt.server_args import ServerArgs  # noqa: E402
@@ -88,6 +90,7 @@ def running_server(
         stack.enter_context(get_context().override_server_args(**arguments))
         stack.enter_context(get_parallel().override(tp_rank=tp[0], pp_rank=pp[0], attn_dcp_rank=0))
         stack.enter_context(mock.patch("sglang.srt.mem_cache.pool_host.common._cuda_host_register"))
+        stack.enter_context(mock.patch.object(host_base, "HICACHE_HOST_MEMORY_RESERVE_BYTES", 0))
 
         device = device_pool(mla, dtype, heads, page)
         hosts = {"kv": assembler.build_kv_host_pool(kv_pool=device, page_size=page)}
