@@ -94,10 +94,12 @@ bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now) {
         return false;
     if (client_is_alive(pool, id)) {
         STORE(slot->alive_at, now);
+        STORE(slot->found_dead_at, 0); /* a stalled prober may have set it for a predecessor */
         return false;
     }
     if (LOAD(slot->uses_dma)) {
         uint64_t found_at = 0;
+        now = pool_now(pool); /* the caller's may be from before the death */
         if (atomic_compare_exchange_strong(&slot->found_dead_at, &found_at, now) ||
             is_running(pool, found_at + DMA_GRACE, now))
             return false;

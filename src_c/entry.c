@@ -14,6 +14,14 @@ static void extend(const shmc_pool *pool, _Atomic uint64_t *deadline, uint64_t u
     }
 }
 
+/* As extend, but always changes the deadline, so that a rival about to shorten it fails. */
+static void insist(const shmc_pool *pool, _Atomic uint64_t *deadline, uint64_t until) {
+    uint64_t seen = LOAD(*deadline);
+    while (!atomic_compare_exchange_weak(deadline, &seen,
+                                         is_running(pool, seen, until - 1) ? seen + 1 : until)) {
+    }
+}
+
 static bool describe(const shmc_pool *pool, const entry *e, shmc_hold *hold) {
     uint64_t page = LOAD(e->page);
     hold->offset = pool->data_offset + page * SHMC_PAGE;
@@ -31,22 +39,25 @@ bool entry_pin(const shmc_pool *pool, uint32_t number, uint64_t word, uint32_t t
     /* Read first, so that the swap below vouches for what was read. */
     if (!describe(pool, e, pin))
         return false;
-    uint64_t until = pool_deadline(pool, timeout_ms);
-    uint64_t seen;
+    uint64_t now = pool_now(pool), until = now + pool_hold_time(pool, timeout_ms);
+    /* Pins share a deadline, so the new one would give a leak that has timed out a new life. */
+    if (pins_of(word))
+        entry_expire(pool, e, now);
+    uint64_t seen, deadline;
     do {
-        uint64_t deadline = atomic_load(&e->deadline);
         seen = atomic_load(&e->word);
         if (generation_of(seen) != generation_of(word) || state_of(seen) != LIVE)
             return false;
-        /* The deadline goes first, or the new count could be taken for a leak. The first pin
-         * may shorten it: whoever set it has released. */
-        if (pins_of(seen) || !atomic_compare_exchange_strong(&e->deadline, &deadline, until))
-            extend(pool, &e->deadline, until);
+        /* The deadline goes first, or the new count could be taken for a leak. */
+        extend(pool, &e->deadline, until);
+        deadline = atomic_load(&e->deadline);
         /* A full count stays full until it times out, however many more pins leak. */
         pin->word = pins_of(seen) == MAX_PINS ? seen : seen + ONE_PIN;
     } while (!atomic_compare_exchange_weak(&e->word, &seen, pin->word));
-    /* A rival first pin may have shortened it meanwhile. */
-    extend(pool, &e->deadline, until);
+    /* The only pin may shorten the deadline: whoever set it has released. */
+    if (pins_of(seen) || deadline <= until ||
+        !atomic_compare_exchange_strong(&e->deadline, &deadline, until))
+        insist(pool, &e->deadline, until);
     pin->entry = number;
     pin->timeout_ms = timeout_ms;
     return true;
@@ -54,15 +65,16 @@ bool entry_pin(const shmc_pool *pool, uint32_t number, uint64_t word, uint32_t t
 
 bool entry_renew(const shmc_pool *pool, uint32_t number, uint64_t *pinned_word, uint32_t ms) {
     entry *e = entry_at(pool, number);
-    uint64_t seen = atomic_load(&e->word);
+    uint64_t until = pool_deadline(pool, ms), seen = atomic_load(&e->word);
     for (;;) {
         if (generation_of(seen) != generation_of(*pinned_word))
             return false;
-        extend(pool, &e->deadline, pool_deadline(pool, ms));
+        extend(pool, &e->deadline, until);
         /* A pin that timed out is no longer counted, so it joins the new round. */
         bool counted = round_of(seen) == round_of(*pinned_word) || pins_of(seen) == MAX_PINS;
         uint64_t next = counted ? seen : seen + ONE_PIN;
         if (atomic_compare_exchange_weak(&e->word, &seen, next)) {
+            insist(pool, &e->deadline, until);
             *pinned_word = next;
             return true;
         }

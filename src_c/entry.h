@@ -71,8 +71,8 @@ bool entry_move(entry *e, uint64_t word, entry_state from, entry_state to);
 bool entry_is_held(const shmc_pool *pool, const entry *e, uint64_t word, uint64_t now);
 /* May its bytes be given to another chunk? */
 bool entry_is_evictable(const shmc_pool *pool, const entry *e, uint64_t word, uint64_t now);
-/* Is it out of every reader's reach, or a reservation that nobody will commit? Meaningful only
- * for an evictable entry. */
+/* Is it out of every reader's reach? So is a reservation, which is evictable, and so truly
+ * garbage, only when its owner is dead. */
 bool entry_is_garbage(const shmc_pool *pool, const entry *e, uint64_t word);
 /* Starts the next generation. Fails if the word has changed, as by a new pin. */
 bool entry_kill(const shmc_pool *pool, entry *e, uint64_t word);

@@ -1,4 +1,5 @@
-/* Every structure in the pool's file. A change here is a change of SHMC_FORMAT_VERSION.
+/* Every structure in the pool's file. A change here, or in how keys are hashed, is a change of
+ * SHMC_FORMAT_VERSION.
  *
  *   header | clients | namespaces | policy | tier area | index | ghosts | entries | data
  *
@@ -9,7 +10,11 @@
  *   lock-free   changed by anyone, with one atomic operation
  *   advisory    steers eviction or feeds stats; a crash may leave it stale, and that is harmless
  *
- * A field that is ever touched without the lock is atomic. */
+ * A field that is ever touched without the lock is atomic.
+ *
+ * Spare fields are zero in a new pool, and nothing reads, writes or checks them. So a later release
+ * may give one a meaning within this version, if zero means "absent" and clients that ignore it do
+ * no harm. An entry has none, as there may be millions. */
 #ifndef SHMC_LAYOUT_H
 #define SHMC_LAYOUT_H
 
@@ -146,6 +151,7 @@ typedef struct {
     _Atomic uint64_t writing_pages;
     /* Never reset, so the sum over all slots covers clients that have gone. */
     _Atomic uint64_t counters[COUNTERS];
+    uint64_t spare[4];
     alignas(CACHE_LINE) _Atomic char name[SHMC_CLIENT_NAME];
 } client_slot;
 
@@ -160,6 +166,7 @@ typedef struct {
     alignas(CACHE_LINE) _Atomic uint32_t state;
     _Atomic uint32_t epoch; /* only grows, also when the slot gets another name */
     _Atomic uint32_t quota_pages;
+    uint32_t spare[13];
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];
@@ -217,6 +224,8 @@ typedef struct {
     _Atomic uint64_t eviction_ages[SHMC_AGE_BUCKETS];
     uint32_t quota_count;
     shmc_quota quotas[SHMC_MAX_QUOTAS];
+
+    alignas(CACHE_LINE) uint64_t spare[456];
 } pool_header;
 
 typedef struct {
@@ -229,7 +238,7 @@ static_assert(offsetof(entry, deadline) == 64, "a lookup must touch one cache li
 static_assert(sizeof(client_slot) == 256, "the format changed");
 static_assert(sizeof(namespace_slot) == 3008, "the format changed");
 static_assert(sizeof(policy_state) == 54464, "the format changed");
-static_assert(sizeof(pool_header) == 16832, "the format changed");
+static_assert(sizeof(pool_header) == 5 * SHMC_PAGE, "the format changed");
 static_assert(sizeof(shmc_counters) == COUNTERS * 8, "stats copy the counters as an array");
 
 #endif

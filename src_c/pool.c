@@ -185,11 +185,6 @@ uint64_t pool_now(const shmc_pool *pool) {
     return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec - (uint64_t)pool->clock_offset;
 }
 
-uint64_t pool_deadline(const shmc_pool *pool, uint32_t ms) {
-    uint32_t longest = LOAD(pool->header->pin_timeout_ms);
-    return pool_now(pool) + (ms && ms < longest ? ms : longest) * MILLISECOND;
-}
-
 void text_store(_Atomic char *shared, const char *text, size_t size) {
     size_t length = strnlen(text, size - 1);
     for (size_t i = 0; i < length; i++)

@@ -59,8 +59,16 @@ struct shmc_client {
 
 /* Nanoseconds on a clock that all time namespaces share. */
 uint64_t pool_now(const shmc_pool *pool);
-/* When a hold of `ms` that starts now ends. 0, or anything longer, means the pin timeout. */
-uint64_t pool_deadline(const shmc_pool *pool, uint32_t ms);
+
+/* How long a hold of `ms` lasts. 0, or anything longer, means the pin timeout. */
+static inline uint64_t pool_hold_time(const shmc_pool *pool, uint32_t ms) {
+    uint32_t longest = LOAD(pool->header->pin_timeout_ms);
+    return (ms && ms < longest ? ms : longest) * MILLISECOND;
+}
+
+static inline uint64_t pool_deadline(const shmc_pool *pool, uint32_t ms) {
+    return pool_now(pool) + pool_hold_time(pool, ms);
+}
 
 /* A deadline further off than any that could have been set is from another boot, or damage. */
 static inline bool is_running(const shmc_pool *pool, uint64_t deadline, uint64_t now) {
