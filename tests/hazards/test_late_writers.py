@@ -1,7 +1,10 @@
 """A writer that stops keeps its bytes and loses its key. One that dies loses both."""
 
+import time
+
 import pytest
 from actors import CHUNK, evict_everything, payload, store, turn_over
+from daemons import Daemon
 from support import chain, eventually
 
 import shmcache
@@ -56,6 +59,14 @@ def test_stopped_writer_does_not_keep_its_prefix_in_the_pool(small_pool, pool_na
     assert cache.lookup(keys) < len(keys) // 2
 
 
+def test_writer_within_its_time_keeps_its_prefix(small_pool):
+    cache = small_pool(pin_timeout=600)
+    store(cache, "head")
+    with cache.reserve("tail", CHUNK, parent="head"):
+        turn_over(cache)
+    assert cache.lookup(["head", "tail"]) == 2
+
+
 def test_one_writer_cannot_reserve_more_than_half_the_pool(small_pool, pool_name):
     cache = small_pool()
     with shmcache.attach(pool_name) as greedy:
@@ -84,10 +95,23 @@ def test_stores_alone_bring_back_a_killed_writers_bytes(small_pool, pool_name, s
     cache = small_pool(pin_timeout=600)
     client = spawn(writer, pool_name, "key", None, uses_device)
     client.step()
+    began = time.monotonic()
     client.kill()
     eventually(lambda: store(cache, "other") and cache.stats().bytes.writing == 0, seconds=5)
+    assert not uses_device or time.monotonic() - began >= 1, "its device may still be writing"
     assert "key" not in cache
     assert evict_everything(cache)
+
+
+def test_daemon_alone_brings_back_a_killed_writers_bytes(pool_name, spawn):
+    with Daemon(pool_name, "--pin-timeout", "600"), shmcache.attach(pool_name) as cache:
+        clients = [spawn(writer, pool_name, f"key/{device}", None, device) for device in (0, 1)]
+        for client in clients:
+            client.step()
+        assert cache.stats().bytes.writing == 2 * CHUNK
+        for client in clients:
+            client.kill()
+        eventually(lambda: cache.stats().bytes.free == cache.stats().capacity_bytes, seconds=5)
 
 
 def test_store_begun_before_a_clear_never_becomes_visible(small_pool, pool_name, spawn):

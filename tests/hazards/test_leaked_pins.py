@@ -113,3 +113,13 @@ def test_releases_of_a_full_count_do_not_free_the_pins_that_remain(small_pool):
     assert not evict_everything(cache)
     assert last.data == payload("hot")
     last.release()
+
+
+def test_read_does_not_revive_a_leak_that_has_timed_out(small_pool):
+    cache = small_pool(pin_timeout=600)
+    store(cache, "key")
+    cache.pin("key", timeout=0.01)
+    eventually(lambda: cache.stats().bytes.pinned == 0)
+    assert cache.get("key") == payload("key")
+    stats = cache.stats()
+    assert (stats.bytes.pinned, stats.expired_pins) == (0, 1)

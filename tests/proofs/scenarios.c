@@ -46,13 +46,14 @@ static void missing_a_head(user *u) {
     REQUIRE(erase(u, SMALL(0)) == SHMC_OK);
 }
 
-static void left_by_the_dead(user *u) {
+static void let_a_client_die(user *u, bool uses_device) {
     roomy(u);
     pid_t child = fork();
     if (!child) {
         user dead;
         shmc_hold hold;
         REQUIRE(join(&dead, u->client->pool, "main", 7) == SHMC_OK);
+        REQUIRE(!uses_device || shmc_note_device(dead.client, 1, 0) == SHMC_OK);
         REQUIRE(reserve(&dead, NEW, SMALL(4), &hold) == SHMC_OK);
         _exit(pin(&dead, SMALL(1), 1, &hold));
     }
@@ -60,6 +61,10 @@ static void left_by_the_dead(user *u) {
     REQUIRE(waitpid(child, &status, 0) == child && status == 0);
     timeline->now += SECOND;
 }
+
+static void left_by_the_dead(user *u) { let_a_client_die(u, false); }
+/* Its bytes are kept for a while, but its key is not. */
+static void left_by_a_dead_device(user *u) { let_a_client_die(u, true); }
 
 static void due_to_learn(user *u) {
     full(u);
@@ -118,6 +123,11 @@ static void store_under(user *u, test_key parent) {
 static void store(user *u) { store_under(u, NO_KEY); }
 static void store_child(user *u) { store_under(u, SMALL(2)); }
 
+static void store_from_device(user *u) {
+    REQUIRE(shmc_note_device(u->client, 1, 0) == SHMC_OK);
+    store_child(u);
+}
+
 static void store_prefix(user *u) {
     REQUIRE(shmc_put_prefix(u->client, (char *)keys, 2, 0, values, 2, SHMC_ANY_EPOCH) >= 0);
 }
@@ -157,6 +167,11 @@ static void read_in_place(user *u) {
     expired = !loaded;
 }
 
+static void leak_a_short_pin(user *u) {
+    shmc_hold hold;
+    pin(u, key, SHORT_MS, &hold);
+}
+
 static void attach_to(user *u, const char *space) {
     int status = join(&guest, u->client->pool, space, 9);
     REQUIRE(status == SHMC_OK || status == SHMC_BUSY);
@@ -174,14 +189,15 @@ static void attach_and_detach(user *u) {
 /* A store that is refused once it has the lock does little but recover. */
 static void take_the_lock(user *u) {
     shmc_hold hold;
-    REQUIRE(shmc_reserve(u->client, "big", 3, NULL, 0, SHMC_MAX_CHUNK + 1, NULL, SHMC_ANY_EPOCH,
-                         &hold) == SHMC_FULL);
+    int status =
+        shmc_reserve(u->client, "big", 3, NULL, 0, SHMC_MAX_CHUNK + 1, NULL, SHMC_ANY_EPOCH, &hold);
+    REQUIRE(status == SHMC_FULL || status == SHMC_BUSY);
 }
 
 const scenario RECOVERY = {"recovery", NULL, take_the_lock, .key = NEW};
 
 static const scenario SCENARIOS[] = {
-    {"store", roomy, store_child, .key = NEW},
+    {"store", roomy, store_from_device, .key = NEW},
     {"evict", full, store_child, .key = NEW, .step_recovery = true},
     {"evict-leaked", full_of_leaked_pins, store, .key = NEW},
     {"evict-for-quota", at_quota, store, .key = NEW},
@@ -190,7 +206,7 @@ static const scenario SCENARIOS[] = {
     {"store-prefix", full, store_prefix, .key = NEW},
     {"store-again", deleted_but_pinned, store_child, .key = SMALL(3)},
     {"adopt", missing_a_head, store_prefix, .key = SMALL(0)},
-    {"take-over-key", left_by_the_dead, store, .key = NEW},
+    {"take-over-key", left_by_a_dead_device, store, .key = NEW},
     {"abort", roomy, reserve_and_abort, .key = NEW},
     {"delete", full, delete_chunk, .key = SMALL(5)},
     {"clear", roomy, clear, .key = SMALL(0)},
@@ -198,6 +214,8 @@ static const scenario SCENARIOS[] = {
     {"lookup", full, look_up, .key = SMALL(1)},
     {"get", full, copy_out, .key = SMALL(1)},
     {"pin", full, read_in_place, .key = SMALL(3)},
+    {"short-pin", full, leak_a_short_pin, .key = SMALL(3)},
+    {"pin-leaked", full_of_leaked_pins, read_in_place, .key = SMALL(3)},
     {"attach", roomy, attach_and_detach, .key = SMALL(0)},
     {"attach-contested", out_of_namespaces, attach_to_idle, .key = SMALL(0)},
     {"attach-renaming", out_of_namespaces, attach_to_new, .key = SMALL(0)},

@@ -7,6 +7,7 @@
 enum {
     PAGES = 12,
     TIMEOUT_MS = 30000,
+    SHORT_MS = 1000,
     SIZES_USED = 3, /* keys are of 1 to 3 pages, and numbered from 0 to NUMBERS - 1 */
     NUMBERS = 32,
     FIRST_RIVAL_NUMBER = 20,

@@ -75,8 +75,10 @@ void recover_by_storing(shmc_pool *copy, test_key key, const key_set *kept) {
 void recover_by_sweeping(shmc_pool *copy, const key_set *kept) {
     user u;
     REQUIRE(join(&u, copy, "main", 2) == SHMC_OK);
-    pass_timeouts();
-    sweep(&u);
+    for (int pass = 0; pass < 2; pass++) { /* the first starts a device's grace */
+        pass_timeouts();
+        sweep(&u);
+    }
     const shmc_stats *stats = stats_of(copy);
     REQUIRE(!stats->writing_bytes && !stats->pinned_bytes);
     REQUIRE(stats->evictable_bytes == (uint64_t)copy->header->used_pages * SHMC_PAGE);
@@ -98,11 +100,14 @@ static void churn(const stall *s) { turn_over(s->rival); }
 static void victim_kept_its_pin(const stall *s) { REQUIRE(!s->victim_pin_expired); }
 
 static void pin_everything(const stall *s) {
-    FOR_EACH_KEY(size, number) { pin(s->rival, key_for(size + 1, number), 0, &pins[size][number]); }
+    FOR_EACH_KEY(size, number) {
+        pin(s->rival, key_for(size + 1, number), TIMEOUT_MS / 2, &pins[size][number]);
+    }
 }
 
 /* Neither the victim's eviction, nor its release, nor its late write may have touched them. */
 static void pins_held(const stall *s) {
+    timeline->now += 2 * SHORT_MS * MILLISECOND;
     turn_over(s->rival);
     FOR_EACH_KEY(size, number) {
         shmc_hold *held = &pins[size][number];

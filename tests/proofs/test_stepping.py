@@ -52,6 +52,13 @@ SABOTAGE = {
         "get",
         "stalls",
     ),
+    "a short pin shortens a rival's": (
+        "entry.c",
+        "is_running(pool, seen, until - 1) ? seen + 1 : until",
+        "MAX(seen, until)",
+        "short-pin",
+        "stalls",
+    ),
     "a timeout frees a writer's bytes": (
         "entry.c",
         "client_is_gone(pool, LOAD(e->owner), now)",
