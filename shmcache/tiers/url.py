@@ -121,7 +121,8 @@ def _password(inline: str, path: str | None) -> str | None:
     raw = _read("password_file", path)
     try:
         utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-        lines = raw.decode("utf-16" if utf16 else "utf-8-sig").strip("\r\n").splitlines()
+        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+        lines = [line for line in text.splitlines() if line.strip()]
     except UnicodeDecodeError:
         lines = []
     if len(lines) != 1:

@@ -34,7 +34,7 @@ def test_bad_disk_is_refused(settings, cause):
         ("valkey://user:hunter2/x@host", "percent-encode"),
         ("valkey://user:1#hunter2@host", "percent-encode"),
         ("valkey://user:1?hunter2@host", "unknown or repeated"),
-        ("valkey://:[hunter2]@host", "percent-encode"),
+        ("valkey://:[hunter2@host", "percent-encode"),
         ("unix://:a/hunter2@/run/socket", "percent-encode"),
         ("valkey://hunter2@host", "no password"),
         ("valkey://host?password=hunter2", "takes expiry, prefix"),
@@ -66,7 +66,7 @@ def test_url_is_read_as_people_write_it():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("ending", ["", "\n", "\r\n\r\n"])
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n \r\n"])
 def test_password_file_is_read_as_editors_save_it(tmp_path, encoding, ending):
     (tmp_path / "password").write_bytes(f"pä ss{ending}".encode(encoding))
     url = TierConfig(remote=f"valkey://host?password_file={tmp_path}/password").url
