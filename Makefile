@@ -4,6 +4,8 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shmcache
 TORCH ?= torch==2.13.0
 VENV := .venv
 PY := $(VENV)/bin/python
+# These folders of tests each have a target of their own, in mk/.
+OWN_TARGET := install integrations proofs tiers/slow vllm
 C_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.h')
 
 export DO_NOT_TRACK := 1
@@ -32,7 +34,7 @@ build: $(VENV)/.installed ## Compile the C into shmcache/
 		install build/native/_native.abi3.so shmcache/
 
 test: setup ## Run the tests that need no engine
-	$(PY) -m pytest --ignore tests/vllm --ignore tests/integrations --ignore tests/proofs $(ARGS)
+	$(PY) -m pytest -n 2 --dist loadfile $(addprefix --ignore=tests/,$(OWN_TARGET)) $(ARGS)
 
 lint: setup ## Check style and types
 	$(VENV)/bin/ruff check .
