@@ -22,7 +22,7 @@ setup: build ## Make .venv, with this checkout installed in it
 # The editable install gives the metadata and the command. `build` keeps the extension fresh.
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(PY) -m pip install -q '$(TORCH)' -r requirements-dev.txt -e . \
+	$(PY) -m pip install -q $(TORCH:%='%') -r requirements-dev.txt -e . \
 		-C wheel.cmake=false -C wheel.py-api=py3 -C editable.mode=inplace
 	touch $@
 

@@ -39,6 +39,7 @@ __all__ = ["ShmCacheBackend"]
 
 _FORMAT_VERSION = 1
 _FORM_LENGTH = struct.Struct("<I")
+_OPTIONS = ("pool", "size", "lease", "weights_version")
 _DEFAULT_LEASE = 2.0
 _REMEMBERED_PARENTS = 1 << 16
 # Seconds for the lower tiers. The engine's scheduler waits for a lookup unless it is asynchronous.
@@ -67,7 +68,7 @@ class ShmCacheBackend(StoragePluginInterface):
                 "shmcache stages KV in LMCache's CPU buffer, and this worker has none. Set "
                 "max_local_cpu_size above 0 and, with enable_pd, local_cpu to true."
             )
-        options = read_options(config.extra_config, ("pool", "size", "lease", "weights_version"))
+        options = read_options(config.extra_config, _OPTIONS)
         self._lease = _seconds(options.get("lease", _DEFAULT_LEASE))
         # LMCache's keys add the world size and the rank.
         identity = {

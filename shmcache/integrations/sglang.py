@@ -32,6 +32,7 @@ from shmcache.integrations._backend import Connection, digest, read_options, wei
 
 __all__ = ["ShmCacheStorage"]
 
+_OPTIONS = ("pool", "size", "weights_version")
 T = TypeVar("T")
 
 _FORMAT_VERSION = 1
@@ -79,8 +80,7 @@ class ShmCacheStorage(HiCacheStorage):
 
     def __init__(self, storage_config: HiCacheStorageConfig, _: object = None) -> None:
         self._config = storage_config
-        known = ("pool", "size", "weights_version")
-        self._options = read_options(storage_config.extra_config, known)
+        self._options = read_options(storage_config.extra_config, _OPTIONS)
         self.registered_pools: dict[str, Any] = {}
         self._prefixes = {str(PoolName.KV): self._prefix(PoolName.KV, None)}
         self._lock = threading.Lock()

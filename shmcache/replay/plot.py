@@ -9,7 +9,7 @@ from typing import Any
 from shmcache.errors import ShmCacheError
 from shmcache.replay.run import Outcome
 
-_LINES = {
+_LINES: dict[str, tuple[str, dict[str, Any]]] = {
     "optimum": ("optimum", {"color": "0.6", "linestyle": ":"}),
     "shmcache": ("shmcache", {"color": "tab:blue", "linewidth": 2.5, "zorder": 3}),
     "arc": ("ARC", {"color": "tab:green"}),

@@ -66,7 +66,7 @@ def read_trace(file: IO[bytes], name: str, block_tokens: int) -> Trace:
 
 
 def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
-    stream: Any = io.BufferedReader(file)  # type: ignore[type-var]
+    stream: Any = io.BufferedReader(file)  # type: ignore[type-var,unused-ignore]
     if stream.peek(2).startswith(b"\x1f\x8b"):
         stream = gzip.GzipFile(fileobj=stream)
     head = stream.peek(4)[:4]
@@ -79,6 +79,11 @@ def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
     return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
+def _is_id(id_: object) -> bool:
+    # A data frame writes 7 as 7.0. Above 2**53 that has lost digits, and two ids may have merged.
+    return type(id_) in (int, str) or (type(id_) is float and id_.is_integer() and abs(id_) < 2**53)
+
+
 def _full_blocks(line: str, block_tokens: int) -> list[Any]:
     example = 'each line is one request, like {"input_length": 1024, "hash_ids": [0, 1]}'
     try:
@@ -88,7 +93,7 @@ def _full_blocks(line: str, block_tokens: int) -> list[Any]:
     if not isinstance(request, dict) or "hash_ids" not in request:
         raise ValueError(f"no hash_ids; {example}")
     ids = request["hash_ids"]
-    if not isinstance(ids, list) or not all(type(id_) in (int, str) for id_ in ids):
+    if not isinstance(ids, list) or not all(map(_is_id, ids)):
         raise ValueError("hash_ids must be a list of integers or strings")
     length = request.get("input_length")
     if length is None:

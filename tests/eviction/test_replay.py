@@ -24,6 +24,7 @@ SAVED = {
     "crlf": "\r\n".join([*LINES, ""]).encode(),
     "blank lines": ("\n \n" + "\n\n".join(LINES) + "\n\n").encode(),
     "byte-order mark": codecs.BOM_UTF8 + TEXT.encode(),
+    "numbers with a point": TEXT.replace("[0, 1, 2]", "[0.0, 1.0, 2.0]").encode(),
     "utf-16": TEXT.encode("utf-16"),
     "gzip": gzip.compress(codecs.BOM_UTF8 + TEXT.encode()),
     "joined gzips": b"".join(gzip.compress(line.encode() + b"\n") for line in LINES),
