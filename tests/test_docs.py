@@ -18,7 +18,8 @@ PAGES = ["../README.md", *sorted(page.name for page in (ROOT / "docs").glob("*.m
 
 @pytest.mark.parametrize("page", ["../README.md", "api.md"])
 def test_python_examples_run(page, pool_name):
-    assert (examples := code_blocks(page, "python"))
+    examples = code_blocks(page, "python")
+    assert examples
     for example in examples:
         code = example.replace('"example"', repr(pool_name))
         assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
