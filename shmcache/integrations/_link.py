@@ -44,7 +44,7 @@ class Link:
         logger: logging.Logger = _LOGGER,
     ) -> None:
         encode_namespace(namespace)
-        self._pool = Location.of(pool).name
+        self.pool = Location.of(pool).name
         self._size = None if size is None else parse_pool_size(size)
         self._namespace, self._name, self._fields, self._logger = namespace, name, fields, logger
         self._complaint = ""
@@ -68,7 +68,7 @@ class Link:
                 self._cache, self._complaint = self._attach(), ""
                 self._logger.info(
                     "shmcache: %s uses the namespace %s in the pool '%s'",
-                    *(self._name, self._namespace, self._pool),
+                    *(self._name, self._namespace, self.pool),
                 )
         except FAULTS as fault:
             if str(fault) != self._complaint:
@@ -98,7 +98,7 @@ class Link:
 
     def _attach(self) -> shmcache.Cache:
         try:
-            cache = shmcache.attach(self._pool, namespace=self._namespace, name=self._name)
+            cache = shmcache.attach(self.pool, namespace=self._namespace, name=self._name)
         except shmcache.PoolNotFound:
             if self._size is None:
                 raise
@@ -111,7 +111,7 @@ class Link:
         if time.monotonic() < self._create_after:
             raise shmcache.PoolNotFound(self._complaint)
         self._create_after = time.monotonic() + _CREATE_RETRY_SECONDS
-        cache = shmcache.create(self._pool, size=size, namespace=self._namespace, name=self._name)
+        cache = shmcache.create(self.pool, size=size, namespace=self._namespace, name=self._name)
         self._create_after = 0.0
         return cache
 

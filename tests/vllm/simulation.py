@@ -7,6 +7,7 @@ that it computes, and checks every position that attention would read: so every 
 import copy
 import pickle
 import random
+import time
 from collections import Counter, deque
 from dataclasses import dataclass
 from unittest import mock
@@ -244,11 +245,10 @@ class Simulation:
             self._positions.pop(name, None)
 
     def drain(self):
-        for _ in range(100_000):
-            if not self.scheduler.has_requests() and not self._in_flight:
-                return
+        give_up = time.monotonic() + 120
+        while self.scheduler.has_requests() or self._in_flight:
+            assert time.monotonic() < give_up, "the engine is stuck"
             self.step(release=100)
-        raise AssertionError("the engine is stuck")
 
     def run(self, tokens, new_tokens=1, **extras):
         """One request with an empty local cache. Returns how many tokens came from the pool."""

@@ -1,5 +1,7 @@
 """Each hazard by itself, on vLLM's real scheduler with simulated workers."""
 
+import dataclasses
+import signal
 import sys
 import threading
 import time
@@ -7,11 +9,13 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
+from daemons import Daemon
 from simulation import CHUNK, Shape
+from support import eventually
 from tiny_models import prompt
 
 import shmcache
-from shmcache.integrations.vllm import worker
+from shmcache.integrations.vllm import scheduler, worker
 from shmcache.integrations.vllm.keys import lane_keys
 from shmcache.integrations.vllm.messages import Lane
 
@@ -221,6 +225,13 @@ def test_nothing_is_saved_from_a_forward_pass_that_raised(simulate):
     assert plan.saves and not sim.workers[0].held
 
 
+def test_nothing_is_saved_on_top_of_another_connectors_load_within_the_step(simulate):
+    sim = simulate()
+    plan = sim.side.plan
+    sim.side.plan = lambda output: plan(dataclasses.replace(output, has_sync_kv_loads=True))
+    assert (sim.run(TOKENS), stats(sim)["chunks"]) == (0, 0)
+
+
 @pytest.mark.parametrize(("role", "hits"), [("kv_producer", (0, ALL)), ("kv_consumer", (0, 0))])
 def test_a_producer_only_saves_and_a_consumer_only_loads(simulate, role, hits):
     sim = simulate(change=lambda config: setattr(config.kv_transfer_config, "kv_role", role))
@@ -242,6 +253,7 @@ def test_kv_on_a_device_goes_through_one_staging_buffer(simulate, monkeypatch):
 def test_a_prefetch_lets_other_requests_pass_and_is_loaded_when_it_arrives(simulate, monkeypatch):
     fetch, twin = Future(), simulate()
     sim = simulate(options={"prefetch_timeout": 60})
+    monkeypatch.setattr(scheduler, "has_tiers", lambda cache: cache is pool_of(sim))
     monkeypatch.setattr(pool_of(sim), "prefetch", lambda keys, timeout: fetch)
     sim.add(TOKENS)
     sim.add(TOKENS[:3])
@@ -256,6 +268,7 @@ def test_a_prefetch_lets_other_requests_pass_and_is_loaded_when_it_arrives(simul
 
 def test_a_prefetch_that_never_ends_is_recomputed_at_its_deadline(simulate, monkeypatch):
     sim = simulate(options={"prefetch_timeout": 0.05})
+    monkeypatch.setattr(scheduler, "has_tiers", lambda cache: cache is pool_of(sim))
     monkeypatch.setattr(pool_of(sim), "prefetch", lambda keys, timeout: Future())
     sim.add(TOKENS)
     sim.step()
@@ -263,3 +276,21 @@ def test_a_prefetch_that_never_ends_is_recomputed_at_its_deadline(simulate, monk
     time.sleep(0.06)
     sim.step()
     assert sim.counts["length"] == 1
+
+
+def test_every_lane_comes_back_from_disk_and_a_stopped_daemon_is_a_miss(
+    simulate, pool_name, tmp_path
+):
+    shape = Shape(windows=(None, 12), tp=2, blocks=70)
+    flags = ["--rm", "--disk", tmp_path, "--disk-size", "64MiB"]
+    with Daemon(pool_name, *flags):
+        sim = simulate(shape, {"size": None})
+        sim.run(TOKENS)
+        eventually(lambda: not pool_of(sim).stats().tiers[0].backlog, 60)
+    with Daemon(pool_name, *flags) as daemon:
+        hasty = simulate(shape, {"size": None, "prefetch_timeout": 0.05})
+        patient = simulate(shape, {"size": None, "prefetch_timeout": 60})
+        assert patient.run(TOKENS) == ALL
+        assert stats(patient)["chunks"] == 2 * (4 + 2)  # of the windowed lanes, only the window
+        daemon.process.send_signal(signal.SIGSTOP)
+        assert hasty.run(prompt(len(TOKENS), "nowhere")) == 0

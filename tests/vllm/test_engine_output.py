@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from daemons import run_cli
 from engines import BLOCK, CHUNK, Engine, assert_same_output
 from tiny_models import HIDDEN, WINDOW, prompt, write_adapter, write_model
 
@@ -137,6 +138,8 @@ def test_another_dtype_misses_and_stats_show_why(twins, llama, module_pool, star
     assert {one["dtype"], other["dtype"]} == {"torch.float32", "torch.bfloat16"}
     assert one["weights"] == other["weights"]
     assert one["backend"].startswith("CPU_ATTN:")
+    assert "differs from #" in (shown := run_cli("stats", "--pool", module_pool).stdout)
+    assert "in dtype: torch.bfloat16, not torch.float32" in shown
 
 
 def test_a_sliding_window_model_matches_and_loads_only_its_window(gemma, pool_name, start_engine):

@@ -97,6 +97,7 @@ def test_a_policy_that_would_fail_requests_is_warned_of(config, caplog, monkeypa
         ({"chunk_tokens": True}, "'chunk_tokens'.*whole number"),
         ({"size": "lots"}, "'size'.*not a size"),
         ({"staging_size": 128}, "'staging_size'.*no unit"),
+        ({"pool": "chat "}, "'pool'.*not 'chat '"),
         ({"pool": ""}, "'pool'.*name or path"),
         ({"weights_version": 1.1}, "'weights_version'.*in quotes"),
         ({"synchronous": "maybe"}, "'synchronous'.*true or false"),
@@ -113,6 +114,7 @@ def test_a_bad_option_is_an_error_that_names_it(config, options, message):
 def test_options_may_be_text_as_vllms_dotted_flags_give_them():
     given = {"chunk_tokens": "512", "synchronous": "False", "size": "1 Gi", "pool": None}
     assert Options.parse(given) == Options(chunk_tokens=512, size=1 << 30)
+    assert Options.parse({"chunk_tokens": 512.0}).chunk_tokens == 512
 
 
 def test_registering_twice_is_harmless(config):

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # install.sh DIR: make DIR/venv, in which vLLM 0.33.0 serves small models on an x86-64 CPU.
-# Everything comes from vLLM's own wheel and source release. About 6 minutes and 2.5 GB;
+# Everything comes from vLLM's own wheel and source release. About 6 minutes and 3 GB;
 # nothing happens if it is there already.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")

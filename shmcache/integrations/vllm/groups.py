@@ -40,8 +40,8 @@ class Group:
     def rows_to_save(self, blocks: Sequence[Any], first: int, end: int) -> Rows:
         """Leaves out chunks that have slid out of the window, wholly or in part."""
         table = self._table(blocks, first, end, 0)
-        broken = np.flatnonzero((table == SKIP).any(axis=1))
-        table = table[broken[-1] + 1 if len(broken) else 0 :]
+        if table.min() == SKIP:
+            table = table[np.flatnonzero((table == SKIP).any(axis=1))[-1] + 1 :]
         return Rows(end - len(table), table)
 
     def _table(self, blocks: Sequence[Any], first: int, end: int, held: int) -> BlockTable:

@@ -6,6 +6,7 @@ adapter's weights. These are made only as far as they are needed, so a miss hash
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import struct
@@ -24,6 +25,11 @@ def lane_keys(digests: Sequence[bytes], lane: Lane) -> list[bytes]:
     return [digest + suffix for digest in digests]
 
 
+@functools.lru_cache(maxsize=64)
+def _root(salt: str | None, adapter: str) -> bytes:
+    return hashlib.sha256(json.dumps([salt, adapter]).encode()).digest()[:_DIGEST_BYTES]
+
+
 class Digests:
     """`lookahead`: how many tokens beyond a position a drafter reads to make its KV there."""
 
@@ -31,7 +37,7 @@ class Digests:
         self._request = request
         self._chunk_tokens = chunk_tokens
         self._lookahead = lookahead
-        self._root = json.dumps([request.cache_salt or None, adapter]).encode()
+        self._root = _root(request.cache_salt or None, adapter)
         self._digests: list[bytes] = []
 
     def known(self) -> int:
@@ -48,8 +54,8 @@ class Digests:
         request = self._request
         begin = chunk * self._chunk_tokens
         end = begin + self._chunk_tokens + self._lookahead
-        parent = self._digests[-1] if chunk else hashlib.sha256(self._root).digest()
-        digest = hashlib.sha256(parent[:_DIGEST_BYTES])
+        parent = self._digests[-1] if chunk else self._root
+        digest = hashlib.sha256(parent)
         digest.update(struct.pack(f"<{end - begin}i", *request.all_token_ids[begin:end]))
         has_extras = request.mm_features or request.prompt_embeds is not None
         if has_extras and (extras := self._media(begin, end) + self._embeddings(begin, end)):

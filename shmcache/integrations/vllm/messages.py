@@ -62,6 +62,7 @@ class Job:
 class Plan(KVConnectorMetadata):
     """One step's work."""
 
+    pool: str  # a worker that Ray has started may lack the scheduler's environment
     namespace: str
     loads: list[Job] = field(default_factory=list)
     saves: list[Job] = field(default_factory=list)

@@ -41,13 +41,13 @@ class Options:
 
 
 def _name(value: object) -> str:
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(value, str) or not value or value != value.strip():
         raise ValueError(f"give a pool's name or path, not {value!r}")
     return value
 
 
 def _count(value: object) -> int:
-    text = str(value).strip()
+    text = str(value).strip().removesuffix(".0")  # as some templates write a whole number
     if not text.isdecimal() or not int(text):
         raise ValueError(f"give a whole number above zero, not {value!r}")
     return int(text)

@@ -30,7 +30,7 @@ from shmcache.integrations.vllm.keys import Digests
 from shmcache.integrations.vllm.messages import Greeting, Job, Plan, Report, Ticket
 from shmcache.integrations.vllm.metrics import Counters
 from shmcache.integrations.vllm.options import Options
-from shmcache.integrations.vllm.search import AHEAD, Search
+from shmcache.integrations.vllm.search import AHEAD, Search, has_tiers
 from shmcache.integrations.vllm.weights import Adapters
 
 _LORA_SETTINGS = ("lora_dtype", "target_modules", "enable_tower_connector_lora")
@@ -82,10 +82,10 @@ class SchedulerSide:
 
         fields = fingerprint.engine_fields(config, options, greetings)
         self.namespace = fingerprint.namespace_of(config, fields)
-        self._plan = Plan(self.namespace)
         self._link = Link(
             options.pool, self.namespace, "vllm scheduler", options.size, fields, logger
         )
+        self._plan = Plan(self._link.pool, self.namespace)
 
     def lookup(self, request: Request, local_tokens: int) -> int | None:
         """Tokens that a load can add to the local hit, or None while a prefetch runs."""
@@ -99,8 +99,8 @@ class SchedulerSide:
         wanted = self._loads and not _reads_no_cache(request)
         try:
             tracked.chain = self._search.chain(cache, digests, tracked.chain)
-            timeout = self._options.prefetch_timeout
-            if wanted and timeout and self._hit_tokens(request, digests.known()) > local_tokens:
+            timeout = self._options.prefetch_timeout if wanted and has_tiers(cache) else 0
+            if timeout and self._hit_tokens(request, digests.known()) > local_tokens:
                 if tracked.prefetch is None:
                     tracked.prefetch = self._search.prefetch(cache, digests, tracked.chain, timeout)
                 if next(tracked.prefetch, True) is None:
@@ -131,8 +131,11 @@ class SchedulerSide:
             tracked.ticket = None
 
     def plan(self, output: SchedulerOutput) -> Plan:
-        plan, self._plan = self._plan, Plan(self.namespace)
+        plan, self._plan = self._plan, Plan(self._link.pool, self.namespace)
         self.workers_busy = False  # until this step's report says otherwise
+        if output.has_sync_kv_loads and self._saves:  # a sibling in a MultiConnector breaks rule 1
+            logger.warning("shmcache: saving stops, as another connector's loads may fail unseen")
+            self._saves = False
         plan.reused = self._reused_blocks(output)
         # So far the saves are those of requests that have ended, and whose blocks are free.
         taken = plan.reused.union(*(load.blocks() for load in plan.loads)) if plan.saves else set()

@@ -11,11 +11,17 @@ from shmcache import Cache
 from shmcache.integrations.vllm.groups import Group
 from shmcache.integrations.vllm.keys import Digests, lane_keys
 from shmcache.integrations.vllm.messages import Lane
+from shmcache.native import lib
 
 #: The pool's eviction tells requests apart by their new chunks, up to this many. Keys further
 #: ahead would teach it nothing, and would cost a long prompt milliseconds in one step.
 AHEAD = 32
 _LEASE = 2.0  # seconds from admission until the workers have surely pinned
+
+
+def has_tiers(cache: Cache) -> bool:
+    """Whether a daemon serves a disk or a remote tier for this pool right now."""
+    return bool(lib.shmc_tier_is_served(cache._pool.handle))
 
 
 class Search:

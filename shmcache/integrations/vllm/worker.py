@@ -98,7 +98,7 @@ class WorkerSide:
         """Return once no save will read a block that this step overwrites."""
         if self._link is None:
             name = f"vllm worker {self._rank}"
-            self._link = Link(self._options.pool, plan.namespace, name, logger=logger)
+            self._link = Link(plan.pool, plan.namespace, name, logger=logger)
             self._thread.start()
         if not self._reloaded and self._weights.reloaded():
             logger.warning("shmcache: the weights were reloaded; restart to use the cache again")
