@@ -41,6 +41,12 @@ static struct flock lock_on(uint64_t byte) {
     return (struct flock){.l_type = F_WRLCK, .l_start = (off_t)byte, .l_len = 1};
 }
 
+/* A program may close descriptors that it does not own, and another file then gets the number. */
+static bool has_its_file(const shmc_pool *pool) {
+    struct stat file;
+    return fstat(pool->fd, &file) == 0 && file.st_dev == pool->device && file.st_ino == pool->inode;
+}
+
 static int lock_and_map(int fd, uint64_t byte, life_token *token) {
     struct flock lock = lock_on(byte);
     struct stat file;
@@ -61,6 +67,10 @@ static int lock_and_map(int fd, uint64_t byte, life_token *token) {
 }
 
 static int take_token(const shmc_pool *pool, uint64_t byte, life_token *token) {
+    if (!has_its_file(pool)) {
+        errno = EBADF;
+        return SHMC_SYSTEM;
+    }
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", pool->fd);
     close_gate();
@@ -83,7 +93,8 @@ static void drop_token(life_token *token) {
 bool client_is_alive(const shmc_pool *pool, uint64_t id) {
     struct flock lock = lock_on(id % (UINT64_C(1) << CLIENT_ID_BITS));
     /* Rule 3: in doubt, it lives. */
-    return fcntl(pool->fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+    return fcntl(pool->fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK ||
+           !has_its_file(pool);
 }
 
 bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now) {

@@ -149,7 +149,8 @@ int shmc_open(int fd, shmc_pool **opened, uint64_t *found) {
     if (!pool)
         return SHMC_SYSTEM;
     pool->fd = fcntl(fd, F_DUPFD_CLOEXEC, 3);
-    void *base = pool->fd < 0 ? NULL : shmc_map(fd, shape.size);
+    struct stat file;
+    void *base = pool->fd < 0 || fstat(fd, &file) != 0 ? NULL : shmc_map(fd, shape.size);
     if (!base) {
         int cause = errno;
         if (pool->fd >= 0)
@@ -159,6 +160,8 @@ int shmc_open(int fd, shmc_pool **opened, uint64_t *found) {
         return SHMC_SYSTEM;
     }
     lay_out(pool, base, &shape);
+    pool->device = file.st_dev;
+    pool->inode = file.st_ino;
     pool->clock_offset = read_clock_offset();
     pool->references = 1;
     *opened = pool;

@@ -34,6 +34,7 @@ struct shmc_pool {
     uint32_t entry_count;
     uint32_t capacity; /* in pages */
     int fd;
+    uint64_t device, inode; /* of the file that `fd` named when the pool was opened */
     int64_t clock_offset;
     _Atomic unsigned references;
 };

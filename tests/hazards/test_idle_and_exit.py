@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from actors import CHUNK, PATIENCE, evict_everything, payload, store, turn_over
@@ -71,6 +72,27 @@ def test_client_that_leaves_through_os_exit_leaks_nothing(small_pool, pool_name,
     assert stats.bytes.free == stats.capacity_bytes
     assert stats.dead_clients == 1
     turn_over(cache)
+
+
+def closer_of_descriptors(pool):
+    cache = shmcache.attach(pool)
+    (fd,) = [
+        int(link.name) for link in Path("/proc/self/fd").iterdir() if pool in str(link.resolve())
+    ]
+    os.dup2(os.memfd_create("another file"), fd)
+    turn_over(cache)
+    with pytest.raises(shmcache.ShmCacheError, match="Bad file descriptor"):
+        cache._pool.check()
+    yield
+
+
+def test_client_that_lost_its_descriptor_takes_nobody_for_dead(small_pool, pool_name, spawn):
+    cache = small_pool(pin_timeout=600)
+    reservation = cache.reserve("key", CHUNK)
+    reservation.data[:] = payload("key")
+    spawn(closer_of_descriptors, pool_name).step()
+    assert reservation.data == payload("key")
+    assert reservation.commit()
 
 
 def hoarder(pool):
