@@ -154,6 +154,7 @@ static int claim_slot(shmc_client *client) {
 
 static void reset_slot(client_slot *slot, const char *name) {
     STORE(slot->space, 0);
+    STORE(slot->will, 0);
     STORE(slot->uses_dma, 0);
     STORE(slot->found_dead_at, 0);
     STORE(slot->device_registered_bytes, 0);

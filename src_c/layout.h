@@ -147,6 +147,7 @@ typedef struct {
     _Atomic uint32_t uses_dma;
     _Atomic uint32_t pid;
     _Atomic uint32_t space; /* one more than its namespace's position, or 0 */
+    _Atomic uint32_t will;  /* see will.c */
     alignas(CACHE_LINE) _Atomic uint64_t pins;
     _Atomic uint64_t writing_pages;
     /* Never reset, so the sum over all slots covers clients that have gone. */

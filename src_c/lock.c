@@ -9,6 +9,7 @@
 #include "chunk.h"
 #include "client.h"
 #include "journal.h"
+#include "will.h"
 
 #define TURN_BITS (64 - CLIENT_ID_BITS)
 #define TURN_MASK ((UINT64_C(1) << TURN_BITS) - 1)
@@ -26,7 +27,12 @@ static void relax(void) {
 
 static bool seize(shmc_client *client, uint64_t seen) {
     uint64_t mine = client->id << TURN_BITS | ((seen + 1) & TURN_MASK);
-    return atomic_compare_exchange_strong(&client->pool->header->lock, &seen, mine);
+    if (!will_sign(client))
+        return false;
+    if (atomic_compare_exchange_strong(&client->pool->header->lock, &seen, mine))
+        return true;
+    will_revoke(client);
+    return false;
 }
 
 static bool spin(shmc_client *client) {
@@ -47,10 +53,11 @@ static bool sleep_for_it(shmc_client *client) {
     uint64_t first = LOAD(header->lock);
     uint64_t give_up = pool_now(client->pool) + PATIENCE;
     for (long nap = FIRST_NAP_NS;; nap = MIN(nap * 2, LONGEST_NAP_NS)) {
-        uint64_t seen = LOAD(header->lock);
+        uint64_t seen = atomic_load(&header->lock);
         uint64_t holder = seen >> TURN_BITS;
         /* Rule 3: it is taken only from the dead, never from the slow. */
-        bool vacant = !holder || !client_is_alive(client->pool, holder);
+        bool vacant = !holder || will_is_executed(client->pool, holder) ||
+                      !client_is_alive(client->pool, holder);
         if (vacant && seize(client, seen))
             return true;
         if (!vacant && seen == LOAD(header->stuck_lock))
@@ -80,4 +87,5 @@ void lock_release(shmc_client *client) {
     if (LOAD(header->stuck_lock))
         STORE(header->stuck_lock, 0);
     atomic_store_explicit(&header->lock, LOAD(header->lock) & TURN_MASK, memory_order_release);
+    will_revoke(client);
 }

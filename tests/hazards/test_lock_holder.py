@@ -1,6 +1,10 @@
 """The writer lock's holder stops, and then dies."""
 
+import contextlib
+import ctypes
 import itertools
+import os
+import signal
 import time
 
 import pytest
@@ -10,12 +14,17 @@ from support import eventually
 import shmcache
 from shmcache import PutResult
 
+CLONE_VM = 0x100
+
 
 def busy_writer(pool):
     cache = shmcache.attach(pool, namespace="busy")
     cache._pool.set_quotas({"busy": 1 << 20})
     values = [b"x"] * 64
-    yield
+    # A second process that shares this one's memory, and so keeps the kernel from freeing it.
+    libc, stack = ctypes.CDLL(None), ctypes.create_string_buffer(1 << 16)
+    top = ctypes.c_void_p(ctypes.addressof(stack) + len(stack) - 64 & ~15)
+    yield libc.clone(libc.sleep, top, CLONE_VM | signal.SIGCHLD, ctypes.c_void_p(600))
     for prompt in itertools.count():
         cache.put_prefix([b"%d/%d" % (prompt, i) for i in range(64)], values)
 
@@ -31,7 +40,8 @@ def cache(small_pool):
 def holder(cache, pool_name, spawn):
     """A real writer, stopped again and again until it is caught with the lock."""
     client = spawn(busy_writer, pool_name)
-    client.step()
+    sharer = os.pidfd_open(client.step())
+    client.free_its_memory = lambda: signal.pidfd_send_signal(sharer, signal.SIGKILL)
     client.begin_step()
     probes = (f"probe/{i}" for i in itertools.count())
 
@@ -42,8 +52,13 @@ def holder(cache, pool_name, spawn):
         client.resume()
         return False
 
-    eventually(caught, PATIENCE)
-    return client
+    try:
+        eventually(caught, PATIENCE)
+        yield client
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            client.free_its_memory()
+        os.close(sharer)
 
 
 def test_reads_and_stats_go_on_while_the_holder_is_stopped(cache, holder, pool_name):
@@ -77,8 +92,11 @@ def test_delete_and_clear_take_effect_while_the_holder_is_stopped(cache, holder,
 
 
 def test_first_store_after_the_holders_death_succeeds(cache, holder):
+    """Also while its memory is still being freed, which takes seconds for an engine."""
     holder.kill()
     assert cache.put("new", payload("new")) is PutResult.STORED
+    assert len(cache.stats().clients) == 2
+    holder.free_its_memory()
     assert cache.get("old") == payload("old")
     cache._pool.check()
     turn_over(cache)

@@ -5,6 +5,7 @@
  *
  * usage: storm KILLS POOL_FILE DAEMON_COMMAND... */
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -55,10 +56,8 @@ int nanosleep(const struct timespec *wanted, struct timespec *left) {
 
 /* ---- The children ---- */
 
-static _Noreturn void be_a_client(client *c) {
-    myself = c;
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    REQUIRE(getpid() == 1);
+static void *work(void *argument) {
+    client *c = myself = argument;
     worker w = {.pool = open_pool(pool->fd), .done = &c->done, .leaks = true, .dawdles = true};
     while (!worker_start(&w, seed))
         usleep(1000);
@@ -66,6 +65,20 @@ static _Noreturn void be_a_client(client *c) {
         c->id = w.user.client->id;
         worker_act(&w);
     }
+    return NULL;
+}
+
+/* The thread that a raw clone leaves has no will (see will.c), and a new one has. The storm uses
+ * both, so that the lock is taken over on either proof of death. */
+static void be_a_client(client *c) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    REQUIRE(getpid() == 1);
+    pthread_t thread;
+    if (pick(4) == 0)
+        work(c);
+    REQUIRE(pthread_create(&thread, NULL, work, c) == 0);
+    for (;;)
+        pause();
 }
 
 static void start_client(client *c) {
