@@ -20,10 +20,11 @@ help: ## List these targets
 setup: build ## Make .venv, with this checkout installed in it
 
 # The editable install gives the metadata and the command. `build` keeps the extension fresh.
+# The pip that comes with Python 3.10 and with Debian 12 has no -C.
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PY) -m pip install -q $(TORCH:%='%') -r requirements-dev.txt -e . \
-		-C wheel.cmake=false -C wheel.py-api=py3 -C editable.mode=inplace
+		$(addprefix --config-settings=,wheel.cmake=false wheel.py-api=py3 editable.mode=inplace)
 	touch $@
 
 build: $(VENV)/.installed ## Compile the C into shmcache/
