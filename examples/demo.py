@@ -8,6 +8,8 @@ It starts a daemon. One process prefills the prompt and saves its KV; then anoth
 from __future__ import annotations
 
 import argparse
+import importlib.util
+import inspect
 import multiprocessing
 import os
 import signal
@@ -66,6 +68,11 @@ def answer(model_name: str, pool: str, prompt_tokens: int) -> Answer:
     )
     input_ids = tokenizer(log, return_tensors="pt").input_ids[:, :prompt_tokens]
 
+    # The releases of transformers that run on Python 3.10 have the older name.
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.generate).parameters else "past_key_values"
+    )
+
     with PromptCache(model, pool) as prompts:
         stopwatch = Stopwatch()
         past = prompts.load(input_ids)
@@ -73,10 +80,10 @@ def answer(model_name: str, pool: str, prompt_tokens: int) -> Answer:
         output = model.generate(
             input_ids,
             attention_mask=torch.ones_like(input_ids),
-            cache=past,
             max_new_tokens=NEW_TOKENS,
             do_sample=False,
             streamer=stopwatch,
+            **{keyword: past},
         )
         prompts.save(input_ids, past)
 
@@ -121,6 +128,11 @@ def main() -> None:
     args = parser.parse_args()
     if args.tokens <= 256:
         parser.error("--tokens must be over 256, the length of one chunk")
+    if missing := [
+        name for name in ("torch", "transformers") if not importlib.util.find_spec(name)
+    ]:
+        install = f"{sys.executable} -m pip install {' '.join(missing)}"
+        sys.exit(f"error: the demo needs {' and '.join(missing)}.\n  Run: {install}")
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the daemon is stopped too.
     pool = f"demo-{os.getpid()}"
