@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import pwd
 import re
@@ -23,12 +24,14 @@ from shmcache.pool import Pool
 from shmcache.sizes import GIB, MIB, MIN_POOL_BYTES, Share, format_size, size_flag
 from shmcache.stats import ClientStats, Stats
 from shmcache.symptoms import leak, symptoms
+from shmcache.text import counted
 
 _SMALL_ROOM = GIB  # below this, a limit is more likely a default than a choice
 _EXAMPLE_SIZE = 8 * GIB
 _NOTABLE_TABLES = 16 * MIB
 _LAST_SYSTEM_UID = 999
 _LEAK_SAMPLES = 5
+_OTHER_POOLS = 3
 
 
 @dataclass(frozen=True)
@@ -67,24 +70,42 @@ def examine(location: Location, size: int | Share | None) -> list[Finding]:
     ]
 
 
+def other_pools(location: Location) -> list[str]:
+    """For a name that no pool has, a line on those that this user could mean, if there are any."""
+    if "/" in location.name or location.look():
+        return []
+    prefix = os.path.basename(location.path).removesuffix(location.name)
+    paths = Path(location.directory).glob(f"{prefix}?*")
+    found = (Location(path.name.removeprefix(prefix), str(path)) for path in paths)
+    flags = {it.name: it.flag for it in found if (file := it.look()) and not it.objection(file)}
+    nearest = difflib.get_close_matches(location.name, flags, n=_OTHER_POOLS, cutoff=0)
+    return [f"Did you mean {' or '.join(flags[name] for name in nearest)}?"] if nearest else []
+
+
 def _from_error(check: str, status: Literal["warning", "failure"], message: str) -> Finding:
     cause, *fix = (line.strip() for line in message.split("\n"))
     return Finding(check, status, cause, tuple(fix))
 
 
 def _open(location: Location, size: int | Share | None) -> tuple[Pool | None, Finding]:
+    fix: tuple[str, ...]
     try:
         pool = Pool.open(location)
     except PoolNotFound as error:
         if location.look():
             return None, _from_error("pool", "warning", str(error))
-        return None, Finding("pool", "ok", f"There is none yet at {location.path}.")
+        detail = f"There is none yet at {location.path}, so engines run uncached."
+        wanted = size_flag(size if isinstance(size, int) else _EXAMPLE_SIZE)
+        start = f"Start one: shmcache daemon {location.flag} --size {wanted}"
+        fix = (start, *other_pools(location))
+        # With a size, the question is whether a new pool would fit.
+        return None, Finding("pool", "ok" if size else "warning", detail, fix)
     except ShmCacheError as error:
         return None, _from_error("pool", "failure", str(error))
     detail = f"{location.path} is a pool of {format_size(pool.size)}"
     if isinstance(size, int) and size // HUGE_PAGE != pool.size // HUGE_PAGE:
-        fix = f"Ask for {size_flag(pool.size)}, or first run: shmcache destroy {location.flag}"
-        return pool, Finding("pool", "failure", f"{detail}, not {format_size(size)}.", (fix,))
+        fix = (f"Ask for {size_flag(pool.size)}, or first run: shmcache destroy {location.flag}",)
+        return pool, Finding("pool", "failure", f"{detail}, not {format_size(size)}.", fix)
     if pool.stats().daemon_alive:
         return pool, Finding("pool", "ok", f"{detail}, and its daemon runs.")
     start = f"Start one: shmcache daemon {location.flag} --size {size_flag(pool.size)}"
@@ -243,6 +264,14 @@ def _leakers(pool: Pool) -> list[ClientStats]:
 
 
 def _clients(pool: Pool) -> Iterator[Finding]:
+    if count := len(pool.stats().clients):
+        yield Finding("clients", "ok", f"The pool has {counted(count, 'client')}.")
+    else:
+        fix = (
+            "If an engine runs, search its log for shmcache. It must name this pool, see this "
+            "file, and run as a user who may open it."
+        )
+        yield Finding("clients", "warning", "No client is attached.", (fix,))
     found = [symptom for symptom in symptoms(pool.stats()) if symptom.topic != "leaks"]
     if leakers := _leakers(pool):
         found.insert(0, leak(leakers))

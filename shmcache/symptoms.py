@@ -10,6 +10,7 @@ from shmcache.text import counted
 
 _TOO_SMALL_SHARE = 0.2
 _TOO_SMALL_MISSES = 100
+_REFUSED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,22 @@ def leak(holders: Iterable[ClientStats]) -> Symptom:
     )
 
 
+def _refusals(stats: Stats) -> Iterator[Symptom]:
+    limits = {"pool": ("--size", stats.refused.full), "quota": ("--quota", stats.refused.quota)}
+    for limit, (flag, refused) in limits.items():
+        if refused <= _REFUSED_SHARE * stats.stores:
+            continue
+        if stats.stores or stats.bytes.writing:
+            cause = f"the {limit} is smaller than one prompt's KV, or than what is in use at once"
+        else:
+            cause = f"the {limit} is smaller than one chunk"
+        yield Symptom(
+            "room" if limit == "pool" else limit,
+            f"{counted(refused, 'store')} found no room: {cause}.",
+            f"Raise {flag}. `shmcache size MODEL` shows the bytes of a chunk and of a token.",
+        )
+
+
 def symptoms(stats: Stats) -> Iterator[Symptom]:
     if stats.expired_pins and any(client.pins for client in stats.clients):
         yield leak(stats.clients)
@@ -51,6 +68,7 @@ def symptoms(stats: Stats) -> Iterator[Symptom]:
             "Many misses are of recently evicted chunks: the pool is too small.",
             "Raise --size, or add --disk. `shmcache replay` shows what each size would give.",
         )
+    yield from _refusals(stats)
     keys = stats.size_bytes // stats.min_chunk_bytes
     if stats.chunks >= 0.99 * keys and stats.bytes.free > stats.capacity_bytes // 4:
         yield Symptom(

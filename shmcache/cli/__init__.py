@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 from typing import IO, Any
 
@@ -12,6 +13,11 @@ from shmcache.errors import ShmCacheError
 from shmcache.text import plain
 
 _COMMANDS = ("daemon", "stats", "check", "clear", "destroy", "doctor", "size", "replay")
+_OTHER_WORDS = {"start": "daemon", "serve": "daemon", "run": "daemon", "create": "daemon"}
+
+
+def _then(message: str, hint: str) -> str:
+    return f"{message.rstrip('.')}. {hint}"
 
 
 class _Failure(click.ClickException):
@@ -34,9 +40,31 @@ class _Program(click.Group):
         )
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            error.message = _then(error.message, "Name a command first, and then its options.")
+            raise
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS and not ctx.resilient_parsing:
+            close = difflib.get_close_matches(args[0].lower(), _COMMANDS, n=1, cutoff=0.7)
+            meant = _OTHER_WORDS.get(args[0].lower()) or next(iter(close), None)
+            hint = f"Did you mean {meant!r}?" if meant else f"Choose from {', '.join(_COMMANDS)}."
+            ctx.fail(f"No such command {args[0]!r}. {hint}")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            if error.message.startswith("Got unexpected extra argument"):
+                hint = "A pool is named with --pool, and a value with a space needs quotes."
+                error.message = _then(error.message, hint)
+            raise
         except ShmCacheError as error:
             raise _Failure(str(error)) from error
         except BrokenPipeError:

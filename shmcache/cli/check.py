@@ -5,9 +5,9 @@ from __future__ import annotations
 import click
 
 from shmcache.cli.options import json_option, pool_option, print_json
+from shmcache.cli.pools import open_pool
 from shmcache.errors import ShmCacheError
 from shmcache.files import Location
-from shmcache.pool import Pool
 from shmcache.text import counted, plain
 
 
@@ -20,7 +20,7 @@ def check(location: Location, as_json: bool) -> None:
     Reads go on meanwhile, but stores are refused.
     """
     try:
-        pool = Pool.open(location)
+        pool = open_pool(location)
         pool.check()
     except ShmCacheError as error:
         if as_json:

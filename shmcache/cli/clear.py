@@ -7,8 +7,9 @@ import difflib
 import click
 
 from shmcache.cli.options import Parsed, pool_option
+from shmcache.cli.pools import open_pool
 from shmcache.files import Location
-from shmcache.pool import Pool, encode_namespace
+from shmcache.pool import encode_namespace
 from shmcache.sizes import format_size
 from shmcache.text import counted, plain
 
@@ -22,7 +23,7 @@ from shmcache.text import counted, plain
 )
 def clear(location: Location, namespace: str | None) -> None:
     """Empty a pool or one namespace, in every tier."""
-    pool = Pool.open(location)
+    pool = open_pool(location)
     spaces = pool.stats().namespaces
     chosen = [space for space in spaces if namespace in (None, space.name)]
     # A namespace that the pool does not know may still be in a tier, so it is cleared all the same.

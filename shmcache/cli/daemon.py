@@ -60,6 +60,11 @@ def _quota(text: str) -> tuple[str, int]:
     return glob.strip(), parse_large_size(size, least=4 * KIB, what="a quota")
 
 
+class _PoolSize(Parsed):
+    def get_missing_message(self, *_: Any, **__: Any) -> str:  # its arguments vary with click
+        return "Give one like --size 8GiB; `shmcache doctor` shows the largest that fits."
+
+
 class _Quota(Parsed):
     def split_envvar_value(self, rv: str) -> list[str]:
         """Only ahead of the next NAMESPACE=, as a size may hold a space or a comma too."""
@@ -80,7 +85,7 @@ def _flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Comman
 @_flag(
     "size",
     "All the memory of the pool: 64GiB, auto, or 80% of what fits.",
-    type=Parsed("size", parse_pool_request),
+    type=_PoolSize("size", parse_pool_request),
     required=True,
 )
 @_flag("rm", "Remove the pool on exit.", is_flag=True)

@@ -6,6 +6,7 @@ import click
 
 from shmcache.cli.options import pool_option
 from shmcache.creation import destroy_pool
+from shmcache.doctor import other_pools
 from shmcache.files import Location
 from shmcache.text import plain
 
@@ -17,8 +18,10 @@ def destroy(location: Location) -> None:
 
     The disk and remote tiers keep their chunks; `clear` empties those.
     """
-    if destroy_pool(location):
+    if removed := destroy_pool(location):
         line = f"removed the pool '{location.name}'; its memory is freed when its last client goes"
     else:
         line = f"there is no pool '{location.name}' ({location.path}), so nothing was removed"
     click.echo(plain(line))
+    for hint in [] if removed else other_pools(location):
+        click.echo(plain(hint), err=True)

@@ -73,7 +73,7 @@ def replay(
     picture: Path | None,
     as_json: bool,
 ) -> None:
-    """Show the hit ratio against the pool's size, for a trace of requests.
+    """Show a trace's hit ratio at each size of pool.
 
     TRACE is JSON Lines, gzipped or not, or - for standard input. Each line is a request like
     {"input_length": 1024, "hash_ids": [0, 1]}, in which equal ids mean equal blocks.

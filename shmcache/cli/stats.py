@@ -14,6 +14,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from shmcache.cli.options import Parsed, json_option, parse_seconds, pool_option, print_json
+from shmcache.cli.pools import open_pool
 from shmcache.cli.screen import console, paragraph, show
 from shmcache.cli.stats_view import Earlier, view
 from shmcache.errors import PoolNotFound
@@ -40,11 +41,11 @@ def stats(location: Location, as_json: bool, watch: bool, interval: float) -> No
     if watch:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # to restore the terminal
         with contextlib.suppress(KeyboardInterrupt):
-            _watch(_samples(Pool.open(location), interval), as_json)
+            _watch(_samples(open_pool(location), interval), as_json)
     elif as_json:
-        print_json(Pool.open(location).stats().as_dict())
+        print_json(open_pool(location).stats().as_dict())
     else:
-        show(view(Pool.open(location).stats()))
+        show(view(open_pool(location).stats()))
 
 
 def _samples(pool: Pool, interval: float) -> Iterator[Sample]:

@@ -21,6 +21,35 @@ def test_missing_pool_says_how_to_start_one(pool_name, command):
     assert f"shmcache daemon --pool {pool_name}" in result.output
 
 
+@pytest.mark.parametrize("command", ["stats", "check", "clear", "destroy", "doctor"])
+def test_wrong_name_leads_to_the_pool_that_there_is(cache, pool_name, command):
+    said = " ".join(invoke(command, "--pool", pool_name[:-1]).output.split())
+    assert f"Did you mean --pool {pool_name}" in said
+    assert not cache.replaced()
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("status", "Did you mean 'stats'?"),
+        ("Doctor", "Did you mean 'doctor'?"),
+        ("start --size 1GiB", "Did you mean 'daemon'?"),
+        ("help", "Choose from daemon, stats,"),
+        ("--pool mine stats", "Name a command first"),
+        ("destroy mine", "A pool is named with --pool"),
+        ("daemon 8GiB", "like --size 8GiB"),
+    ],
+)
+def test_usual_slip_leads_to_the_fix(typed, hint):
+    result = invoke(*typed.split())
+    assert result.exit_code == 2
+    assert hint in result.output
+
+
+def test_help_cuts_no_summary_short():
+    assert "..." not in invoke("--help").output.partition("Commands:")[2]
+
+
 def test_check_answers_in_json_either_way(cache, pool_name):
     assert json.loads(invoke("check", "--pool", pool_name, "--json").output)["ok"] is True
     missing = invoke("check", "--pool", f"{pool_name}-not", "--json")
@@ -138,6 +167,15 @@ def test_doctor_checks_everything_and_changes_nothing(pool_name):
     assert Location.of(pool_name).look() is None
     assert findings("--pool", pool_name, "--size", "4TiB")["memory"]["status"] == "failure"
     assert findings("--pool", "/absent/pool")["file system"]["status"] == "failure"
+
+
+def test_doctor_warns_until_there_is_a_pool_with_a_client(pool_name):
+    absent = findings("--pool", pool_name)["pool"]
+    assert absent["status"] == "warning"
+    assert f"shmcache daemon --pool {pool_name}" in absent["fix"][0]
+    with shmcache.create(pool_name, size="16MiB"):
+        assert findings("--pool", pool_name)["clients"]["status"] == "ok"
+    assert findings("--pool", pool_name)["clients"]["status"] == "warning"
 
 
 def test_doctor_names_a_leaking_client_but_not_one_within_its_timeout(cache, pool_name):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 from dataclasses import replace
 
+import pytest
 from daemons import COMMAND, environment, invoke
 from rich.console import Console
 from support import MIB, eventually
@@ -85,6 +86,19 @@ def test_pool_that_is_too_small_says_so(cache, pool_name):
     text = shown(pool_name)
     assert "the pool is too small" in text
     assert re.search(r"age: 50% under \d+ s", text)
+
+
+@pytest.mark.parametrize(("limit", "chunk"), [("pool", 65 * MIB), ("quota", 9 * MIB)])
+def test_limit_below_a_chunk_or_a_prompt_says_so(cache, pool_name, limit, chunk):
+    if limit == "quota":
+        cache._pool.set_quotas({"default": 8 * MIB})
+    assert not cache.put("large", bytes(chunk))
+    assert f"the {limit} is smaller than one chunk" in " ".join(shown(pool_name).split())
+    assert cache.put_prefix(["a", "b", "c", "d"], [bytes(chunk // 3)] * 4) == 2
+    assert f"the {limit} is smaller than one prompt" in " ".join(shown(pool_name).split())
+    for number in range(100):
+        cache.put(f"{number}", b"small")
+    assert "no room" not in shown(pool_name)
 
 
 def test_pool_that_is_out_of_keys_says_so(cache, pool_name):
