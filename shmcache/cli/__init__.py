@@ -16,8 +16,8 @@ _COMMANDS = ("daemon", "stats", "check", "clear", "destroy", "doctor", "size", "
 _OTHER_WORDS = {"start": "daemon", "serve": "daemon", "run": "daemon", "create": "daemon"}
 
 
-def _then(message: str, hint: str) -> str:
-    return f"{message.rstrip('.')}. {hint}"
+def _with_hint(error: click.UsageError, hint: str) -> click.UsageError:
+    return click.UsageError(f"{error.format_message()}\n  {hint}", error.ctx)
 
 
 class _Failure(click.ClickException):
@@ -44,8 +44,7 @@ class _Program(click.Group):
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
-            error.message = _then(error.message, "Name a command first, and then its options.")
-            raise
+            raise _with_hint(error, "Name a command first, and then its options.") from None
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -63,7 +62,7 @@ class _Program(click.Group):
         except click.UsageError as error:
             if error.message.startswith("Got unexpected extra argument"):
                 hint = "A pool is named with --pool, and a value with a space needs quotes."
-                error.message = _then(error.message, hint)
+                raise _with_hint(error, hint) from None
             raise
         except ShmCacheError as error:
             raise _Failure(str(error)) from error
