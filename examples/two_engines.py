@@ -43,10 +43,14 @@ class Answer:
 @contextlib.contextmanager
 def daemon(pool, size):
     command = [sys.executable, "-m", "shmcache", "daemon", "--pool", pool, "--size", size, "--rm"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
         try:
             if not any("ready" in line for line in process.stdout):
-                sys.exit("error: the daemon did not start")
+                log.seek(0)
+                sys.exit(f"{log.read()}error: the daemon did not start")
             yield process
         finally:
             process.terminate()
