@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -145,6 +146,15 @@ def huge_bytes_at(address: int, root: Path = ROOT) -> int:
     _, _, rest = f"\n{read_text(root / 'proc/self/smaps')}".partition(f"\n{address:08x}-")
     found = re.search(r"^ShmemPmdMapped:\s+(\d+) kB", rest, re.MULTILINE)
     return int(found[1]) * 1024 if found else 0
+
+
+def process_start(root: Path = ROOT) -> int | None:
+    """When this process began, in the nanoseconds of `time.time_ns`."""
+    fields = read_text(root / "proc/self/stat").rpartition(")")[2].split()
+    if len(fields) < 20:
+        return None
+    since_boot = int(fields[19]) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot
 
 
 def parse_nodes(text: str) -> list[int]:

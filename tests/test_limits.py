@@ -1,6 +1,10 @@
 """What fits is worked out from made-up /proc and cgroup trees."""
 
+import os
 import re
+import subprocess
+import sys
+import time
 
 import pytest
 
@@ -135,3 +139,10 @@ def test_node_lists_are_read_as_numactl_reads_them():
     for wrong in ("", "a", "3-1", "-1"):
         with pytest.raises(ValueError, match="NUMA"):
             host.parse_nodes(wrong)
+
+
+def test_a_process_knows_when_it_began():
+    before = time.time_ns()
+    code = "from shmcache import host; print(host.process_start())"
+    began = int(subprocess.check_output([sys.executable, "-c", code], timeout=60))
+    assert before - 2 * 10**9 // os.sysconf("SC_CLK_TCK") <= began <= time.time_ns()

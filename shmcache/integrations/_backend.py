@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
@@ -97,9 +98,28 @@ def read_options(extra_config: Mapping[str, Any] | None, known: Collection[str])
     return options
 
 
-def weights_identity(model: str, revision: str | None = None) -> str | None:
-    """A name for the weights at a path or in the Hub's cache; None if they are elsewhere."""
-    if os.path.exists(model):
-        return digest_files(list_files(Path(model)), MODEL_READ_LIMIT)[:32]
-    snapshot = hub_snapshot(model, "config.json", revision)
-    return snapshot.name if snapshot else None
+def weights_identity(model: str, revision: str | None, *, read_after: int | None) -> str | None:
+    """A name for the weights at a path or in the Hub's cache; None if they are elsewhere.
+
+    The engine read them at some time after `read_after`. A file that has changed since then may
+    not be the one that it read, so such weights get a name that no other process has.
+    """
+    if not os.path.exists(model):
+        if snapshot := hub_snapshot(model, "config.json", revision):
+            return snapshot.name
+        logger.warning(
+            "shmcache: the weights of %s are neither local files nor a Hub commit, so only that "
+            "name keeps their KV apart; set shmcache.weights_version, and change it with them",
+            model,
+        )
+        return None
+    identity = digest_files(list_files(Path(model)), MODEL_READ_LIMIT)[:32]
+    for file in list_files(Path(model)):
+        if read_after is not None and file.changed > read_after:
+            logger.warning(
+                "shmcache: this process shares KV with no other, because %s changed after it "
+                "started; restart it, or set shmcache.weights_version",
+                str(file.path),
+            )
+            return f"private:{secrets.token_hex(16)}"
+    return identity

@@ -25,6 +25,7 @@ import torch
 from lmcache.v1.memory_management import MemoryFormat, MemoryObj, TensorMemoryObj
 
 from shmcache import Cache
+from shmcache.host import process_start
 from shmcache.integrations._backend import Connection, logger, read_options, weights_identity
 
 try:
@@ -75,7 +76,8 @@ class ShmCacheBackend(StoragePluginInterface):
             "format": _FORMAT_VERSION,
             "lmcache": lmcache.__version__,
             "model": metadata.model_name,
-            "weights": options.get("weights_version") or weights_identity(metadata.model_name),
+            "weights": options.get("weights_version")
+            or weights_identity(metadata.model_name, None, read_after=process_start()),
             "kv_dtype": str(metadata.kv_dtype),
             "kv_shape": tuple(metadata.kv_shape),
             "mla": metadata.use_mla,

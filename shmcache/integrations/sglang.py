@@ -28,6 +28,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from shmcache import Cache, Spans
+from shmcache.host import process_start
 from shmcache.integrations._backend import Connection, digest, read_options, weights_identity
 
 __all__ = ["ShmCacheStorage"]
@@ -85,7 +86,8 @@ class ShmCacheStorage(HiCacheStorage):
         self._prefixes = {str(PoolName.KV): self._prefix(PoolName.KV, None)}
         self._lock = threading.Lock()
         self._weights = _weights_in_use()
-        self._connection = self._connect()
+        # A backend can be attached to a server that read its weights long ago.
+        self._connection = self._connect(process_start())
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -304,13 +306,13 @@ class ShmCacheStorage(HiCacheStorage):
             if (weights := _weights_in_use()) != self._weights:
                 self._connection.close()  # From here on it misses, also if the next step fails.
                 try:
-                    self._weights, self._connection = weights, self._connect()
+                    self._weights, self._connection = weights, self._connect(None)
                 except (OSError, ValueError) as error:
                     self._weights = None
                     self._connection.warn_once("weights", f"cannot read the new weights: {error}")
             return self._connection
 
-    def _connect(self) -> Connection:
+    def _connect(self, read_after: int | None) -> Connection:
         options, server = self._options, _server_arguments()
         # SGLang's `model_name` is the served name, which two different models may share.
         served = self._config.model_name or ""
@@ -321,7 +323,7 @@ class ShmCacheStorage(HiCacheStorage):
             "served": served,
             "model": path,
             "weights": options.get("weights_version")
-            or weights_identity(path, server.get("revision")),
+            or weights_identity(path, server.get("revision"), read_after=read_after),
             "server": server,
             # The pointer and the tensor calls order a page's bytes differently.
             "pointers": bool((self._config.extra_config or {}).get("interface_v1")),

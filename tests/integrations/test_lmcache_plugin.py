@@ -2,6 +2,7 @@
 
 import multiprocessing
 import queue
+import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -156,13 +157,33 @@ def test_kv_of_another_model_or_rank_is_a_miss(start, pool, difference):
     assert start(**{"world_size": 2, **difference}).lookup(tokens) == 0
 
 
-def test_new_weights_at_the_same_path_are_a_miss(start, pool, tmp_path):
+def test_new_weights_at_the_same_path_are_a_miss(start, pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("shmcache.integrations.lmcache.process_start", time.time_ns)
     tokens, kv = prompt(1, CHUNK)
     (tmp_path / "model.safetensors").write_bytes(b"old")
     start(model_name=str(tmp_path)).store(tokens, kv=kv)
     assert start(model_name=str(tmp_path)).lookup(tokens) == CHUNK
     (tmp_path / "model.safetensors").write_bytes(b"new")
     assert start(model_name=str(tmp_path)).lookup(tokens) == 0
+
+
+def test_weights_that_changed_after_the_process_began_are_shared_with_nobody(
+    start, pool, tmp_path, caplog
+):
+    tokens, kv = prompt(1, CHUNK)
+    (tmp_path / "model.safetensors").write_bytes(b"not what the engine has read")
+    engine = start(model_name=str(tmp_path))
+    engine.store(tokens, kv=kv)
+    assert reused(engine, tokens, kv) == CHUNK
+    assert start(model_name=str(tmp_path)).lookup(tokens) == 0
+    assert "model.safetensors changed after it started" in caplog.text
+
+
+def test_weights_that_are_known_only_by_name_get_a_warning(start, pool, caplog):
+    start({"weights_version": "v1"}, model_name="s3://bucket/model")
+    assert "set shmcache.weights_version" not in caplog.text
+    start(model_name="s3://bucket/model")
+    assert "set shmcache.weights_version" in caplog.text
 
 
 def test_request_tags_keep_tenants_apart_even_when_they_print_the_same(start, pool):

@@ -129,6 +129,15 @@ def test_a_server_given_new_weights_leaves_the_old_kv_to_others(start, pool, upd
         assert same(server.prefetch(prompt(3)), old)
 
 
+def test_a_backend_attached_after_the_weights_changed_shares_with_nobody(start, pool, tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"not what the server has read")
+    with start(model_path=str(tmp_path)) as server:
+        sent = save(server, 2)
+        assert same(server.prefetch(prompt(2)), sent)
+    with start(model_path=str(tmp_path)) as server:
+        assert server.prefetch(prompt(2)) == []
+
+
 def test_new_weights_that_cannot_be_read_are_a_miss_until_they_can(start, pool, tmp_path):
     index = tmp_path / "model.safetensors.index.json"
     index.write_text('{"weight_map": ')
