@@ -44,6 +44,7 @@ class Settings:
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        process.plug_closed_streams()
         self._stdout, self._stderr = LineWriter(1), LineWriter(2)
         self._log = FoldingHandler(self._stderr)
         self._pool: Pool | None = None  # only once this process is its daemon

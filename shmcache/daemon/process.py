@@ -1,4 +1,4 @@
-"""The daemon's dealings with whatever started it: signals, and systemd's readiness message."""
+"""The daemon's dealings with whatever started it: streams, signals, and systemd."""
 
 from __future__ import annotations
 
@@ -16,6 +16,13 @@ _EXIT_SECONDS = 1.7
 
 class Stopped(BaseException):
     """A signal asked the daemon to stop. Like `KeyboardInterrupt`, it is raised anywhere."""
+
+
+def plug_closed_streams() -> None:
+    """A closed stream's number goes to the next file opened, and the log would follow it there."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def stop_on_signals() -> None:

@@ -86,6 +86,15 @@ def test_daemon_names_the_client_that_leaks_and_cleans_up_after_the_dead(pool_na
         del pins
 
 
+def test_a_daemon_without_standard_streams_logs_into_none_of_its_files(pool_name):
+    closing = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
+    with Daemon(pool_name, prefix=closing, wait=False) as daemon:
+        with shmcache.attach(pool_name, timeout=60) as cache:
+            eventually(lambda: cache.stats().daemon_alive, 30)
+        assert [os.readlink(f"/proc/{daemon.pid}/fd/{fd}") for fd in (1, 2)] == [os.devnull] * 2
+        assert daemon.stop() == 0
+
+
 def test_log_pipe_that_nobody_reads_stalls_neither_clean_up_nor_exit(pool_name):
     reader, writer = os.pipe()
     os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)))
