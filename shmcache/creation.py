@@ -12,11 +12,11 @@ from shmcache import host, limits
 from shmcache.allocation import Allocation, Progress
 from shmcache.errors import NotEnoughMemory, PoolBusy, PoolInvalid, PoolNotFound
 from shmcache.files import Location
+from shmcache.limits import HUGE_PAGE
 from shmcache.native import MAX_CHUNK, NULL, error_for, ffi, lib, milliseconds, require_ok
 from shmcache.pool import Pool, is_pool_file
 from shmcache.sizes import Share, format_size, parse_pool_request, parse_size, size_flag
 
-HUGE_PAGE = 2 << 20
 HUGE_PAGE_FIX = (
     "Use Linux 6.1 or later, a tmpfs mounted with huge=always, or a hugetlbfs. "
     "If memory is fragmented, create the pool sooner after boot."

@@ -16,9 +16,10 @@ from typing import Literal
 
 from shmcache import host, limits
 from shmcache.allocation import Allocation
-from shmcache.creation import HUGE_PAGE, HUGE_PAGE_FIX
+from shmcache.creation import HUGE_PAGE_FIX
 from shmcache.errors import PoolNotFound, ShmCacheError
 from shmcache.files import Location, group_name, user_name
+from shmcache.limits import HUGE_PAGE
 from shmcache.native import NULL, lib
 from shmcache.pool import Pool
 from shmcache.sizes import GIB, MIB, MIN_POOL_BYTES, Share, format_size, size_flag

@@ -125,6 +125,9 @@ class Location:
 
         Root is no exception: it is the user that a planted file would harm most.
         """
+        if stat.S_ISDIR(file.st_mode):
+            example = os.path.join(self.path, "shmcache.default")
+            return f"{self.path} is not a pool: it is a folder.\n  Name a file in it: {example}"
         if not stat.S_ISREG(file.st_mode):
             kind = "a symbolic link" if stat.S_ISLNK(file.st_mode) else "not a regular file"
             return f"{self.path} is not a pool: it is {kind}.\n  Remove it, or choose another pool."

@@ -12,14 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shmcache import host
-from shmcache.errors import NotEnoughMemory
 from shmcache.sizes import GIB, MAX_POOL_BYTES, MIB, MIN_POOL_BYTES, Share, format_size, size_flag
 
 # For each 4 KiB page the kernel keeps 8 bytes of page table in the creator and 9 bytes of page
 # cache index: 0.42%. Huge pages need less, but nobody knows in advance whether there will be any.
 _KERNEL_SHARE = 200
-_HUGE_PAGE = 2 * MIB
 
+HUGE_PAGE = 2 * MIB
 DAEMON_BYTES = 48 * MIB  # the most private memory that a daemon without tiers takes
 
 
@@ -41,7 +40,7 @@ class Room:
     where: str
     total: int
     free: int
-    step: int = _HUGE_PAGE
+    step: int = HUGE_PAGE
 
     @property
     def is_memory(self) -> bool:
@@ -130,7 +129,7 @@ def rooms(directory: str, *, nodes: Sequence[int] = (), root: Path = host.ROOT) 
     if space.f_blocks:  # zero is a mount without a size limit
         total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
         where = mount.point if mount else directory
-        found.append(Room("file system", where, total, free, max(_HUGE_PAGE, space.f_bsize)))
+        found.append(Room("file system", where, total, free, max(HUGE_PAGE, space.f_bsize)))
     if mount and mount.kind == "hugetlbfs":  # its pages were set aside, and count nowhere else
         return [*found, *_huge_page_rooms(space.f_bsize, root)]
     memory = host.read_table(root / "proc/meminfo")
@@ -152,7 +151,7 @@ def largest_pool(limits: Sequence[Room], *, held: int = 0, extra: int = 0) -> in
 
 def steady(size: int) -> int:
     """`size` rounded down a little, to a short figure that is likely to fit a moment later too."""
-    step = GIB if size >= 64 * GIB else 64 * MIB if size >= 4 * GIB else _HUGE_PAGE
+    step = GIB if size >= 64 * GIB else 64 * MIB if size >= 4 * GIB else HUGE_PAGE
     return size // step * step
 
 
@@ -193,15 +192,3 @@ def shortage(limits: Sequence[Room], size: int, *, held: int = 0, extra: int = 0
     else:
         lines.append(f"Not even the smallest pool, of {format_size(MIN_POOL_BYTES)}, fits now.")
     return "\n  ".join(lines)
-
-
-def require_room(
-    directory: str, size: int, *, held: int = 0, extra: int = 0, nodes: Sequence[int] = ()
-) -> None:
-    """Raise `NotEnoughMemory` unless a pool of `size` fits in `directory`.
-
-    `held` is what its file has allocated already, and `extra` is private memory to count on top.
-    """
-    problem = shortage(rooms(directory, nodes=nodes), size, held=held, extra=extra)
-    if problem:
-        raise NotEnoughMemory(problem)

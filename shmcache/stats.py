@@ -145,7 +145,7 @@ def _namespace(raw: Any, with_fields: bool) -> NamespaceStats:
 
 
 def _tiers(handle: Any) -> tuple[TierStats, ...]:
-    tiers = ffi.new("shmc_tier_figures[]", 4)
+    tiers = ffi.new("shmc_tier_figures[]", lib.SHMC_TIERS)
     count = lib.shmc_tier_stats(handle, tiers, len(tiers))
     return tuple(_record(TierStats, tier, name=_name(tier)) for tier in tiers[0:count])
 

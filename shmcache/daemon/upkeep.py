@@ -54,7 +54,7 @@ class Upkeep:
         self._pool = pool
         self._leaks = LeakWatch()
         self._last = figures(pool)
-        self.orphaned = False
+        self._orphaned = False
 
     def step(self) -> None:
         """One round. Raises once there is nothing left to look after."""
@@ -68,7 +68,7 @@ class Upkeep:
         self._report(self._last, stats)
         self._leaks.note(stats, time.monotonic())
         self._last = stats
-        if self.orphaned and not stats.clients:
+        if self._orphaned and not stats.clients:
             raise PoolNotFound(
                 f"{self._pool.location.path} was removed or replaced, and the old pool has no "
                 "client left.\n  Its memory is freed now. Start the daemon again for a new pool."
@@ -78,14 +78,14 @@ class Upkeep:
         location = self._pool.location
         file = location.look()
         if self._pool.replaced():
-            if not self.orphaned:
+            if not self._orphaned:
                 log.error(
                     "%s was %s; the old pool lasts until its clients have gone. If nobody meant "
                     "to, see `shmcache doctor` on logind's RemoveIPC",
                     location.path,
                     "replaced" if file else "removed",
                 )
-            self.orphaned = True
+            self._orphaned = True
         elif file and file.st_size < self._pool.size:  # to touch it now would be SIGBUS
             raise PoolInvalid(
                 f"{location.path} was cut short by another program.\n"

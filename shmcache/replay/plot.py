@@ -23,7 +23,7 @@ def new_figure(path: Path) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ShmCacheError("a plot needs matplotlib: pip install 'shmcache[plot]'") from None
+        raise ShmCacheError("a plot needs matplotlib: pip install matplotlib") from None
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise ValueError(f"{path.name} must end in the picture's format, like .png, .svg or .pdf")

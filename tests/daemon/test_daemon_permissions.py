@@ -80,6 +80,11 @@ def test_planted_link_is_never_followed(pool_name, tmp_path, target):
     assert [(file.name, file.stat().st_size) for file in tmp_path.iterdir()] == [("empty", 0)]
 
 
+def test_a_folder_given_as_the_pool_is_answered_with_a_file_in_it(tmp_path):
+    with pytest.raises(shmcache.PoolInvalid, match=f"Name a file in it: {tmp_path}/shmcache"):
+        shmcache.create(tmp_path, size="16MiB")
+
+
 def test_planted_pipe_blocks_nobody(pool_name):
     os.mkfifo(Location.of(pool_name).path)
     assert_refused(pool_name, "not a regular file")
