@@ -31,6 +31,7 @@ add_custom_command(
   DEPENDS src_c/bind.py ${headers})
 
 python_add_library(_native MODULE USE_SABI 3.10 WITH_SOABI ${binding})
+set_target_properties(_native PROPERTIES SUFFIX .abi3.so) # on 3.15 CMake picks abi3t, which older Pythons ignore
 # The headers are for quoted includes only: memory.h is also the name of a system header.
 target_compile_options(_native PRIVATE -iquote${CMAKE_CURRENT_SOURCE_DIR}/src_c)
 target_link_libraries(_native PRIVATE pool Threads::Threads m)
