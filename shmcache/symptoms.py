@@ -81,5 +81,6 @@ def symptoms(stats: Stats) -> Iterator[Symptom]:
             yield Symptom(
                 f"{tier.name} tier",
                 f"The {tier.name} tier has had {counted(tier.errors, 'error')}.",
-                "The daemon's log has the cause. Each was a miss, and the tier recovers unaided.",
+                "The daemon's log has the cause. The tier recovers from an outage by itself; "
+                "for a wrong URL or password, restart the daemon with the right one.",
             )

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from shmcache.files import Location
+from shmcache.models import parse_dtype
 from shmcache.sizes import squeeze
 
 _SECONDS = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
@@ -49,6 +50,11 @@ pool_option = click.option(
     default="default",
     envvar="SHMCACHE_POOL",
     help="A name, or the path of a file on a tmpfs.  [default: $SHMCACHE_POOL, else default]",
+)
+kv_dtype_option = click.option(
+    "--kv-dtype",
+    type=Parsed("dtype", lambda name: None if name.lower() == "auto" else parse_dtype(name)),
+    help="float32, bfloat16, float16, fp8 or int8.  [default: the config's]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

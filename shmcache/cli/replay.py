@@ -15,7 +15,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from shmcache import models
-from shmcache.cli.options import Parsed, json_option, print_json
+from shmcache.cli.options import json_option, kv_dtype_option, print_json
 from shmcache.replay import plot, run
 from shmcache.replay.rooms import DEFAULT_SIZES, parse_rooms
 from shmcache.replay.trace import Trace, read_trace
@@ -35,11 +35,7 @@ _POLICIES = {"shmcache": "shmcache", "lru": "LRU", "arc": "ARC", "optimum": "opt
     help="Shares of the trace's unique blocks or, with --model, amounts like 64GiB.",
 )
 @click.option("--model", metavar="MODEL", help="A Hugging Face config, folder or name.")
-@click.option(
-    "--kv-dtype",
-    type=Parsed("dtype", models.parse_dtype),
-    help="The KV's dtype, if it is not the model's.",
-)
+@kv_dtype_option
 @click.option(
     "--block-tokens",
     type=click.IntRange(min=1),

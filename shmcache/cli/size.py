@@ -9,11 +9,11 @@ import click
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from shmcache.cli.options import Parsed, json_option, pool_option, print_json
+from shmcache.cli.options import Parsed, json_option, kv_dtype_option, pool_option, print_json
 from shmcache.cli.screen import paragraph, show, table
 from shmcache.errors import ShmCacheError
 from shmcache.files import Location
-from shmcache.models import ModelSize, load_config, model_size, parse_dtype, tokens_in_pool
+from shmcache.models import ModelSize, load_config, model_size, tokens_in_pool
 from shmcache.native import MAX_CHUNK
 from shmcache.pool import Pool
 from shmcache.sizes import GIB, KIB, format_size, parse_pool_size
@@ -32,11 +32,7 @@ _USUAL_SIZES = (16 * GIB, 64 * GIB, 256 * GIB, 1024 * GIB)
     multiple=True,
     help="A pool's size; may be repeated.  [default: the running pool's, and some usual ones]",
 )
-@click.option(
-    "--kv-dtype",
-    type=Parsed("dtype", lambda name: None if name.lower() == "auto" else parse_dtype(name)),
-    help="float32, bfloat16, float16, fp8 or int8.  [default: the config's]",
-)
+@kv_dtype_option
 @click.option(
     "--chunk-tokens",
     type=click.IntRange(min=1),
@@ -85,6 +81,8 @@ def _report(model: str, kv: ModelSize, chunk_tokens: int, tokens: dict[int, int]
         notes.append(
             "Chunks are under 64 KiB, so lower the daemon's --min-chunk to hold this many."
         )
+    if 0 in tokens.values():
+        notes.append("A pool with 0 tokens is smaller than one chunk. Raise --size.")
     rows = [[format_size(pool), f"{count:,}"] for pool, count in tokens.items()]
     return Group(
         paragraph(f"{model}: {kv.attention} attention, {kv.kv_dtype}", "bold"),

@@ -8,6 +8,7 @@ from daemons import invoke
 from support import MIB, eventually
 
 import shmcache
+from shmcache.cli import main
 from shmcache.cli.daemon import daemon
 from shmcache.doctor import remove_ipc
 from shmcache.files import Location
@@ -138,7 +139,15 @@ def test_size_gives_bytes_per_token_and_tokens_per_pool(tmp_path, cache, pool_na
     report = json.loads(invoke("size", tmp_path, *flags).output)
     assert report["bytes_per_token"] == 65536
     assert report["pools"][0] == {"size_bytes": 64 * MIB, "tokens": 3 * 256}
+    assert "smaller than one chunk" in invoke("size", tmp_path, "--size", "16MiB").output
     assert invoke("size", tmp_path / "absent.json").exit_code == 1
+
+
+@pytest.mark.parametrize("name", ["size", "replay"])
+def test_kv_dtype_takes_vllms_word_for_the_default(name):
+    command = main.get_command(None, name)
+    with command.make_context(name, [__file__, "--kv-dtype", "auto"]) as context:
+        assert context.params["kv_dtype"] is None
 
 
 @pytest.mark.parametrize("size", [16 * MIB, 512 * MIB])
