@@ -57,13 +57,13 @@ def test_damage_gives_an_error_and_never_a_traceback(pool_name, seed, monkeypatc
     rng, outcomes = random.Random(seed), collections.Counter()
     path, metadata = busy_pool(pool_name)
     in_use = [at for at, byte in enumerate(metadata) if byte]
-    with open(path, "r+b") as file:
-        for case in range(CASES):
+    for case in range(CASES):
+        os.unlink(path)  # the last file may still be mapped, and must not shrink
+        with open(path, "wb") as file:
             damage(rng, file.fileno(), metadata, in_use)
-            outcomes[outcome(pool_name)] += 1
-            command = ["stats"] if case % 2 else ["check"]
-            done = CliRunner().invoke(main, [*command, "--pool", pool_name])
-            assert done.exit_code in (0, 1)
-            assert isinstance(done.exception, SystemExit | None), (case, done.exc_info)
+        outcomes[outcome(pool_name)] += 1
+        done = CliRunner().invoke(main, ["stats" if case % 2 else "check", "--pool", pool_name])
+        assert done.exit_code in (0, 1)
+        assert isinstance(done.exception, SystemExit | None), (case, done.exc_info)
     assert outcomes[None] > CASES / 20
     assert outcomes[shmcache.PoolInvalid] > CASES / 20
