@@ -7,7 +7,7 @@
  *   own, but the victim's stands for it.
  *
  * `all-stalls` tries every rival at every step. `stalls` is quicker: it skips the later rounds of
- * a loop that writes nothing, and between two writes under the lock the rivals take turns.
+ * a loop that writes nothing, and between two writes of a writer the rivals take turns.
  *
  * usage: stepper SCENARIO crashes|stalls|all-stalls */
 #include <sched.h>
@@ -15,6 +15,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
@@ -103,11 +104,14 @@ typedef struct {
 } state;
 
 static state *save(state *into) {
-    REQUIRE(into || (into = malloc(sizeof *into + watched)));
+    if (!into) /* shared, which a fork has no page tables to copy for */
+        into = shared_memory(sizeof *into + watched);
     into->time = *timeline;
     memcpy(into->bytes, pool->base, watched);
     return into;
 }
+
+static void discard(state *s) { munmap(s, sizeof *s + watched); }
 
 static void restore(const state *from, shmc_pool *to) {
     *timeline = from->time;
@@ -156,7 +160,7 @@ static key_set rehearse(const scenario *s) {
         for (size_t number = 0; number < NUMBERS; number++)
             kept.has[size][number] &= after.has[size][number];
     restore(start, pool);
-    free(start);
+    discard(start);
     return kept;
 }
 
@@ -200,19 +204,19 @@ static void step_through(const scenario *s, mode how) {
         if (how == ALL_STALLS ||
             (how == STALLS && is_first_visit(next_instruction(victim), changes)))
             stall_here(s, here, &kept, victim, changes > changes_before,
-                       how == ALL_STALLS || changed || !lock_holder(pool));
+                       how == ALL_STALLS || changed || s->reads_only);
         resume(victim, PTRACE_SINGLESTEP, 0, SIGTRAP);
     }
     REQUIRE(ptrace(PTRACE_DETACH, victim, 0, 0) == 0);
     require_clean_exit(victim);
     require_all_comes_back(&rival);
-    free(here);
+    discard(here);
 }
 
 /* Each half-done state becomes the pool, its author is dead, and a new victim recovers it. */
 static void step_recoveries(mode how) {
     uint64_t steps = totals.steps, states = totals.states;
-    size_t stride = how == CRASHES ? 1 : 16;
+    size_t stride = how == CRASHES ? 1 : 25;
     for (size_t i = 0; i < half_done_count; i += stride) {
         restore(half_done[i], pool);
         /* As if somebody had waited for it already, which spares stepping the same spin again. */

@@ -29,6 +29,7 @@ typedef struct {
     void (*set_up)(user *); /* fills the pool */
     void (*act)(user *);    /* the part that is stepped */
     test_key key;           /* the key that it is about */
+    bool reads_only;        /* it is short, and takes no lock */
     bool learns;            /* the policy's lesson is long, so the others put it off */
     bool step_recovery;     /* also step the recovery from each half-done state that it leaves */
 } scenario;

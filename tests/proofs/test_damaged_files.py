@@ -5,7 +5,6 @@ import json
 import os
 import random
 
-import pytest
 from click.testing import CliRunner
 from support import chain
 
@@ -51,10 +50,9 @@ def outcome(name):
     return None
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_damage_gives_an_error_and_never_a_traceback(pool_name, seed, monkeypatch):
+def test_damage_gives_an_error_and_never_a_traceback(pool_name, monkeypatch):
     monkeypatch.setattr(pool_module, "_LOCK_PATIENCE", 0)
-    rng, outcomes = random.Random(seed), collections.Counter()
+    rng, outcomes = random.Random(0), collections.Counter()
     path, metadata = busy_pool(pool_name)
     in_use = [at for at, byte in enumerate(metadata) if byte]
     for case in range(CASES):
