@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -21,6 +22,8 @@ from bench.timing import Figure, Round, alternate
 
 SIZE = 64 * KIB
 OPERATIONS = {"contains": "key in cache", "view": "pin, view and release", "get": "get_into"}
+#: Shares nothing, and so shows what two processes can gain on this machine.
+_CONTROL = {"hash": "hashing the key, with no pool"}
 _STRIDE = 256  # calls between two looks at the clock
 
 
@@ -36,7 +39,7 @@ class Reader(Client):
         if operation == "get":
             items = [(key, self.places[0]) for key in items]
         strides = [items[at : at + _STRIDE] for at in range(0, len(items) - _STRIDE + 1, _STRIDE)]
-        loop, done = getattr(self.store, operation), 0
+        loop, done = _hash if operation == "hash" else getattr(self.store, operation), 0
         while time.monotonic() < start:
             pass
         while time.monotonic() < end:
@@ -46,6 +49,11 @@ class Reader(Client):
             last = ((done - 1) % len(strides) + 1) * _STRIDE - 1
             payload.verify(self.store.memory, SIZE, [numbers[last]])
         return done * _STRIDE
+
+
+def _hash(keys: Sequence[bytes]) -> None:
+    for key in keys:
+        zlib.crc32(key)
 
 
 def run(settings: Settings, results: Results) -> Iterator[Figure]:
@@ -66,7 +74,7 @@ def run(settings: Settings, results: Results) -> Iterator[Figure]:
                 reader.start("read", operation, hot, start, start + seconds)
             return Round(seconds, sum(reader.finish() for reader in readers[:count]))
 
-        for operation, label in OPERATIONS.items():
+        for operation, label in (OPERATIONS | _CONTROL).items():
             rivals = {
                 "one": partial(turn, operation, 1, False),
                 "two, different keys": partial(turn, operation, 2, False),
