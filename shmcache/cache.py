@@ -178,6 +178,7 @@ class Cache:
         Stops at the first refusal. Returns how many leading keys are now present or being
         written. Give all the prompt's keys, also when storing a few: eviction learns from them.
         """
+        since = self.epoch if epoch is None else _checked_epoch(epoch)
         packed = pack_keys(keys := _as_list(keys))
         batch = Batch(values, writable=False)
         count = len(batch.sources)
@@ -185,7 +186,6 @@ class Cache:
             raise ValueError(f"{count} values from position {start} do not fit {len(keys)} keys")
         if (largest := max([nbytes for _, nbytes, _, _ in batch.fields], default=0)) > MAX_CHUNK:
             raise _too_large(largest)
-        since = self.epoch if epoch is None else _checked_epoch(epoch)
 
         def store(position: int, count: int) -> int:
             return _count(

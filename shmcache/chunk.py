@@ -123,8 +123,8 @@ class Reservation:
         self._lent: Any = None
         claim = ffi.gc(ffi.cast("char *", self._start), lambda _: lib.shmc_abort(client, hold))
         self._data: memoryview | None = memoryview(ffi.buffer(claim, hold.nbytes))
-        # A tensor holds on to this object but not to its buffer, and must never be unmapped.
-        weakref.finalize(self._data, _keep_until_now, pool.writable).atexit = False
+        # A tensor holds on to this object but not to its buffer, and is a view like any other.
+        weakref.finalize(self._data, _keep_until_now, pool.writable, claim).atexit = False
 
     @property
     def data(self) -> memoryview:
@@ -189,5 +189,5 @@ class Reservation:
             self.abort()
 
 
-def _keep_until_now(mapping: memoryview) -> None:
-    """Being this function's argument is what kept the mapping alive."""
+def _keep_until_now(mapping: memoryview, claim: object) -> None:
+    """Being this function's arguments is what kept them alive."""

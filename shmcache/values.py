@@ -187,9 +187,21 @@ def _is_tensor(value: Any) -> bool:
 def _is_on_device(value: Any) -> bool:
     if not _is_tensor(value):
         return False
-    if value.layout is not sys.modules["torch"].strided or value.is_quantized or value.is_meta:
+    dense = value.layout is sys.modules["torch"].strided and not value.is_quantized
+    if not dense or value.is_meta or not _has_its_memory(value):
         raise TypeError("only a dense tensor that holds data can be stored or filled")
     return not value.is_cpu
+
+
+def _has_its_memory(tensor: Any) -> bool:
+    """A wrapper such as DTensor has none, and a storage can be shrunk beneath its tensors."""
+    if not (count := tensor.numel()):
+        return True
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        count = 1 + sum((size - 1) * stride for size, stride in steps)
+    end = (tensor.storage_offset() + count) * tensor.element_size()
+    return bool(tensor.data_ptr() and end <= tensor.untyped_storage().nbytes())
 
 
 def _is_in_order(tensor: Any) -> bool:

@@ -97,9 +97,11 @@ def test_dropped_reservation_gives_back_its_key_and_its_room(cache):
     assert cache.put("key", b"x") is PutResult.STORED
 
 
-def test_aborted_room_is_not_reused_while_a_view_could_write_to_it(cache):
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_aborted_room_is_not_reused_while_a_view_could_write_to_it(cache, library):
+    arrays = pytest.importorskip(library)
     reservation = cache.reserve("key", MIB)
-    straggler = np.frombuffer(reservation.data, np.uint8)
+    straggler = arrays.frombuffer(reservation.data, dtype=arrays.uint8)
     reservation.abort()
     turn_over(cache)
     straggler[:] = 255
