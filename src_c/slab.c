@@ -20,6 +20,7 @@ enum {
 typedef struct {
     uint32_t after, last;
     bool usable;
+    bool is_link; /* too small for the newcomer: see link_within */
     double score; /* by page, as are gaps, which score nothing */
     uint32_t youngest;
 } window;
@@ -53,6 +54,35 @@ static bool may_clear(const shmc_pool *pool, const new_chunk *chunk, uint32_t nu
     return !is_own_size(chunk, e) && !maybe_ancestor;
 }
 
+static void weigh(const shmc_pool *pool, window *w, entry *e) {
+    if (!policy_is_useless(pool, e, entry_word(e))) {
+        w->score += policy_score(pool, e) * pages_of(e);
+        w->youngest = MIN(w->youngest, policy_age(pool, e));
+    }
+}
+
+/* A prompt may end in a shorter chunk. If all do, the newcomer's class has no leaf, and its chunks
+ * block every window. So a blocked window offers the chunk at which a prefix changes size, if it
+ * has one. That frees too little, but lets the prefix unwind. */
+static window link_within(const shmc_pool *pool, const new_chunk *chunk, const window *blocked) {
+    uint32_t after = blocked->after;
+    for (uint32_t steps = 0; steps < pages_for(chunk->nbytes); steps++) {
+        uint32_t number = entry_at(pool, after)->address.next;
+        if (number == blocked->last)
+            break;
+        entry *e = entry_at(pool, number);
+        uint32_t parent = chunk_parent(pool, e);
+        if (parent && !is_own_size(chunk, e) && is_own_size(chunk, entry_at(pool, parent))) {
+            window w = {after, number, .usable = true, .is_link = true, .youngest = UINT32_MAX};
+            weigh(pool, &w, e);
+            w.score /= pages_of(e);
+            return w;
+        }
+        after = number;
+    }
+    return (window){0};
+}
+
 /* Looks at the window that starts at the frontier, and moves the frontier past it. */
 static window next_window(const shmc_pool *pool, const new_chunk *chunk) {
     window w = {.after = pool->header->frontier, .youngest = UINT32_MAX};
@@ -72,15 +102,11 @@ static window next_window(const shmc_pool *pool, const new_chunk *chunk) {
             break;
         entry *e = entry_at(pool, next);
         w.usable |= !is_own_size(chunk, e);
-        if (!policy_is_useless(pool, e, entry_word(e))) {
-            w.score += policy_score(pool, e) * pages_of(e);
-            w.youngest = MIN(w.youngest, policy_age(pool, e));
-        }
+        weigh(pool, &w, e);
     }
     /* The frontier may rest on any chunk, so moving it needs no redo. */
     pool->header->frontier = w.last;
-    w.usable = false;
-    return w;
+    return link_within(pool, chunk, &w);
 }
 
 static void clear_window(const shmc_pool *pool, const window *w, uint64_t now) {
@@ -108,7 +134,7 @@ static bool grow_if_cheaper(const shmc_pool *pool, const new_chunk *chunk, uint3
         window w = next_window(pool, chunk);
         if (w.usable && is_cheaper(pool, &w, entry_at(pool, victim))) {
             clear_window(pool, &w, chunk->now);
-            return true;
+            return !w.is_link;
         }
     }
     return false;
@@ -119,7 +145,7 @@ static bool grow_anyway(const shmc_pool *pool, const new_chunk *chunk) {
     /* Twice past ORIGIN is at least once round the pool. */
     for (int i = 0, choices = 0, laps = 0; i < MAX_WINDOWS && choices < CHOICES && laps < 2; i++) {
         window w = next_window(pool, chunk);
-        laps += w.last == ORIGIN;
+        laps += pool->header->frontier == ORIGIN;
         choices += w.usable;
         /* The first window packs against the last chunk placed, so it wins unless much worse. */
         if (w.usable && (!best.usable || 2 * w.score < best.score))

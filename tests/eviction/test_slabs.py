@@ -1,10 +1,11 @@
 """Room moves between chunk sizes as the traffic does."""
 
 import random
+import statistics
 from collections import OrderedDict
 
 import pytest
-from support import KIB, MIB
+from support import KIB, MIB, chain
 from traffic import claim, new_prompt, serve, stranded
 
 import shmcache
@@ -60,9 +61,9 @@ def test_chunks_stranded_by_another_size_go_early(big):
 
 def byte_lru_hits(requests, capacity):
     cached, used, hits = OrderedDict(), 0, 0
-    for keys, nbytes in requests:
+    for keys, sizes in requests:
         hits += next((n for n, key in enumerate(keys) if key not in cached), len(keys))
-        for key in reversed(keys):
+        for key, nbytes in zip(reversed(keys), reversed(sizes), strict=True):
             used += 0 if key in cached else nbytes
             cached[key] = nbytes
             cached.move_to_end(key)
@@ -72,20 +73,53 @@ def byte_lru_hits(requests, capacity):
 
 
 @pytest.mark.parametrize("sizes", [(64 * KIB, 200 * KIB), (72 * KIB, MIB), (256 * KIB, 300 * KIB)])
-def test_two_busy_models_match_an_ideal_byte_counting_lru(pool_name, sizes):
+def test_two_busy_models_match_an_ideal_byte_counting_lru(pool_name, sizes, monkeypatch):
     rng = random.Random(1)
     stacks, requests = {nbytes: [] for nbytes in sizes}, []
-    for _ in range(3000):
+    for number in range(3000):
         nbytes = rng.choice(sizes)
         stack, depth = stacks[nbytes], int(rng.expovariate(1 / 30))
         repeat = rng.random() < 0.6 and depth < len(stack)
-        stack.append(stack.pop(-1 - depth) if repeat else new_prompt(rng.randint(1, 16)))
+        stack.append(stack.pop(-1 - depth) if repeat else chain(number, rng.randint(1, 16)))
         requests.append((stack[-1], nbytes))
-    with shmcache.create(pool_name, size="128MiB") as cache:
-        hits = sum(claim(cache, keys, nbytes) for keys, nbytes in requests)
-        ideal = byte_lru_hits(requests, cache.stats().capacity_bytes)
+    # A pool's hash seed moves the result by up to half a point, so this takes the mean of three.
+    monkeypatch.setattr("secrets.randbits", rng.getrandbits)
+    hits = []
+    for _ in range(3):
+        with shmcache.create(pool_name, size="128MiB") as cache:
+            shmcache.destroy(pool_name)
+            hits.append(sum(claim(cache, keys, nbytes) for keys, nbytes in requests))
+            capacity = cache.stats().capacity_bytes
+    ideal = byte_lru_hits([(keys, [nbytes] * len(keys)) for keys, nbytes in requests], capacity)
     total = sum(len(keys) for keys, _ in requests)
-    assert hits / total >= ideal / total - 0.02
+    assert statistics.mean(hits) / total >= ideal / total - 0.02
+
+
+SHAPES = {  # of a prompt, in pages
+    "short tail": lambda rng: [16] * rng.randint(1, 12) + [5],
+    "tail of any size": lambda rng: [16] * rng.randint(1, 12) + [rng.randint(1, 15)],
+    "tail on most": lambda rng: [8] * rng.randint(10, 30) + [3] * (rng.random() < 0.9),
+    "large head": lambda rng: [64] + [3] * rng.randint(1, 6),
+    "sizes in turn": lambda rng: [16, 6] * rng.randint(1, 6),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_prefixes_that_change_size_on_the_way_still_turn_over(pool_name, shape):
+    rng, zeros = random.Random(3), memoryview(bytes(MIB))
+    stack, requests, hits = [], [], 0
+    with shmcache.create(pool_name, size="32MiB", min_chunk="4KiB") as cache:
+        for _ in range(2000):
+            depth, sizes = int(rng.expovariate(1 / 40)), [4 * KIB * n for n in SHAPES[shape](rng)]
+            repeat = rng.random() < 0.6 and depth < len(stack)
+            keys, sizes = stack.pop(-1 - depth) if repeat else (new_prompt(len(sizes)), sizes)
+            stack.append((keys, sizes))
+            requests.append((keys, sizes))
+            hits += (found := cache.lookup(keys))
+            values = [zeros[:nbytes] for nbytes in sizes[found:]]
+            assert cache.put_prefix(keys, values, start=found) == len(keys)
+        cache._pool.check()
+        assert hits >= 0.85 * byte_lru_hits(requests, cache.stats().capacity_bytes)
 
 
 @pytest.mark.parametrize("largest", [200 * KIB, 2 * MIB])
