@@ -67,7 +67,11 @@ class Daemon:
             log.info("stopping on %s", str(signal))
         finally:
             process.begin_exit(status=int(failed))
-            self._finish(failed)
+            try:
+                self._finish(failed)
+            except BaseException:
+                process.begin_exit(status=1)
+                raise
 
     def _start(self) -> Upkeep:
         settings = self._settings

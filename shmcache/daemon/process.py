@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
 import signal
@@ -53,6 +54,8 @@ def begin_exit(status: int) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, frame: None)
     signal.signal(signal.SIGALRM, lambda number, frame: os._exit(status))
+    # Python's own ending drops that handler, and the alarm would then kill the process.
+    atexit.register(os._exit, status)
     if not signal.getitimer(signal.ITIMER_REAL)[0]:
         signal.setitimer(signal.ITIMER_REAL, _EXIT_SECONDS)
 

@@ -86,6 +86,13 @@ def test_daemon_names_the_client_that_leaks_and_cleans_up_after_the_dead(pool_na
         del pins
 
 
+def test_a_slow_end_of_python_does_not_change_the_exit_status(pool_name, tmp_path):
+    slow = "import time\nclass Slow:\n def __del__(self, sleep=time.sleep): sleep(3)\nit = Slow()"
+    (tmp_path / "sitecustomize.py").write_text(slow)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    assert Daemon(pool_name, env={"PYTHONPATH": path}).stop() == 0
+
+
 def test_a_daemon_without_standard_streams_logs_into_none_of_its_files(pool_name):
     closing = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
     with Daemon(pool_name, prefix=closing, wait=False) as daemon:
