@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from typing import Any
 
-from shmcache import _native  # type: ignore[attr-defined]
 from shmcache.errors import CacheClosed, PoolBusy, PutResult, ShmCacheError
+
+try:
+    _native = importlib.import_module("shmcache._native")
+except ModuleNotFoundError as error:
+    if error.name != "shmcache._native":
+        raise
+    raise ImportError(
+        f"{os.path.dirname(__file__)} is a checkout whose C has not been built, and it hides any "
+        "installed shmcache.\n  Run Python from another folder, or run `make build` there."
+    ) from None
 
 ffi: Any = _native.ffi
 lib: Any = _native.lib

@@ -64,7 +64,8 @@ def test_wheel_passes_the_tests_away_from_the_checkout(wheel, python, tmp_path):
 
 
 def test_git_url_installs_the_command_without_torch(tmp_path, pool_name):
-    programs = new_environment(sys.executable, tmp_path, f"git+{ROOT.as_uri()}")
+    programs = new_environment(PYTHONS[-1], tmp_path, f"git+{ROOT.as_uri()}")
+    assert list(tmp_path.glob("venv/lib/*/site-packages/shmcache/_native.abi3.so"))
     code = f"import shmcache; shmcache.create({pool_name!r}, size='16MiB').put('key', b'value')"
     run(programs / "python", "-c", code, cwd=tmp_path)
     assert "1 chunk" in run(programs / "shmcache", "check", "--pool", pool_name, cwd=tmp_path)
