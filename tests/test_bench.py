@@ -22,6 +22,7 @@ SIZE = 64 * payload.KIB
 
 
 def test_a_quick_run_writes_every_output_and_names_the_peers_that_it_skips(tmp_path):
+    pytest.importorskip("torch")
     folders = set(Path("/dev/shm").glob("bench-*"))
     subprocess.run(
         [sys.executable, "-m", "bench", "--quick", "--out", tmp_path, "--installed", tmp_path],

@@ -119,6 +119,7 @@ def engine_settings():
 
 
 def surface():
+    pytest.importorskip("torch")
     pytest.importorskip("transformers")
     from shmcache.integrations.transformers import PromptCache
 

@@ -86,6 +86,7 @@ def closer_of_descriptors(pool):
     yield
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python has no os.memfd_create")
 def test_client_that_lost_its_descriptor_takes_nobody_for_dead(small_pool, pool_name, spawn):
     cache = small_pool(pin_timeout=600)
     reservation = cache.reserve("key", CHUNK)

@@ -39,6 +39,8 @@ def cache(small_pool):
 @pytest.fixture
 def holder(cache, pool_name, spawn):
     """A real writer, stopped again and again until it is caught with the lock."""
+    if not hasattr(os, "pidfd_open"):
+        pytest.skip("this Python was built without os.pidfd_open")
     client = spawn(busy_writer, pool_name)
     sharer = os.pidfd_open(client.step())
     client.free_its_memory = lambda: signal.pidfd_send_signal(sharer, signal.SIGKILL)
