@@ -63,6 +63,15 @@ def test_a_failed_creation_is_not_repeated_at_once(pool_name, monkeypatch):
     link.close()
 
 
+def test_a_link_outlives_any_error_in_attaching(pool_name, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(shmcache, "attach", lambda *_, **__: 1 / 0)
+        link = Link(pool_name, "model", "engine", size="16MiB")
+        assert link.cache() is None and "division by zero" in caplog.text
+    eventually(link.cache)
+    link.close()
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_attaches_for_itself(pool_name):
     link = Link(pool_name, "model", "engine", size="16MiB")

@@ -13,6 +13,7 @@ import shmcache
 from shmcache.files import Location
 from shmcache.pool import encode_namespace
 from shmcache.sizes import parse_pool_size
+from shmcache.threads import configure_copy_threads
 
 #: All that a call on the pool raises when the fault is not the caller's.
 FAULTS = (shmcache.ShmCacheError, OSError)
@@ -44,6 +45,7 @@ class Link:
         logger: logging.Logger = _LOGGER,
     ) -> None:
         encode_namespace(namespace)
+        configure_copy_threads()  # a bad setting is an error now, not when a pool appears
         self.pool = Location.of(pool).name
         self._size = None if size is None else parse_pool_size(size)
         self._namespace, self._name, self._fields, self._logger = namespace, name, fields, logger
@@ -70,7 +72,7 @@ class Link:
                     "shmcache: %s uses the namespace %s in the pool '%s'",
                     *(self._name, self._namespace, self.pool),
                 )
-        except FAULTS as fault:
+        except Exception as fault:  # whatever it is, the engine and the follower must go on
             if str(fault) != self._complaint:
                 self._logger.warning(
                     "shmcache: %s runs uncached for now: %s", self._name, str(fault)

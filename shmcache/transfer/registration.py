@@ -6,10 +6,10 @@ Copies work all along: from memory that is not yet pinned, or never will be, the
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import logging
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 
@@ -19,11 +19,22 @@ from shmcache.transfer.device import Device
 STEP_BYTES = 1 << 30
 _PAUSE = 0.01  # between steps, so that the engine's own calls get the driver's locks
 _POLL = 0.25
+_EXIT_SECONDS = 10.0  # for the one step that may be under way
 
 logger = logging.getLogger(__name__)
 
 _lock = threading.Lock()
 _registrations: dict[int, Registration] = {}  # by the address of the mapping
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_exiting = threading.Event()
+
+
+@atexit.register
+def _end_threads() -> None:
+    """A thread that returns from torch's C++ while Python finalises aborts the process."""
+    _exiting.set()
+    for thread in list(_threads):
+        thread.join(_EXIT_SECONDS)
 
 
 class Registration:
@@ -51,7 +62,9 @@ class Registration:
                 self._clients.add(cache)
             if cache._pool.address not in _registrations:
                 _registrations[cache._pool.address] = self
-                threading.Thread(target=self._run, name="shmcache-register", daemon=True).start()
+                thread = threading.Thread(target=self._run, name="shmcache-register", daemon=True)
+                thread.start()
+                _threads.add(thread)
             return self
 
     def split(self, address: int, nbytes: int) -> Iterator[tuple[int, int]]:
@@ -67,18 +80,19 @@ class Registration:
 
     def _run(self) -> None:
         steps = list(self.split(self._pool.address, self._pool.size))
-        while True:
+        while not _exiting.is_set():
             with _lock:
                 if not self._open_clients():
-                    for address in self._pinned:
-                        self._device.unregister(address)
                     del _registrations[self._pool.address]
-                    return
+                    break
             if steps:
                 self._pin(*steps.pop(0))
             if not steps:
                 self.settled.set()
-            time.sleep(_PAUSE if steps else _POLL)
+            _exiting.wait(_PAUSE if steps else _POLL)
+        for address in self._pinned:  # outside the lock, which copies to a successor pool need
+            if not _exiting.wait(_PAUSE):
+                self._device.unregister(address)
 
     def _pin(self, address: int, nbytes: int) -> None:
         pinned = self._device.register(address, nbytes)

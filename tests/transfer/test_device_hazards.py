@@ -1,5 +1,8 @@
 """What can go wrong between the pool and a GPU, against the strict fake."""
 
+import subprocess
+import sys
+import threading
 import time
 
 import numpy as np
@@ -90,6 +93,38 @@ def test_registration_is_undone_after_the_last_client_closes_and_before_the_unma
     assert not device.registered
 
 
+def test_copies_do_not_wait_while_an_earlier_pool_is_unregistered(cache, pool_name):
+    device, began, resume = FakeDevice(), threading.Event(), threading.Event()
+    device.unregister = lambda address: (began.set(), resume.wait(60))
+    with shmcache.attach(pool_name) as earlier:
+        settle(earlier, device)
+    assert began.wait(60)
+    copies = threading.Thread(target=round_trip, args=(cache, FakeDevice()))
+    copies.start()
+    copies.join(30)
+    assert cache.lookup(KEYS) == 4
+    resume.set()
+
+
+def test_a_process_ends_only_after_the_step_of_registration_under_way(cache, pool_name):
+    script = f"""
+import threading, time, types, shmcache
+from shmcache.transfer import registration
+registration.STEP_BYTES, began = 1 << 20, threading.Event()
+def register(address, nbytes):
+    began.set()
+    registration._exiting.wait(60)
+    time.sleep(0.3)
+    print("step", flush=True)
+    return True
+cache = shmcache.attach({pool_name!r})
+registration.Registration.of(cache, types.SimpleNamespace(register=register))
+began.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, b"step\n")
+
+
 def test_a_chunk_is_committed_only_after_its_copy_has_finished(cache):
     _, copier = copier_on(device := FakeDevice())
     visible = []
@@ -156,7 +191,7 @@ def test_a_staging_buffer_too_small_for_one_block_is_refused_with_the_size_neede
 
 def test_strided_device_tensors_and_host_buffers_share_a_chunk(cache, monkeypatch):
     settle(cache, device := FakeDevice())
-    staging = Staging(device, 64 << 10), registration.threading.Lock()
+    staging = Staging(device, 64 << 10), threading.Lock()
 
     def parts():
         return [
@@ -200,7 +235,7 @@ class OnDevice(torch.Tensor):
 @pytest.fixture
 def gpu(cache, monkeypatch):
     settle(cache, device := FakeDevice())
-    staging = Staging(device, 64 << 10), registration.threading.Lock()
+    staging = Staging(device, 64 << 10), threading.Lock()
     monkeypatch.setattr(tensors, "_staging_for", lambda t: None if t.is_cpu else staging)
     return device
 

@@ -1,6 +1,5 @@
 """Each hazard by itself, on vLLM's real scheduler with simulated workers."""
 
-import dataclasses
 import signal
 import sys
 import threading
@@ -223,13 +222,6 @@ def test_nothing_is_saved_from_a_forward_pass_that_raised(simulate):
         finally:
             connector.wait_for_save()
     assert plan.saves and not sim.workers[0].held
-
-
-def test_nothing_is_saved_on_top_of_another_connectors_load_within_the_step(simulate):
-    sim = simulate()
-    plan = sim.side.plan
-    sim.side.plan = lambda output: plan(dataclasses.replace(output, has_sync_kv_loads=True))
-    assert (sim.run(TOKENS), stats(sim)["chunks"]) == (0, 0)
 
 
 @pytest.mark.parametrize(("role", "hits"), [("kv_producer", (0, ALL)), ("kv_consumer", (0, 0))])

@@ -1,11 +1,12 @@
 """On real engines, a hit gives the output of a run with no cache."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
 from daemons import run_cli
-from engines import BLOCK, CHUNK, Engine, assert_same_output
+from engines import BLOCK, CHUNK, Engine, assert_same_output, transfer_config
 from tiny_models import HIDDEN, WINDOW, prompt, write_adapter, write_model
 
 import shmcache
@@ -15,7 +16,12 @@ _seeds = itertools.count()
 
 
 @pytest.fixture(scope="module")
-def twins(llama, module_pool):
+def adapter(tmp_path_factory):
+    return Path(write_adapter(tmp_path_factory.mktemp("adapter"), seed=1))
+
+
+@pytest.fixture(scope="module")
+def twins(llama, module_pool, adapter):
     """They differ only in what does not change KV. The second prefills in odd small pieces."""
     extras = {"enable_lora": True, "enable_prompt_embeds": True}
     with (
@@ -81,7 +87,7 @@ def test_these_tests_would_notice_wrong_kv(twins):
     assert results[0].tokens != expected[0].tokens
 
 
-def test_salts_adapters_and_embeddings_hit_only_their_own_kv(twins, tmp_path):
+def test_salts_adapters_and_embeddings_hit_only_their_own_kv(twins, adapter):
     from vllm.lora.request import LoRARequest
 
     tokens = prompt(2 * CHUNK + 5, next(_seeds))
@@ -100,11 +106,12 @@ def test_salts_adapters_and_embeddings_hit_only_their_own_kv(twins, tmp_path):
         assert check({"prompt_token_ids": tokens, "cache_salt": salt}) == base
     for scale in (0.05, 0.06):
         check({"prompt_embeds": embeddings * scale})
-    adapted = [  # one name and one path, with new weights
-        check(tokens, lora_request=LoRARequest("tuned", n, write_adapter(tmp_path, seed=n)))
-        for n in (1, 2)
-    ]
-    assert len({tuple(output) for output in (base, *adapted)}) == 3
+    adapted = check(tokens, lora_request=LoRARequest("tuned", 1, str(adapter)))
+    renewed = LoRARequest("tuned", 2, write_adapter(adapter, seed=2))  # the same name and path
+    twins[0].forget()
+    (result,) = twins[0].generate([tokens], lora_request=renewed)
+    assert result.cached == 0
+    assert len({tuple(output) for output in (base, adapted, result.tokens)}) == 3
 
 
 def test_a_reset_clears_the_namespace_for_both_engines(twins):
@@ -154,6 +161,18 @@ def test_a_sliding_window_model_matches_and_loads_only_its_window(gemma, pool_na
     assert_same_output(results, oracle.generate([question + answer.tokens]))
     assert results[0].cached == 5 * CHUNK
     assert engine.metrics()["loaded_bytes"] - before == (5 * CHUNK + WINDOW) * 2 * 2 * HIDDEN * 4
+
+
+def test_a_multi_connector_is_refused_by_name(llama, pool_name, start_engine):
+    from vllm.config import KVTransferConfig
+
+    multi = KVTransferConfig(
+        kv_connector="MultiConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"connectors": [transfer_config(pool_name)]},
+    )
+    with pytest.raises(RuntimeError, match="does not support being part of a MultiConnector"):
+        start_engine(llama, kv_transfer_config=multi).metrics()
 
 
 def _reload(llm, folder):

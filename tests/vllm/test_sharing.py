@@ -216,7 +216,13 @@ def test_keys_are_the_same_in_every_release_of_this_format():
 
 @pytest.fixture
 def lora_engine(simulate):
-    return lambda: simulate(**setting("lora_config", LoRAConfig(max_loras=4)))
+    def start():
+        time.sleep(0.02)  # files' times are coarse
+        sim = simulate(**setting("lora_config", LoRAConfig(max_loras=4)))
+        time.sleep(0.02)
+        return sim
+
+    return start
 
 
 def adapter(folder, number, version):
@@ -224,12 +230,21 @@ def adapter(folder, number, version):
 
 
 def test_an_adapter_number_that_stood_for_two_sets_of_weights_is_not_cached(lora_engine, tmp_path):
-    sim = lora_engine()
     write_adapter(tmp_path, seed=1)
+    sim = lora_engine()
     assert [sim.run(TOKENS, **adapter(tmp_path, 1, 1)) for _ in range(2)] == [0, ALL]
     write_adapter(tmp_path, seed=2)  # the workers keep the old weights
     assert [sim.run(TOKENS, **adapter(tmp_path, 1, 1)) for _ in range(2)] == [0, 0]
     assert [lora_engine().run(TOKENS, **adapter(tmp_path, 1, 2)) for _ in range(2)] == [0, ALL]
+
+
+def test_an_adapter_written_since_the_start_is_cached_but_not_shared(lora_engine, tmp_path):
+    write_adapter(tmp_path, seed=1)
+    sim = lora_engine()  # its workers load that as number 1, before any request
+    write_adapter(tmp_path, seed=2)
+    assert [sim.run(TOKENS, **adapter(tmp_path, 1, 1)) for _ in range(2)] == [0, ALL]
+    assert sim.run(TOKENS, **adapter(tmp_path, 2, 2)) == 0
+    assert lora_engine().run(TOKENS, **adapter(tmp_path, 1, 2)) == 0
 
 
 def test_a_local_hit_on_an_adapters_old_weights_is_not_saved_for_the_new(lora_engine, tmp_path):
@@ -238,12 +253,12 @@ def test_a_local_hit_on_an_adapters_old_weights_is_not_saved_for_the_new(lora_en
         write_adapter(tmp_path, seed=number)
         sim.add(TOKENS, **adapter(tmp_path, number, 1))
         sim.drain()
-    assert lora_engine().run(TOKENS, **adapter(tmp_path, 1, 2)) == 0
+    assert sim.run(TOKENS, **adapter(tmp_path, 2, 2)) == 0
 
 
 def test_an_adapter_replaced_during_a_request_ends_its_saves(lora_engine, tmp_path):
-    sim = lora_engine()
     write_adapter(tmp_path, seed=1)
+    sim = lora_engine()
     chat = sim.add(TOKENS, 20, **adapter(tmp_path, 1, 1))
     sim.step(release=9)
     write_adapter(tmp_path, seed=2)

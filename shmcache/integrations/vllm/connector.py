@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -95,8 +96,6 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         greetings = [metadata[rank] for rank in sorted(metadata)]
-        if not all(isinstance(greeting, Greeting) for greeting in greetings):
-            raise refusal("a MultiConnector in which another connector has a handshake")
         if any(greeting.node != _node() for greeting in greetings):
             raise refusal("ranks on other nodes")
         if not hasattr(self, "_scheduler"):  # vLLM may repeat the handshake
@@ -145,6 +144,9 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
     # A worker
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        if has_kv_transfer_group() and get_kv_transfer_group() is not self:
+            # Another connector's loads would overwrite blocks that our saves have yet to read.
+            raise refusal("being part of a MultiConnector")
         config, kv_config = self._vllm_config, self._kv_cache_config
         self.shutdown()  # in case vLLM replaces its tensors
         self._worker = WorkerSide(

@@ -104,6 +104,11 @@ def worker_fields(
     return {name: short(value) for name, value in fields.items()}
 
 
+def started_ns(config: VllmConfig) -> int:
+    """vLLM names an instance by the time of its start, before it reads any weights."""
+    return int(re.findall(r"\d+", config.instance_id)[0])
+
+
 def pick(source: object, names: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(source, name) for name in names if hasattr(source, name)}
 
@@ -119,9 +124,8 @@ def _weights(config: VllmConfig, model: Any, options: Options) -> str:
     try:
         if config.weight_transfer_config is not None:
             raise UnknownWeights("its weights can be replaced while it runs")
-        # vLLM names an instance by the time of its start, before it reads any weights.
-        started = int(re.findall(r"\d+", config.instance_id)[0])
-        return identify_model(model, started_ns=started, vouched=bool(options.weights_version))
+        vouched = bool(options.weights_version)
+        return identify_model(model, started_ns=started_ns(config), vouched=vouched)
     except UnknownWeights as reason:
         logger.warning("shmcache: this engine shares KV with no other, because %s", reason)
         return f"private:{secrets.token_hex(16)}"

@@ -75,7 +75,7 @@ class SchedulerSide:
         lanes = sorted({lane for greeting in greetings for lane in greeting.lanes})
         managers = manager.coordinator.single_type_managers
         self._search = Search(groups, lanes, managers, options.chunk_tokens)
-        self._adapters = Adapters()
+        self._adapters = Adapters(fingerprint.started_ns(config))
         self._tracked: dict[str, _Tracked] = {}
         self._clear_owed = False
         self.workers_busy = False
@@ -133,9 +133,6 @@ class SchedulerSide:
     def plan(self, output: SchedulerOutput) -> Plan:
         plan, self._plan = self._plan, Plan(self._link.pool, self.namespace)
         self.workers_busy = False  # until this step's report says otherwise
-        if output.has_sync_kv_loads and self._saves:  # a sibling in a MultiConnector breaks rule 1
-            logger.warning("shmcache: saving stops, as another connector's loads may fail unseen")
-            self._saves = False
         plan.reused = self._reused_blocks(output)
         # So far the saves are those of requests that have ended, and whose blocks are free.
         taken = plan.reused.union(*(load.blocks() for load in plan.loads)) if plan.saves else set()

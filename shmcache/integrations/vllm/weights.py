@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -68,12 +69,13 @@ class ReloadWatch:
 class Adapters:
     """Identifies LoRA adapters by their files, where vLLM knows only a name, path and number."""
 
-    def __init__(self) -> None:
+    def __init__(self, started_ns: int) -> None:
+        self._started_ns, self._engine = started_ns, secrets.token_hex(16)
         self._known: dict[int, tuple[list[File], str | None]] = {}
         self._digests: dict[tuple[str, str], str | None] = {}
 
     def identify(self, lora: Any) -> str | None:
-        """The digest of the weights that the workers use, or None if that cannot be known."""
+        """A name for the weights that the workers use, or None if there can be none."""
         files, digest = self._read(lora)
         # Workers keep an adapter by its number and may read it again at any time. Once a number
         # has stood for two sets of weights, nobody can say which of them a request gets.
@@ -83,6 +85,9 @@ class Adapters:
             self._known[lora.lora_int_id] = files, digest
             if self._digests.setdefault((lora.lora_name, lora.lora_path), digest) != digest:
                 self._digests[lora.lora_name, lora.lora_path] = None
+        if digest and any(file.changed > self._started_ns for file in files):
+            # Workers may have read the adapter before this change, and ahead of its first request.
+            return f"{digest}/{self._engine}/{lora.lora_int_id}"
         return digest
 
     def was_replaced(self, lora: Any) -> bool:
