@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ _PAGE = 4096  # the least that a chunk takes
 _METADATA_PER_CHUNK = 320
 _SPARE = 16 << 20
 _SEED = 0x5851F42D4C957F2D
+_MFD_CLOEXEC = 1
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Outcome:
     arc: float
     optimum: float
     private: float | None
+
+
+def _nameless_file() -> int:
+    """conda's Pythons are built without `os.memfd_create`, though the C library has it."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"shmcache-replay", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def stand_in_pool(chunks: int) -> Cache:
@@ -45,7 +55,7 @@ def stand_in_pool(chunks: int) -> Cache:
         "seed": _SEED,
         "pin_timeout_ms": 30_000,
     }
-    fd = os.memfd_create("shmcache-replay")
+    fd = _nameless_file()
     try:
         os.ftruncate(fd, config["size"])
         if (base := lib.shmc_map(fd, config["size"])) == NULL:

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from shmcache.cli import main
 from shmcache.replay import baselines
+from shmcache.replay.run import pool_hits
 from shmcache.replay.trace import TraceError, read_trace
 
 LINES = [
@@ -136,3 +137,8 @@ def test_bad_usage_says_what_to_do(trace, flags, advice):
     result = replay(trace, *flags)
     assert result.exit_code == 2
     assert advice in result.output
+
+
+def test_replay_runs_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert pool_hits([[0, 1], [0, 1]], 2) == 2
