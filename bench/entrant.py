@@ -22,7 +22,7 @@ class Entrant:
             arguments = kind, site.address, settings.round_bytes
             worker = Worker(Client, *arguments, python=site.python, env=site.env)
             self.workers.append(stack.enter_context(worker))
-            worker.call("expect", MIB)  # LMDB's first client must finish making the store
+            worker.call("expect", MIB)  # so that a failure to start shows now
         self.writer, self.reader = self.workers[0], self.workers[-1]
         self._random = random.Random(0)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +14,7 @@ from bench.payload import KIB, WrongBytes
 from bench.peers.shm import new_pool
 from bench.processes import Worker
 from bench.results import Results
-from bench.settings import Settings
+from bench.settings import Settings, Skipped
 from bench.timing import Figure, Round, alternate, throughput
 
 #: Layers, and the bytes of a page: 16 tokens of K and V, in bfloat16.
@@ -80,6 +81,8 @@ class Engine:
 
 
 def run(settings: Settings, results: Results) -> Iterator[Figure]:
+    if not importlib.util.find_spec("torch"):
+        raise Skipped("it needs torch")
     for model, shape in MODELS.items():
         with (
             new_pool(settings.capacity) as pool,

@@ -5,13 +5,17 @@ Each call is a transaction, as one that stayed open would not see what others st
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from bench.peers.base import Site, Store, site_with_packages
 from bench.processes import shared_folder
 from bench.settings import Settings
+
+_MADV_POPULATE_WRITE = 23
 
 
 class LMDB(Store):
@@ -22,24 +26,33 @@ class LMDB(Store):
     @contextmanager
     def serve(cls, settings: Settings) -> Iterator[Site]:
         with shared_folder() as folder:
-            yield site_with_packages(settings, "lmdb", (str(folder), 4 * settings.capacity))
+            yield site_with_packages(settings, "lmdb", (str(folder), settings.capacity))
 
     def __init__(self, address: tuple[str, int], memory_bytes: int) -> None:
-        import lmdb
-
         super().__init__(address, memory_bytes)
-        folder, size = address
-        self.env = lmdb.open(
-            folder, map_size=size, writemap=True, sync=False, metasync=False, meminit=False
-        )
+        self.folder, self.capacity = address
+        self.env: Any = None
 
     def clear(self) -> None:
-        with self.env.begin(write=True) as transaction:
-            transaction.drop(self.env.open_db(txn=transaction), delete=False)
-        # Freed pages, which are mapped already, can be used again only two commits later.
-        for turn in range(2):
-            with self.env.begin(write=True) as transaction:
-                transaction.put(b"turn", bytes([turn]))
+        """By starting again, as a long list of freed pages would slow every later commit."""
+        self.env.close()
+        for file in Path(self.folder).iterdir():
+            file.unlink()
+
+    def expect(self, size: int) -> None:
+        import lmdb
+
+        if self.env is not None:
+            self.env.close()
+        self.env = lmdb.open(
+            self.folder, self.capacity, writemap=True, sync=False, metasync=False, meminit=False
+        )
+        # Its pages are allocated and mapped beforehand, as the other stores' are.
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            if line.endswith(f"{self.folder}/data.mdb"):
+                start = ctypes.c_void_p(int(line.split("-")[0], 16))
+                length = ctypes.c_size_t(self.capacity)
+                ctypes.CDLL(None).madvise(start, length, _MADV_POPULATE_WRITE)
 
     # The arguments of `begin` are db, parent, write and buffers. It parses keywords slowly.
 
