@@ -32,7 +32,9 @@ class Client:
     def put(self, firsts: Sequence[int], limit: float = math.inf) -> Round:
         payload.fill(self.store.memory, self.size, self._numbers(firsts))
         loop = self.store.put if self.batch == 1 else self.store.put_batch
-        timed = time_each(loop, list(zip(self._keys(firsts), self.places, strict=False)), limit)
+        source, places = self.store.source, self.places[: len(firsts)]
+        values = [source(one) if self.batch == 1 else list(map(source, one)) for one in places]
+        timed = time_each(loop, list(zip(self._keys(firsts), values, strict=True)), limit)
         timed.nbytes = timed.result * self.size
         return timed
 

@@ -67,6 +67,10 @@ class Store:
     def place(self, memory: np.ndarray) -> Any:
         return memoryview(memory)
 
+    def source(self, place: Any) -> Any:
+        """What is put, for the value that a place now holds."""
+        return place
+
     def get_batch(self, batches: Iterable[Any]) -> int:
         return sum(self.get(zip(keys, places, strict=True)) for keys, places in batches)
 

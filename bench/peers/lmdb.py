@@ -44,15 +44,18 @@ class LMDB(Store):
 
         if self.env is not None:
             self.env.close()
-        self.env = lmdb.open(
-            self.folder, self.capacity, writemap=True, sync=False, metasync=False, meminit=False
-        )
+        options = {"writemap": True, "sync": False, "metasync": False, "meminit": False}
+        self.env = lmdb.open(self.folder, self.capacity, max_spare_txns=1, **options)
         # Its pages are allocated and mapped beforehand, as the other stores' are.
         for line in Path("/proc/self/maps").read_text().splitlines():
             if line.endswith(f"{self.folder}/data.mdb"):
                 start = ctypes.c_void_p(int(line.split("-")[0], 16))
                 length = ctypes.c_size_t(self.capacity)
                 ctypes.CDLL(None).madvise(start, length, _MADV_POPULATE_WRITE)
+
+    def source(self, place: memoryview) -> bytes:
+        """Its binding makes a further copy of any other kind of buffer."""
+        return bytes(place)
 
     # The arguments of `begin` are db, parent, write and buffers. It parses keywords slowly.
 
