@@ -16,6 +16,10 @@ enum {
     MAX_WINDOWS = 4096 /* and how many it may look at to find them */
 };
 
+/* Moving an edge leaves a sliver and strands tails, which no score counts. So a window must be
+ * this much cheaper than a victim, or two busy sizes would trade places for ever. */
+#define BARGAIN 0.6
+
 /* The chunks between `after` and `last`, that one included, with the gaps around them. */
 typedef struct {
     uint32_t after, last;
@@ -123,7 +127,7 @@ static void clear_window(const shmc_pool *pool, const window *w, uint64_t now) {
 static bool is_cheaper(const shmc_pool *pool, const window *w, entry *victim) {
     if (policy_is_useless(pool, victim, entry_word(victim)))
         return w->score == 0;
-    return w->score < policy_score(pool, victim) ||
+    return w->score < BARGAIN * policy_score(pool, victim) ||
            w->youngest > MAX(TICKS_PER_TURNOVER, policy_age(pool, victim));
 }
 

@@ -1,7 +1,6 @@
 """Room moves between chunk sizes as the traffic does."""
 
 import random
-import statistics
 from collections import OrderedDict
 
 import pytest
@@ -72,27 +71,33 @@ def byte_lru_hits(requests, capacity):
     return hits
 
 
-@pytest.mark.parametrize("sizes", [(64 * KIB, 200 * KIB), (72 * KIB, MIB), (256 * KIB, 300 * KIB)])
-def test_two_busy_models_match_an_ideal_byte_counting_lru(pool_name, sizes, monkeypatch):
-    rng = random.Random(1)
-    stacks, requests = {nbytes: [] for nbytes in sizes}, []
+def recent_prompts(rng, sizes):
+    stacks = {nbytes: [] for nbytes in sizes}
     for number in range(3000):
         nbytes = rng.choice(sizes)
         stack, depth = stacks[nbytes], int(rng.expovariate(1 / 30))
         repeat = rng.random() < 0.6 and depth < len(stack)
         stack.append(stack.pop(-1 - depth) if repeat else chain(number, rng.randint(1, 16)))
-        requests.append((stack[-1], nbytes))
-    # A pool's hash seed moves the result by up to half a point, so this takes the mean of three.
-    monkeypatch.setattr("secrets.randbits", rng.getrandbits)
-    hits = []
-    for _ in range(3):
-        with shmcache.create(pool_name, size="128MiB") as cache:
-            shmcache.destroy(pool_name)
-            hits.append(sum(claim(cache, keys, nbytes) for keys, nbytes in requests))
-            capacity = cache.stats().capacity_bytes
+        yield stack[-1], nbytes
+
+
+def fixed_documents(rng, sizes):
+    documents = [(chain(number, rng.randint(1, 16)), sizes[number % 2]) for number in range(120)]
+    return rng.choices(documents, k=3000)
+
+
+@pytest.mark.parametrize("sizes", [(64 * KIB, 200 * KIB), (72 * KIB, MIB), (256 * KIB, 300 * KIB)])
+@pytest.mark.parametrize("traffic", [recent_prompts, fixed_documents])
+def test_two_busy_models_match_an_ideal_byte_counting_lru(pool_name, sizes, traffic, monkeypatch):
+    rng = random.Random(1)
+    requests = list(traffic(rng, sizes))
+    monkeypatch.setattr("secrets.randbits", rng.getrandbits)  # the pool's hash seed
+    with shmcache.create(pool_name, size="128MiB") as cache:
+        hits = sum(claim(cache, keys, nbytes) for keys, nbytes in requests)
+        capacity = cache.stats().capacity_bytes
     ideal = byte_lru_hits([(keys, [nbytes] * len(keys)) for keys, nbytes in requests], capacity)
     total = sum(len(keys) for keys, _ in requests)
-    assert statistics.mean(hits) / total >= ideal / total - 0.02
+    assert hits / total >= ideal / total - 0.02
 
 
 SHAPES = {  # of a prompt, in pages
