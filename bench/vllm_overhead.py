@@ -39,9 +39,9 @@ def scheduler_cost(pool):
 
     def timed(name, hook):
         def call(*args):
-            began = time.perf_counter()
+            began = time.thread_time()
             result = hook(*args)
-            calls.append((name, time.perf_counter() - began))
+            calls.append((name, time.thread_time() - began))
             return result
 
         return call
@@ -59,7 +59,7 @@ def scheduler_cost(pool):
             later = statistics.median(plans[1 : LONG // STEP_TOKENS])
             rows.append((seconds[0], sum(seconds[:3]), later, sum(seconds)))
     labels = ("lookup", "whole first step", "each later step", "all 16 steps of the prefill")
-    print("Scheduler time for a 128K-token prompt that misses, median of 9:")
+    print("The scheduler's processor time for a 128K-token prompt that misses, median of 9:")
     for label, column in zip(labels, zip(*rows, strict=True), strict=True):
         print(f"  {label:28} {statistics.median(column) * 1e3:6.3f} ms")
 
@@ -91,7 +91,8 @@ def throughput_cost(model, pool, rounds):
         error = statistics.stdev(costs) / rounds**0.5
         print(f"  {label:15} {statistics.mean(costs):+.1%}, standard error {error:.1%}")
     share = metrics["save_seconds"] / sum(walls[cached])
-    print(f"  saving {metrics['saved_bytes'] >> 20} MiB took {share:.2%} of it, in the background")
+    saved = metrics["saved_bytes"] / 2**20
+    print(f"  saving {saved:.0f} MiB took {share:.2%} of it, in the background")
 
 
 def main():

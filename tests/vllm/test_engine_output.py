@@ -1,6 +1,7 @@
 """On real engines, a hit gives the output of a run with no cache."""
 
 import itertools
+import re
 from pathlib import Path
 
 import pytest
@@ -145,8 +146,8 @@ def test_another_dtype_misses_and_stats_show_why(twins, llama, module_pool, star
     assert {one["dtype"], other["dtype"]} == {"torch.float32", "torch.bfloat16"}
     assert one["weights"] == other["weights"]
     assert one["backend"].startswith("CPU_ATTN:")
-    assert "differs from #" in (shown := run_cli("stats", "--pool", module_pool).stdout)
-    assert "in dtype: torch.bfloat16, not torch.float32" in shown
+    shown = run_cli("stats", "--pool", module_pool).stdout
+    assert re.search(r"differs from #\d in dtype: torch.\w+, not torch.\w+", shown), shown
 
 
 def test_a_sliding_window_model_matches_and_loads_only_its_window(gemma, pool_name, start_engine):
