@@ -75,6 +75,7 @@ class Daemon:
 
     def _start(self) -> Upkeep:
         settings = self._settings
+        settings.tiers.check()
         # First, so that probes are answered during a long allocation, and a taken port costs none.
         url = self._serve(settings.metrics) if settings.metrics else None
         pool = self._take_pool()

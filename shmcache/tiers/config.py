@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shmcache.errors import ShmCacheError
 from shmcache.host import mount_of
 from shmcache.tiers.disk import max_records
 from shmcache.tiers.url import RemoteUrl
@@ -40,6 +42,22 @@ class TierConfig:
         if self.remote is not None:
             object.__setattr__(self, "url", RemoteUrl.parse(self.remote))
 
+    def check(self) -> None:
+        """Raises `ShmCacheError` for what would stop a tier. Changes nothing, and is quick."""
+        if self.url and not importlib.util.find_spec("valkey"):
+            raise ShmCacheError(
+                "--remote needs the Valkey client. Install it with: pip install valkey"
+            )
+        if self.folder is None:
+            return
+        existing = _nearest(self.folder)
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            cause = "writable" if existing.is_dir() else "a directory"
+            raise ShmCacheError(
+                f"cannot use {self.folder} as the disk tier: {existing} is not {cause}. "
+                "Give --disk a directory that this user can write to."
+            )
+
     @property
     def folder(self) -> Path | None:
         return None if self.disk is None else Path(os.path.expanduser(self.disk)).absolute()
@@ -55,7 +73,11 @@ class TierConfig:
         return total
 
 
+def _nearest(folder: Path) -> Path:
+    """`folder`, or the last part of the way to it that exists."""
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
+
+
 def _is_in_memory(folder: Path) -> bool:
-    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    mount = mount_of(str(existing))
+    mount = mount_of(str(_nearest(folder)))
     return mount is not None and mount.kind in ("tmpfs", "ramfs")

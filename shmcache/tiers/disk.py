@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import logging
 import os
+import shutil
 import threading
 import time
 from collections import deque
@@ -17,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from shmcache.prefetch import scope_of
+from shmcache.sizes import format_size
 from shmcache.tiers.base import Place
 from shmcache.tiers.chunks import Chunk, Incoming, NoRoom, Outgoing
 from shmcache.tiers.disk_file import BLOCK, RecordFile, largest_file, scratch
@@ -24,6 +27,8 @@ from shmcache.tiers.disk_folder import MAX_MARKS_BYTES, DiskFolder
 from shmcache.tiers.disk_index import ROOT, DiskIndex, Stored
 from shmcache.tiers.record import NO_PARENT, BadRecord, Header, Space, checksum
 from shmcache.tiers.tally import Tally
+
+log = logging.getLogger(__name__)
 
 # Several records are on the way at once, so that one's checksum and codec overlap the others' I/O.
 DEPTH = 4
@@ -278,4 +283,16 @@ class DiskTier:
                 self._index.add(record)
         self._make_room(0, ROOT)  # The size may be smaller than last time.
         self.tally.set_stored(self._index.total_bytes)
+        self._warn_of_shortage()
         self.loaded.set()
+
+    def _warn_of_shortage(self) -> None:
+        with contextlib.suppress(OSError):
+            room = shutil.disk_usage(self._folder.path).free + self._index.total_bytes
+            if room < self._limit:
+                log.warning(
+                    "--disk-size is more than the %s that %s has room for, so the tier may fill "
+                    "that file system",
+                    format_size(room),
+                    self._folder.path,
+                )

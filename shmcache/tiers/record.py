@@ -29,7 +29,6 @@ VERSION = 1
 KEY_BYTES = 33
 NO_PARENT = bytes(KEY_BYTES)
 MAX_VALUE_BYTES = 1 << 30
-MAX_HEADER_BYTES = 4096
 
 _MAGIC = b"shmkvr"
 _FIXED = struct.Struct("<6sHQQQ33s33s40sBH")

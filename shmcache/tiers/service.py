@@ -55,6 +55,7 @@ class TierService:
     def start(self) -> None:
         """Raises `ShmCacheError` if a tier cannot be set up. A server that is down is no error."""
         config, port = self._config, self._port
+        config.check()
         if config.disk is None and config.url is None:
             port.switch_off()
             return
@@ -162,12 +163,6 @@ def _attempt(step: Callable[[], bool], tally: Tally) -> bool | None:
 
 
 def _remote_tier(url: RemoteUrl, tally: Tally) -> RemoteTier:
-    try:
-        from shmcache.tiers.remote import RemoteTier
-    except ModuleNotFoundError as error:
-        if error.name != "valkey":
-            raise
-        raise ShmCacheError(
-            "--remote needs the Valkey client. Install it with: pip install valkey"
-        ) from None
+    from shmcache.tiers.remote import RemoteTier  # Its client is an optional dependency.
+
     return RemoteTier(url, tally)

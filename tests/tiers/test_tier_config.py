@@ -1,7 +1,10 @@
 """Bad settings are refused with the cause, and never with the password."""
 
+import sys
+
 import pytest
 
+from shmcache import ShmCacheError
 from shmcache.tiers import TierConfig
 
 GIB = 1 << 30
@@ -71,6 +74,12 @@ def test_password_file_is_read_as_editors_save_it(tmp_path, encoding, ending):
     (tmp_path / "password").write_bytes(f"pä ss{ending}".encode(encoding))
     url = TierConfig(remote=f"valkey://host?password_file={tmp_path}/password").url
     assert url.password == "pä ss"
+
+
+def test_missing_client_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "valkey", None)
+    with pytest.raises(ShmCacheError, match="pip install valkey"):
+        TierConfig(remote="valkey://host").check()
 
 
 def test_disk_that_is_memory_counts_in_full():

@@ -201,11 +201,20 @@ def test_index_takes_no_more_memory_than_the_start_up_check_counts():
     assert peak / count < 0.85 * config.INDEX_BYTES_PER_RECORD  # The allocator takes the rest.
 
 
+def test_size_beyond_the_free_space_is_warned_of(boot, tmp_path, caplog):
+    boot(disk=tmp_path / "fits", disk_size=2 * MIB)
+    assert not caplog.records
+    boot(disk=tmp_path / "does-not", disk_size=1 << 60)
+    eventually(lambda: "may fill that file system" in caplog.text)
+
+
 def test_directory_in_use_or_unusable_is_refused_by_name(boot, tmp_path):
     boot(disk=tmp_path)
     with pytest.raises(shmcache.ShmCacheError, match="another daemon is using"):
         boot(disk=tmp_path)
-    with pytest.raises(shmcache.ShmCacheError, match=r"cannot use .*marks/sub as the disk tier"):
+    with pytest.raises(
+        shmcache.ShmCacheError, match=r"cannot use .*marks/sub .*/marks is not a directory"
+    ):
         boot(disk=tmp_path / "marks/sub")
 
 
