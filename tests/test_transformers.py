@@ -243,7 +243,7 @@ def test_kv_that_is_not_one_whole_sequence_is_refused(connect, pool):
     with pytest.raises(ValueError, match="one sequence"):
         prompts.load(prompt(20).repeat(2, 1))
     with pytest.raises(ValueError, match="every token"):
-        prompts.save(prompt(20), generate(model, prompt(20)).cache)
+        prompts.save(prompt(20), generate(model, prompt(20))[CACHE])
     with pytest.raises(TypeError, match="what load returned"):
         prompts.save(prompt(20), None)
     assert pool.stats().chunks == 0
