@@ -28,4 +28,4 @@ bench-chat: env-vllm ## Measure multi-turn chat over two vLLM servers
 	@$(VLLM_RUN) bench/chat.py
 
 bench-vllm-overhead: env-vllm ## Measure what the connector costs when nothing is reused
-	@$(VLLM_RUN) bench/vllm_overhead.py
+	@$(VLLM_RUN) bench/vllm_overhead.py $(ARGS)

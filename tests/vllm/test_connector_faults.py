@@ -59,6 +59,17 @@ def test_a_chunk_that_one_rank_loses_is_recomputed_and_not_offered_again(simulat
     assert sim.counts["dropped_lost"] == 2
 
 
+def test_a_failed_load_that_vllm_has_no_room_to_retry_is_recomputed(simulate):
+    sim = simulate(Shape(blocks=12))
+    sim.run(TOKENS)
+    lengths = loads_of(sim, lambda job: pool_of(sim).delete(lane_keys(job.digests, Lane(0, 0))[3]))
+    assert sim.scheduler.reset_prefix_cache()
+    sim.add(TOKENS)
+    for _ in range(10):
+        sim.step(release=9)
+    assert (lengths, sim.counts["length"]) == ([4], 2)
+
+
 def test_a_hit_needs_every_rank(simulate):
     sim = simulate(Shape(tp=2, pp=2))
     sim.run(TOKENS)

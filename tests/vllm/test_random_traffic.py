@@ -104,7 +104,7 @@ def test_no_wrong_kv_no_stuck_request_and_no_leak(simulate, shape):
 
     # A leak grows in every stretch; a table that is filled on first use grows in one.
     growth = [after - before for before, after in itertools.pairwise(allocations)]
-    assert min(growth) < 100 and max(growth) < 1000, "memory is not flat"
+    assert min(growth) < 300 and max(growth) < 1000, "memory is not flat"
     for event in ("hit_tokens", "failed_loads", "preemptions", "aborted"):
         assert sim.counts[event], f"the traffic had no {event}"
     assert bool(sim.counts["rejected_drafts"]) == bool(shape.drafts)

@@ -92,6 +92,10 @@ class SchedulerSide:
         tracked = self._tracked.get(request.request_id) or self._track(request)
         if tracked is None:
             return 0
+        if tracked.limit != sys.maxsize and tracked.hit and tracked.local_tokens is not None:
+            # vLLM found no room to retry a failed load, and may never: it counts the request's own
+            # reservation against it, and holds back all behind it. Recomputing needs no such room.
+            tracked.limit = 0
         tracked.local_tokens, tracked.hit = local_tokens, 0
         if (cache := self._cache()) is None:
             return 0
