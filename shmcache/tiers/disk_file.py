@@ -8,6 +8,7 @@ A compressed one is its frames, each behind its length as four bytes, little-end
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import mmap
@@ -90,6 +91,10 @@ class RecordFile:
         if header.method != codec.RAW:
             self._write_packed(header.method, value)
             return
+        if self._direct:
+            # A direct write that grows its file is slower. If room is short, the write will say so.
+            with contextlib.suppress(OSError):
+                os.posix_fallocate(self._fd, 0, largest_file(len(value), codec.RAW))
         aligned = _aligned_part(value)
         first = min(aligned, STAGING_BYTES)
         self._append(staging[:BLOCK], value[:first])
