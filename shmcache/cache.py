@@ -151,9 +151,12 @@ class Cache:
             held, length = held_form(key)
         above, above_length = (NULL, 0) if parent is None else held_form(parent)
         if not (fields := plain_fields(value, False)):
-            source = Value(value, writable=False)
+            since = self.epoch
+            source = Value(value, writable=False)  # which copies a strided part, and takes time
             if source.device_parts is not None:
-                return self._put_from_device(key, source, parent, ANY_EPOCH)
+                return self._put_from_device(key, source, parent, since)
+            if self.epoch != since:
+                return PutResult.BUSY
             fields = source.fields
         data, nbytes, spans, label = fields
         if nbytes > MAX_CHUNK:
@@ -322,8 +325,9 @@ class Cache:
             reservation = self._reserve(key, source.nbytes, parent, source.label, epoch)
         except PutRefused as refusal:
             return refusal.result
+        value = source.source
         with reservation:
-            tensors.write(self, reservation, source.device_parts or [source.source])
+            tensors.write(self, reservation, value if isinstance(value, list | tuple) else [value])
         return PutResult.STORED if reservation.commit() else PutResult.BUSY
 
     def _get_on_device(self, key: Key, out: Value) -> bool:

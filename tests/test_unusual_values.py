@@ -53,3 +53,13 @@ def test_a_clear_while_the_values_are_being_made_hides_them(cache):
 
     assert cache.put_prefix(["key"], values()) == 0
     assert "key" not in cache
+
+
+def test_a_clear_while_a_value_is_being_gathered_hides_it(cache):
+    class Parts(list):
+        def __iter__(self):
+            cache.clear()
+            return super().__iter__()
+
+    assert not cache.put("key", Parts([b"old"]))
+    assert "key" not in cache

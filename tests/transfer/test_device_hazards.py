@@ -269,6 +269,12 @@ def test_a_prefix_of_device_tensors_is_stored_and_loaded(cache, gpu):
     assert len(gpu.copies) >= 6
 
 
+def test_a_prefix_may_mix_device_tensors_with_lists_on_the_host(cache, gpu):
+    on_device = torch.arange(3, dtype=torch.uint8).as_subclass(OnDevice)
+    assert cache.put_prefix(KEYS, [on_device, [b"ab", bytearray(b"c")], b"d"]) == 3
+    assert [cache.get(key) for key in KEYS[:3]] == [b"\0\1\2", b"abc", b"d"]
+
+
 def test_a_device_error_in_put_stores_nothing(cache, gpu):
     gpu.before_finish = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
