@@ -14,7 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PYTHONS = os.environ.get("PYTHONS", "").split() or [sys.executable]
-# What needs no torch, no engine and no other file of the checkout.
+# What needs no engine, and no file of the checkout but the manual.
 PORTABLE_TESTS = ["tests/api", "tests/cli", "tests/daemon/test_daemon_life.py"]
 
 
@@ -56,10 +56,12 @@ def test_one_wheel_serves_every_python_and_links_only_to_libc(wheel, tmp_path):
 @pytest.mark.parametrize("python", PYTHONS)
 def test_wheel_passes_the_tests_away_from_the_checkout(wheel, python, tmp_path):
     programs = new_environment(python, tmp_path, wheel, "pytest")
-    shutil.copytree(ROOT / "tests", tmp_path / "tests")
-    shutil.copytree(ROOT / ".ci", tmp_path / ".ci")
+    for folder in ("tests", "docs", ".ci"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    with (tmp_path / ".ci" / "expected-skips").open("a") as skips:
+        skips.write("could not import 'torch'\n")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    report = run(programs / "pytest", "-q", "-k", "not tensor", *PORTABLE_TESTS, cwd=tmp_path)
+    report = run(programs / "pytest", "-q", *PORTABLE_TESTS, cwd=tmp_path)
     assert " passed" in report
 
 
