@@ -70,7 +70,7 @@ def answer(model_name: str, pool: str, prompt_tokens: int) -> Answer:
 
     # The releases of transformers that run on Python 3.10 have the older name.
     keyword = (
-        "cache" if "cache" in inspect.signature(model.generate).parameters else "past_key_values"
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     )
 
     with PromptCache(model, pool) as prompts:

@@ -17,8 +17,8 @@ transformers = pytest.importorskip("transformers")
 from shmcache.integrations.transformers import PromptCache  # noqa: E402
 
 # The releases that run on Python 3.10 have the older name.
-_GENERATE = inspect.signature(transformers.GenerationMixin.generate)
-CACHE = "cache" if "cache" in _GENERATE.parameters else "past_key_values"
+_FORWARD = inspect.signature(transformers.LlamaForCausalLM.forward)
+CACHE = "cache" if "cache" in _FORWARD.parameters else "past_key_values"
 CHUNK = 8
 SMALL = {
     "vocab_size": 100,
