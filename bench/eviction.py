@@ -8,9 +8,9 @@ from pathlib import Path
 
 from eviction_workloads import WORKLOADS, generate
 
-from shmcache.replay import baselines
-from shmcache.replay.run import pool_hits
-from shmcache.replay.trace import Trace, read_trace
+from shmcache._sizing.replay import baselines
+from shmcache._sizing.replay.run import pool_hits
+from shmcache._sizing.replay.trace import Trace, read_trace
 
 PERCENTS = (0.5, 1, 2, 5, 10, 20, 40, 70)
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 import shmcache
-from shmcache.transfer.device import CudaDevice
-from shmcache.transfer.pages import PagedKV
-from shmcache.transfer.registration import Registration
-from shmcache.transfer.staged import StagedCopier, Staging
+from shmcache._device.cuda import CudaDevice
+from shmcache._device.registration import Registration
+from shmcache._transfer.pages import PagedKV
+from shmcache._transfer.staged import StagedCopier, Staging
 
 CHUNKS, BLOCKS_PER_CHUNK, REPEATS = 32, 16, 7
 

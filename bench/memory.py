@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 
 import shmcache
-from shmcache.files import Location
-from shmcache.host import read_table
-from shmcache.sizes import MIB, format_size, parse_pool_size
+from shmcache._pool.location import Location
+from shmcache._util.procfs import read_table
+from shmcache._util.sizes import MIB, format_size, parse_pool_size
 
 CHUNK = 2 * MIB
 PROMPT_CHUNKS = 16

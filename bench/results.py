@@ -14,7 +14,7 @@ from bench.timing import Figure
 
 
 def _machine() -> dict[str, Any]:
-    from shmcache.threads import copy_threads
+    from shmcache._pool.copy_threads import copy_threads
 
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return {

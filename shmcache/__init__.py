@@ -3,9 +3,12 @@
 The names in `__all__` are the public interface. The modules that define them are not.
 """
 
-from shmcache.attachment import attach, create, destroy
-from shmcache.cache import Cache
-from shmcache.chunk import Pin, Reservation
+from shmcache._client.attachment import attach, create, destroy
+from shmcache._client.cache import Cache
+from shmcache._pool.chunk import Pin, Reservation
+from shmcache._pool.keys import prefix_keys
+from shmcache._pool.stats import Stats
+from shmcache._pool.values import Spans
 from shmcache.errors import (
     CacheClosed,
     NotEnoughMemory,
@@ -17,9 +20,6 @@ from shmcache.errors import (
     PutResult,
     ShmCacheError,
 )
-from shmcache.keys import prefix_keys
-from shmcache.stats import Stats
-from shmcache.values import Spans
 
 __version__ = "0.1.0"
 

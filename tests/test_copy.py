@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 from support import KIB, MIB, chain
 
-from shmcache import Spans, host, threads
-from shmcache.native import MISS, NULL, OK, lib
+from shmcache import Spans
+from shmcache._pool import copy_threads
+from shmcache._pool.native import MISS, NULL, OK, lib
+from shmcache._util import procfs
 
 GUARD = 0xA5
 EDGES = [0, 1, 31, 32, 33, 63, 64, 65, 127, 128, 129, 1023, 1024, 1025, 2047, 4095, 4096, 4097]
@@ -38,7 +40,7 @@ def loop(request):
 def crew(request, cache):
     lib.shmc_set_copy_threads(request.param)
     yield
-    threads.configure_copy_threads.__wrapped__()
+    copy_threads.configure_copy_threads.__wrapped__()
 
 
 def noise(nbytes, seed=0):
@@ -197,7 +199,7 @@ def test_threads_follow_the_cpus_that_the_process_may_use(fresh_process, cpus):
         copy()
         print(thread_count() - before)
     """)
-    assert int(started) == min(cpus, threads.usable_cpus()) - 1
+    assert int(started) == min(cpus, copy_threads.usable_cpus()) - 1
 
 
 @pytest.mark.parametrize(
@@ -215,15 +217,15 @@ def test_a_cgroup_ration_counts_as_fewer_cpus(tmp_path, monkeypatch, files, expe
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
-    monkeypatch.setattr(host, "cgroup_folders", lambda _: [tmp_path])
-    assert threads.usable_cpus() == expected
+    monkeypatch.setattr(procfs, "cgroup_folders", lambda _: [tmp_path])
+    assert copy_threads.usable_cpus() == expected
 
 
 @pytest.mark.parametrize("setting", ["0", "65", "-1", "two"])
 def test_a_bad_number_of_threads_is_refused_by_name(monkeypatch, setting):
     monkeypatch.setenv("SHMCACHE_COPY_THREADS", setting)
     with pytest.raises(ValueError, match="SHMCACHE_COPY_THREADS"):
-        threads.configure_copy_threads.__wrapped__()
+        copy_threads.configure_copy_threads.__wrapped__()
 
 
 def test_threads_start_only_for_a_large_copy_then_sleep_and_take_no_signal(fresh_process):

@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-from shmcache import host, limits
-from shmcache.sizes import GIB, MIB, parse_size
+from shmcache._pool import limits
+from shmcache._util import procfs
+from shmcache._util.sizes import GIB, MIB, parse_size
 
 V2 = "30 20 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
 V1 = "31 20 0:27 {} /sys/fs/cgroup/memory rw shared:9 - cgroup cgroup rw,memory\n"
@@ -135,14 +136,14 @@ def test_largest_pool_is_exactly_what_fits(machine):
 
 
 def test_node_lists_are_read_as_numactl_reads_them():
-    assert host.parse_nodes("0, 2-4") == [0, 2, 3, 4]
+    assert procfs.parse_nodes("0, 2-4") == [0, 2, 3, 4]
     for wrong in ("", "a", "3-1", "-1"):
         with pytest.raises(ValueError, match="NUMA"):
-            host.parse_nodes(wrong)
+            procfs.parse_nodes(wrong)
 
 
 def test_a_process_knows_when_it_began():
     before = time.time_ns()
-    code = "from shmcache import host; print(host.process_start())"
+    code = "from shmcache._util import procfs; print(procfs.process_start())"
     began = int(subprocess.check_output([sys.executable, "-c", code], timeout=60))
     assert before - 2 * 10**9 // os.sysconf("SC_CLK_TCK") <= began <= time.time_ns()

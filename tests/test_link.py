@@ -8,7 +8,7 @@ import pytest
 from support import eventually
 
 import shmcache
-from shmcache.integrations._link import Link
+from shmcache.integrations._common.connection import Link
 
 
 def is_mapped(pool_name):

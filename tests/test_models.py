@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from shmcache.models import ModelError, load_config, model_size
+from shmcache._sizing.model_config import ModelError, load_config, model_size
 
 LLAMA = {
     "num_hidden_layers": 32,

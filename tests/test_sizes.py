@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from shmcache.sizes import GIB, MIB, format_size, parse_pool_size, parse_size, size_flag
+from shmcache._util.sizes import GIB, MIB, format_size, parse_pool_size, parse_size, size_flag
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ import pytest
 from click.testing import CliRunner
 
 import shmcache
+from shmcache._daemon.metrics import metrics_of
+from shmcache._pool.stats import TierStats
 from shmcache.cli import main
-from shmcache.daemon.metrics import metrics_of
-from shmcache.stats import TierStats
 
 LISTED = Path(__file__).with_name("surface.txt")
 INTEGRATIONS = Path(shmcache.__file__).parent / "integrations"
@@ -110,9 +110,9 @@ def engine_settings():
                 return [part.value for part in parts]
         raise AssertionError(f"{file} has no {name}")
 
-    yield from (f"vllm setting {key}" for key in constant("vllm/options.py", "_PARSERS"))
-    yield from (f"vllm metric {key}" for key in constant("vllm/metrics.py", "_TOTALS"))
-    yield from (f"vllm drop reason {key}" for key in constant("vllm/metrics.py", "_REASONS"))
+    yield from (f"vllm setting {key}" for key in constant("vllm/_options.py", "_PARSERS"))
+    yield from (f"vllm metric {key}" for key in constant("vllm/_metrics.py", "_TOTALS"))
+    yield from (f"vllm drop reason {key}" for key in constant("vllm/_metrics.py", "_REASONS"))
     for engine in ("lmcache", "sglang"):
         yield from (f"{engine} class {name}" for name in constant(f"{engine}.py", "__all__"))
         yield from (f"{engine} setting {key}" for key in constant(f"{engine}.py", "_OPTIONS"))

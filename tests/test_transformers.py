@@ -207,7 +207,7 @@ def test_a_new_pool_gets_the_prompt_from_the_disk_tier(connect, pool_name, tmp_p
 def test_no_engine_is_imported_until_its_integration_is():
     code = "import sys, shmcache, shmcache.cli, shmcache.integrations; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "shmcache.cache" in modules
+    assert "shmcache._client.cache" in modules
     assert not {"lmcache", "sglang", "torch", "transformers"} & set(modules)
 
 

@@ -17,7 +17,7 @@ from bench.processes import Worker
 from bench.results import Results
 from bench.settings import Settings, Skipped
 from bench.timing import Figure, Round, alternate, latency, throughput
-from shmcache import limits
+from shmcache._pool import limits
 
 SIZES = 64 * KIB, 2 * MIB, 32 * MIB
 BATCH = 16

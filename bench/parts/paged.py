@@ -30,8 +30,8 @@ class Engine:
         import torch
 
         import shmcache
-        from shmcache.transfer.host import HostCopier
-        from shmcache.transfer.pages import PagedKV
+        from shmcache._transfer.host import HostCopier
+        from shmcache._transfer.pages import PagedKV
 
         self.cache, self.page = shmcache.attach(pool), page
         self.chunks = settings.round_bytes // (CHUNK_BLOCKS * layers * page)  # in a prompt

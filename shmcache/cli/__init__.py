@@ -9,8 +9,8 @@ from typing import IO, Any
 import click
 
 from shmcache import __version__
+from shmcache._util.text import plain
 from shmcache.errors import ShmCacheError
-from shmcache.text import plain
 
 _COMMANDS = ("daemon", "stats", "check", "clear", "destroy", "doctor", "size", "replay")
 _OTHER_WORDS = {"start": "daemon", "serve": "daemon", "run": "daemon", "create": "daemon"}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import click
 
+from shmcache._pool.location import Location
+from shmcache._util.text import counted, plain
 from shmcache.cli.options import json_option, pool_option, print_json
 from shmcache.cli.pools import open_pool
 from shmcache.errors import ShmCacheError
-from shmcache.files import Location
-from shmcache.text import counted, plain
 
 
 @click.command()

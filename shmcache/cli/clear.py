@@ -6,12 +6,12 @@ import difflib
 
 import click
 
+from shmcache._pool.location import Location
+from shmcache._pool.mapping import encode_namespace
+from shmcache._util.sizes import format_size
+from shmcache._util.text import counted, plain
 from shmcache.cli.options import Parsed, pool_option
 from shmcache.cli.pools import open_pool
-from shmcache.files import Location
-from shmcache.pool import encode_namespace
-from shmcache.sizes import format_size
-from shmcache.text import counted, plain
 
 
 @click.command()

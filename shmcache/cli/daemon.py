@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 import click
 
-from shmcache import host
+from shmcache._daemon.main import Daemon, Settings
+from shmcache._pool.creation import Plan
+from shmcache._pool.location import Location
+from shmcache._pool.mapping import encode_namespace
+from shmcache._pool.native import lib
+from shmcache._tiers import TierConfig
+from shmcache._util import procfs
+from shmcache._util.sizes import KIB, MIB, Share, parse_large_size, parse_pool_request, squeeze
 from shmcache.cli.options import Parsed, parse_seconds, pool_option
-from shmcache.creation import Plan
-from shmcache.daemon.life import Daemon, Settings
-from shmcache.files import Location
-from shmcache.native import lib
-from shmcache.pool import encode_namespace
-from shmcache.sizes import KIB, MIB, Share, parse_large_size, parse_pool_request, squeeze
-from shmcache.tiers import TierConfig
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -45,7 +45,7 @@ def _group(text: str) -> int:
 def _nodes(text: str) -> tuple[int, ...]:
     if squeeze(text) == "all":
         return ()
-    nodes, usable = host.parse_nodes(text), host.memory_nodes()
+    nodes, usable = procfs.parse_nodes(text), procfs.memory_nodes()
     if missing := set(nodes) - set(usable):
         listed = ",".join(map(str, usable))
         raise ValueError(f"this process cannot use NUMA node {min(missing)}, only {listed}.")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import click
 
+from shmcache._diagnostics.doctor import other_pools
+from shmcache._pool.creation import destroy_pool
+from shmcache._pool.location import Location
+from shmcache._util.text import plain
 from shmcache.cli.options import pool_option
-from shmcache.creation import destroy_pool
-from shmcache.doctor import other_pools
-from shmcache.files import Location
-from shmcache.text import plain
 
 
 @click.command()

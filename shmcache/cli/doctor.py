@@ -9,11 +9,11 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from shmcache._diagnostics.doctor import Finding, examine
+from shmcache._pool.location import Location
+from shmcache._util.sizes import Share, parse_pool_request
 from shmcache.cli.options import Parsed, json_option, pool_option, print_json
 from shmcache.cli.screen import paragraph, show
-from shmcache.doctor import Finding, examine
-from shmcache.files import Location
-from shmcache.sizes import Share, parse_pool_request
 
 _MARKS = {"ok": ("ok", "green"), "warning": ("warn", "yellow"), "failure": ("FAIL", "bold red")}
 _INDENT = 20

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from shmcache.files import Location
-from shmcache.models import parse_dtype
-from shmcache.sizes import squeeze
+from shmcache._pool.location import Location
+from shmcache._sizing.model_config import parse_dtype
+from shmcache._util.sizes import squeeze
 
 _SECONDS = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from shmcache.doctor import other_pools
+from shmcache._diagnostics.doctor import other_pools
+from shmcache._pool.location import Location
+from shmcache._pool.mapping import Pool
 from shmcache.errors import PoolNotFound
-from shmcache.files import Location
-from shmcache.pool import Pool
 
 
 def open_pool(location: Location) -> Pool:

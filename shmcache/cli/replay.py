@@ -14,13 +14,13 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from shmcache import models
+from shmcache._sizing import model_config
+from shmcache._sizing.replay import plot, run
+from shmcache._sizing.replay.capacities import DEFAULT_SIZES, parse_rooms
+from shmcache._sizing.replay.trace import Trace, read_trace
+from shmcache._util.sizes import format_size
+from shmcache._util.text import counted, plain
 from shmcache.cli.options import json_option, kv_dtype_option, print_json
-from shmcache.replay import plot, run
-from shmcache.replay.rooms import DEFAULT_SIZES, parse_rooms
-from shmcache.replay.trace import Trace, read_trace
-from shmcache.sizes import format_size
-from shmcache.text import counted, plain
 
 _POLICIES = {"shmcache": "shmcache", "lru": "LRU", "arc": "ARC", "optimum": "optimum"}
 
@@ -104,7 +104,10 @@ def replay(
 
 def _block_bytes(model: str | None, kv_dtype: str | None, block_tokens: int) -> int | None:
     if model is not None:
-        return models.model_size(models.load_config(model), kv_dtype).bytes_per_token * block_tokens
+        return (
+            model_config.model_size(model_config.load_config(model), kv_dtype).bytes_per_token
+            * block_tokens
+        )
     if kv_dtype:
         raise click.UsageError("--kv-dtype needs --model")
     return None

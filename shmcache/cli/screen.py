@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shmcache.text import plain
+from shmcache._util.text import plain
 
 WIDTH = 80
 _PIPE_WIDTH = 2000  # so that no name is folded, and grep finds it

@@ -9,14 +9,14 @@ import click
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from shmcache._pool.location import Location
+from shmcache._pool.mapping import Pool
+from shmcache._pool.native import MAX_CHUNK
+from shmcache._sizing.model_config import ModelSize, load_config, model_size, tokens_in_pool
+from shmcache._util.sizes import GIB, KIB, format_size, parse_pool_size
 from shmcache.cli.options import Parsed, json_option, kv_dtype_option, pool_option, print_json
 from shmcache.cli.screen import paragraph, show, table
 from shmcache.errors import ShmCacheError
-from shmcache.files import Location
-from shmcache.models import ModelSize, load_config, model_size, tokens_in_pool
-from shmcache.native import MAX_CHUNK
-from shmcache.pool import Pool
-from shmcache.sizes import GIB, KIB, format_size, parse_pool_size
 
 _USUAL_SIZES = (16 * GIB, 64 * GIB, 256 * GIB, 1024 * GIB)
 

@@ -13,14 +13,14 @@ import click
 from rich.console import Group, RenderableType
 from rich.live import Live
 
+from shmcache._pool.location import Location
+from shmcache._pool.mapping import Pool
+from shmcache._pool.stats import Stats
 from shmcache.cli.options import Parsed, json_option, parse_seconds, pool_option, print_json
 from shmcache.cli.pools import open_pool
 from shmcache.cli.screen import console, paragraph, show
 from shmcache.cli.stats_view import Earlier, view
 from shmcache.errors import PoolNotFound
-from shmcache.files import Location
-from shmcache.pool import Pool
-from shmcache.stats import Stats
 
 Sample = tuple[Stats | None, Earlier | None]
 

@@ -11,11 +11,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from shmcache._diagnostics.health import symptoms
+from shmcache._pool.stats import EvictionAge, NamespaceStats, Stats
+from shmcache._util.sizes import format_size
+from shmcache._util.text import counted, plain
 from shmcache.cli.screen import WIDTH, console, paragraph, table
-from shmcache.sizes import format_size
-from shmcache.stats import EvictionAge, NamespaceStats, Stats
-from shmcache.symptoms import symptoms
-from shmcache.text import counted, plain
 
 _ROWS = 20
 _FEW_FIELDS = 2

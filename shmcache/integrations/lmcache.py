@@ -25,8 +25,8 @@ import torch
 from lmcache.v1.memory_management import MemoryFormat, MemoryObj, TensorMemoryObj
 
 from shmcache import Cache
-from shmcache.host import process_start
-from shmcache.integrations._backend import Connection, logger, read_options, weights_identity
+from shmcache._util.procfs import process_start
+from shmcache.integrations._common.backend import Connection, logger, read_options, weights_identity
 
 try:
     from lmcache.inprocess.v1.storage_backend.abstract_backend import StoragePluginInterface

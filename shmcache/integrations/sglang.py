@@ -28,8 +28,8 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from shmcache import Cache, Spans
-from shmcache.host import process_start
-from shmcache.integrations._backend import Connection, digest, read_options, weights_identity
+from shmcache._util.procfs import process_start
+from shmcache.integrations._common.backend import Connection, digest, read_options, weights_identity
 
 __all__ = ["ShmCacheStorage"]
 

@@ -20,7 +20,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from shmcache import Cache, Spans, prefix_keys
-from shmcache.integrations._backend import Connection
+from shmcache.integrations._common.backend import Connection
 
 __all__ = ["PromptCache"]
 

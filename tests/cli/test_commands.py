@@ -8,11 +8,11 @@ from daemons import invoke
 from support import MIB, eventually
 
 import shmcache
+from shmcache._diagnostics.doctor import remove_ipc
+from shmcache._pool.location import Location
+from shmcache._sizing.model_config import tokens_in_pool
 from shmcache.cli import main
 from shmcache.cli.daemon import daemon
-from shmcache.doctor import remove_ipc
-from shmcache.files import Location
-from shmcache.models import tokens_in_pool
 
 
 @pytest.mark.parametrize("command", ["stats", "check", "clear"])
@@ -105,7 +105,7 @@ def test_destroy_can_be_repeated_and_clients_finish(cache, pool_name):
     ],
 )
 def test_bad_flag_is_a_usage_error_that_names_the_cause(monkeypatch, flags, cause):
-    monkeypatch.setattr("shmcache.daemon.life.Daemon.run", lambda self: pytest.fail("it started"))
+    monkeypatch.setattr("shmcache._daemon.main.Daemon.run", lambda self: pytest.fail("it started"))
     result = invoke("daemon", "--size", "16MiB", *flags)
     assert result.exit_code == 2
     assert cause in result.output

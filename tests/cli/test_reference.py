@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 import pytest
 
-from shmcache import stats
+from shmcache._daemon.metrics import metrics_of
+from shmcache._pool import stats
 from shmcache.cli import main
-from shmcache.daemon.metrics import metrics_of
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -12,8 +12,8 @@ from rich.console import Console
 from support import MIB, eventually
 
 import shmcache
+from shmcache._pool.stats import TierStats
 from shmcache.cli.stats_view import Earlier, view
-from shmcache.stats import TierStats
 
 
 def shown(pool):

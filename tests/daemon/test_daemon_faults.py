@@ -12,7 +12,7 @@ from mounts import mount_namespace
 from support import KIB, MIB, eventually
 
 import shmcache
-from shmcache.files import Location
+from shmcache._pool.location import Location
 
 
 def payload(number):

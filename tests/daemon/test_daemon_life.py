@@ -14,8 +14,8 @@ from daemons import COMMAND, Daemon, environment, run_cli
 from support import MIB, eventually
 
 import shmcache
-from shmcache.files import Location
-from shmcache.pool import Pool
+from shmcache._pool.location import Location
+from shmcache._pool.mapping import Pool
 
 
 def exists(pool):

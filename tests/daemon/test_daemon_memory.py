@@ -12,11 +12,12 @@ from mounts import mount_namespace
 from support import MIB
 
 import shmcache
-from shmcache import allocation, host, limits
-from shmcache.creation import Plan, create_pool
-from shmcache.daemon.progress import AllocationProgress
-from shmcache.files import Location
-from shmcache.native import ffi, lib
+from shmcache._daemon.progress import AllocationProgress
+from shmcache._pool import limits, prefault
+from shmcache._pool.creation import Plan, create_pool
+from shmcache._pool.location import Location
+from shmcache._pool.native import ffi, lib
+from shmcache._util import procfs
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def test_small_tmpfs_is_refused_with_the_size_that_fits(inside, tmp_path):
 
 
 def test_cgroup_limit_counts_the_tiers_but_not_an_adopted_pool(inside, pool_name, tmp_path):
-    folders = list(host.cgroup_folders("memory"))
+    folders = list(procfs.cgroup_folders("memory"))
     if not folders:
         pytest.skip("this machine has no cgroup to stand in for")
     inside.mount(folders[-1], "size=1m")
@@ -71,7 +72,7 @@ def test_cgroup_limit_counts_the_tiers_but_not_an_adopted_pool(inside, pool_name
 
 
 def test_hugetlbfs_without_pages_is_refused(inside, tmp_path):
-    if host.free_huge_pages(2 * MIB) >= 8:
+    if procfs.free_huge_pages(2 * MIB) >= 8:
         pytest.skip("this machine has huge pages reserved")
     inside.mount(tmp_path, "pagesize=2M", kind="hugetlbfs")
     done = run_cli("daemon", "--pool", tmp_path / "pool", "--size", "16MiB", prefix=inside.prefix)
@@ -108,7 +109,7 @@ def failing(number):
 def test_reported_huge_pages_are_those_that_a_client_maps(cache, pool_name):
     pool = cache._pool
     bytes(pool.readable[:: 2 * MIB])  # touches each one
-    assert host.huge_bytes_at(pool.address) == cache.stats().huge_page_bytes
+    assert procfs.huge_bytes_at(pool.address) == cache.stats().huge_page_bytes
 
 
 def test_huge_pages_on_fails_where_there_are_none(pool_name):
@@ -125,7 +126,7 @@ def test_huge_pages_on_fails_where_there_are_none(pool_name):
 
 
 def test_memory_that_runs_out_meanwhile_leaves_no_file(pool_name, monkeypatch):
-    monkeypatch.setattr(allocation, "lib", Without(shmc_populate=failing(errno.ENOSPC)))
+    monkeypatch.setattr(prefault, "lib", Without(shmc_populate=failing(errno.ENOSPC)))
     with pytest.raises(shmcache.NotEnoughMemory, match="ran out"):
         shmcache.create(pool_name, size="64MiB")
     assert Location.of(pool_name).look() is None
@@ -142,26 +143,26 @@ def test_interrupted_allocation_leaves_no_file(pool_name):
 
 
 def test_pool_is_interleaved_by_default_and_a_refusal_is_a_warning(pool_name, monkeypatch, caplog):
-    monkeypatch.setattr(host, "memory_nodes", lambda: [0, 1])
-    monkeypatch.setattr(allocation, "lib", Without(shmc_interleave=failing(errno.EPERM)))
+    monkeypatch.setattr(procfs, "memory_nodes", lambda: [0, 1])
+    monkeypatch.setattr(prefault, "lib", Without(shmc_interleave=failing(errno.EPERM)))
     assert shmcache.create(pool_name, size="16MiB").put("key", b"value")
     assert "NUMA nodes 0,1 (Operation not permitted)" in caplog.text
 
 
 def test_numa_policy_binds_the_allocating_threads_alone(pool_name, monkeypatch, caplog):
     maps = Path("/proc/thread-self/numa_maps")
-    node, policies, before = host.memory_nodes()[0], set(), host.read_text(maps).split()[1:2]
+    node, policies, before = procfs.memory_nodes()[0], set(), procfs.read_text(maps).split()[1:2]
 
     def populate(*arguments):
-        policies.update(host.read_text(maps).split()[1:2])
+        policies.update(procfs.read_text(maps).split()[1:2])
         return lib.shmc_populate(*arguments)
 
-    monkeypatch.setattr(allocation, "lib", Without(shmc_populate=populate))
+    monkeypatch.setattr(prefault, "lib", Without(shmc_populate=populate))
     create_pool(Location.of(pool_name), replace(Plan.of("32MiB", 30, "64KiB"), nodes=(node,)))
     if "NUMA" in caplog.text or not before:
         pytest.skip("this machine allows no NUMA policy")
     assert policies == {f"interleave:{node}"}
-    assert host.read_text(maps).split()[1:2] == before
+    assert procfs.read_text(maps).split()[1:2] == before
 
 
 def test_long_allocation_shows_progress(monkeypatch, caplog):
@@ -187,6 +188,6 @@ def test_gigabyte_pool_is_98_percent_payload_and_its_daemon_stays_small(pool_nam
             client.describe({f"field {n}": "x" * 48 for n in range(30)})
         for _ in range(3):
             assert daemon.get("/metrics")[1].count("\n") > 5 * len(crowd)
-        status = host.read_table(Path(f"/proc/{daemon.pid}/status"))
+        status = procfs.read_table(Path(f"/proc/{daemon.pid}/status"))
         assert status["RssAnon"] <= limits.DAEMON_BYTES
         assert not re.search("torch", Path(f"/proc/{daemon.pid}/maps").read_text())

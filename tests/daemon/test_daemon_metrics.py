@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import MIB
 
 import shmcache
-from shmcache.files import Location
+from shmcache._pool.location import Location
 
 
 def scrape(daemon):

@@ -9,7 +9,7 @@ import pytest
 from daemons import Daemon, invoke, run_cli
 
 import shmcache
-from shmcache.files import Location
+from shmcache._pool.location import Location
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 GROUP, ALICE, BOB, CAROL = 61000, 61001, 61002, 61003

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 
-from shmcache.daemon.log import FoldingHandler, LineWriter
+from shmcache._daemon.log import FoldingHandler, LineWriter
 
 
 def logged(tmp_path, write, **options):

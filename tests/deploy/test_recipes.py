@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from shmcache import limits
+from shmcache._daemon.metrics import metrics_of
+from shmcache._pool import limits
+from shmcache._util.sizes import parse_size
 from shmcache.cli.daemon import daemon
-from shmcache.daemon.metrics import metrics_of
-from shmcache.sizes import parse_size
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

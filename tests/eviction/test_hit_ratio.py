@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from shmcache.replay import baselines
-from shmcache.replay.run import pool_hits
-from shmcache.replay.trace import Trace
+from shmcache._sizing.replay import baselines
+from shmcache._sizing.replay.run import pool_hits
+from shmcache._sizing.replay.trace import Trace
 
 workloads = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "eviction_workloads.py"))
 

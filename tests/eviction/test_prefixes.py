@@ -6,7 +6,7 @@ import pytest
 from traffic import claim, new_prompt, serve, stranded
 
 from shmcache import PutResult
-from shmcache.replay.run import stand_in_pool
+from shmcache._sizing.replay.run import stand_in_pool
 
 
 @pytest.mark.parametrize("crowded", [False, True])

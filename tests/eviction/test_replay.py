@@ -9,10 +9,10 @@ import random
 import pytest
 from click.testing import CliRunner
 
+from shmcache._sizing.replay import baselines
+from shmcache._sizing.replay.run import pool_hits
+from shmcache._sizing.replay.trace import TraceError, read_trace
 from shmcache.cli import main
-from shmcache.replay import baselines
-from shmcache.replay.run import pool_hits
-from shmcache.replay.trace import TraceError, read_trace
 
 LINES = [
     '{"timestamp": 0, "input_length": 1536, "hash_ids": [0, 1, 2]}',

@@ -7,10 +7,10 @@ import shmcache
 
 torch = pytest.importorskip("torch")
 
-from shmcache.transfer import registration  # noqa: E402
-from shmcache.transfer.device import CudaDevice, host_bytes  # noqa: E402
-from shmcache.transfer.pages import SKIP, PagedKV  # noqa: E402
-from shmcache.transfer.staged import StagedCopier, Staging  # noqa: E402
+from shmcache._device import registration  # noqa: E402
+from shmcache._device.cuda import CudaDevice, host_bytes  # noqa: E402
+from shmcache._transfer.pages import SKIP, PagedKV  # noqa: E402
+from shmcache._transfer.staged import StagedCopier, Staging  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -7,7 +7,7 @@ from actors import CHUNK, evict_everything, payload, store, turn_over
 from support import eventually
 
 import shmcache
-from shmcache.native import ffi, lib
+from shmcache._pool.native import ffi, lib
 
 
 def reader(pool, key, timeout):

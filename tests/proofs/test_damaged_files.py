@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from support import chain
 
 import shmcache
-from shmcache import pool as pool_module
+from shmcache._pool import mapping as pool_module
 from shmcache.cli import main
 
 CASES = 200

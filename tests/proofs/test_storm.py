@@ -5,8 +5,8 @@ import os
 from daemons import COMMAND
 from programs import build, run
 
-from shmcache.creation import Plan, create_pool
-from shmcache.files import Location
+from shmcache._pool.creation import Plan, create_pool
+from shmcache._pool.location import Location
 
 KILLS = int(os.environ.get("PROOFS_KILLS", "500"))
 PIN_TIMEOUT_MS = 50

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from shmcache import ShmCacheError
-from shmcache.tiers import TierConfig
+from shmcache._tiers import TierConfig
 
 GIB = 1 << 30
 

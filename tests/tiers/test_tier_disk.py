@@ -15,10 +15,11 @@ from tier_nodes import KIB, MIB, noise, prefix, records
 from tier_servers import eventually
 
 import shmcache
-from shmcache.tiers import config, disk
-from shmcache.tiers.disk_file import RecordFile
-from shmcache.tiers.disk_index import ROOT, DiskIndex, Stored
-from shmcache.tiers.record import checksum
+from shmcache._tiers import config
+from shmcache._tiers.disk import tier as disk
+from shmcache._tiers.disk.index import ROOT, DiskIndex, Stored
+from shmcache._tiers.disk.record_file import RecordFile
+from shmcache._tiers.record import checksum
 
 
 def used_bytes(folder):

@@ -8,7 +8,7 @@ from tier_nodes import DaemonNode, prefix
 from tier_servers import eventually
 
 import shmcache
-from shmcache.tiers import TierConfig, TierService
+from shmcache._tiers import TierConfig, TierService
 
 
 def waiters():

@@ -12,9 +12,9 @@ import pytest
 import zstandard
 from tier_nodes import floats, noise
 
-from shmcache.tiers import codec
-from shmcache.tiers.disk_file import RecordFile
-from shmcache.tiers.record import NO_PARENT, BadRecord, Header, Space, checksum
+from shmcache._tiers import codec
+from shmcache._tiers.disk.record_file import RecordFile
+from shmcache._tiers.record import NO_PARENT, BadRecord, Header, Space, checksum
 
 SPACE, KEY = Space("model", 7), b"\x03key".ljust(33, b"\0")
 BELL = np.random.default_rng(0).standard_normal(1 << 16, dtype=np.float32)

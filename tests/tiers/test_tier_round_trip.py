@@ -8,8 +8,8 @@ import numpy as np
 from tier_nodes import KIB, MIB, floats, noise, prefix
 from tier_servers import eventually
 
-from shmcache.tiers import writer
-from shmcache.tiers.codec import FRAME_BYTES
+from shmcache._tiers import writer
+from shmcache._tiers.codec import FRAME_BYTES
 
 
 def test_new_pool_is_served_from_the_tier_and_stats_say_so(boot, one_tier):

@@ -9,7 +9,7 @@ from support import KIB, MIB
 from tier_servers import eventually
 
 import shmcache
-from shmcache.tiers import TierConfig, TierService
+from shmcache._tiers import TierConfig, TierService
 
 NAMESPACE = "model"
 

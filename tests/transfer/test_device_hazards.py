@@ -13,11 +13,14 @@ torch = pytest.importorskip("torch")
 from fake_device import FakeDevice  # noqa: E402
 
 import shmcache  # noqa: E402
-from shmcache.transfer import registration, tensors  # noqa: E402
-from shmcache.transfer.device import host_bytes  # noqa: E402
-from shmcache.transfer.pages import PagedKV  # noqa: E402
-from shmcache.transfer.registration import Registration  # noqa: E402
-from shmcache.transfer.staged import StagedCopier, Staging  # noqa: E402
+from shmcache._device import (
+    registration,
+    tensors,
+)
+from shmcache._device.cuda import host_bytes  # noqa: E402
+from shmcache._device.registration import Registration  # noqa: E402
+from shmcache._transfer.pages import PagedKV  # noqa: E402
+from shmcache._transfer.staged import StagedCopier, Staging  # noqa: E402
 
 MIB = 1 << 20
 KEYS = [f"chunk {i}".encode() for i in range(4)]
@@ -109,7 +112,7 @@ def test_copies_do_not_wait_while_an_earlier_pool_is_unregistered(cache, pool_na
 def test_a_process_ends_only_after_the_step_of_registration_under_way(cache, pool_name):
     script = f"""
 import threading, time, types, shmcache
-from shmcache.transfer import registration
+from shmcache._device import registration
 registration.STEP_BYTES, began = 1 << 20, threading.Event()
 def register(address, nbytes):
     began.set()

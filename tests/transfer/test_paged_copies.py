@@ -9,9 +9,9 @@ torch = pytest.importorskip("torch")
 
 from fake_device import FakeDevice  # noqa: E402
 
-from shmcache.transfer.host import HostCopier  # noqa: E402
-from shmcache.transfer.pages import SKIP, PagedKV  # noqa: E402
-from shmcache.transfer.staged import StagedCopier, Staging  # noqa: E402
+from shmcache._transfer.host import HostCopier  # noqa: E402
+from shmcache._transfer.pages import SKIP, PagedKV  # noqa: E402
+from shmcache._transfer.staged import StagedCopier, Staging  # noqa: E402
 
 SIZES = {"L": 3, "B": 12, "H": 2, "N": 16, "C": 24}
 LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]

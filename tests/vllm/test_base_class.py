@@ -4,9 +4,9 @@ import inspect
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
 
+from shmcache.integrations.vllm._messages import Greeting, Plan, Report
+from shmcache.integrations.vllm._metrics import PromMetrics, Stats
 from shmcache.integrations.vllm.connector import ShmCacheConnector
-from shmcache.integrations.vllm.messages import Greeting, Plan, Report
-from shmcache.integrations.vllm.metrics import PromMetrics, Stats
 
 PAIRS = [
     (ShmCacheConnector, (base.KVConnectorBase_V1, base.SupportsHMA)),

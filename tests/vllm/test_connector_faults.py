@@ -14,9 +14,10 @@ from support import eventually
 from tiny_models import prompt
 
 import shmcache
-from shmcache.integrations.vllm import scheduler, worker
-from shmcache.integrations.vllm.keys import lane_keys
-from shmcache.integrations.vllm.messages import Lane
+from shmcache.integrations.vllm._keys import lane_keys
+from shmcache.integrations.vllm._messages import Lane
+from shmcache.integrations.vllm._scheduler import scheduler
+from shmcache.integrations.vllm._worker import worker
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "transfer"))
 from fake_device import FakeDevice

@@ -93,7 +93,7 @@ def test_the_pool_is_cleared_filled_and_destroyed_and_the_daemon_killed(
 
 
 def _lose_second_chunk_of_next_load(llm):
-    from shmcache.transfer.host import HostCopier
+    from shmcache._transfer.host import HostCopier
 
     load = HostCopier.load
 

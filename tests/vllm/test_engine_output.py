@@ -71,7 +71,7 @@ def test_the_next_turn_of_a_chat_reuses_what_was_decoded(twins, uncached):
 
 
 def _spoil_loads(llm, spoil):
-    from shmcache.transfer.host import HostCopier
+    from shmcache._transfer.host import HostCopier
 
     if spoil:
         HostCopier.real_load, HostCopier.load = HostCopier.load, lambda _, __, keys, ___: len(keys)

@@ -14,7 +14,7 @@ from simulation import Shape
 from tiny_models import VOCABULARY
 from vllm.v1.request import RequestStatus
 
-from shmcache.integrations.vllm.keys import lane_keys
+from shmcache.integrations.vllm._keys import lane_keys
 
 SHAPES = {
     "dense": Shape(),

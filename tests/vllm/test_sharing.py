@@ -24,8 +24,9 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from shmcache.integrations.vllm import fingerprint, scheduler, weights
-from shmcache.integrations.vllm.keys import Digests
+from shmcache.integrations.vllm._identity import fingerprint, weights
+from shmcache.integrations.vllm._keys import Digests
+from shmcache.integrations.vllm._scheduler import scheduler
 
 TOKENS = prompt(4 * CHUNK + 1, "sharing")
 ALL = 4 * CHUNK

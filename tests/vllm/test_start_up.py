@@ -14,8 +14,8 @@ from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1 import kv_cache_interface as kinds
 
 from shmcache.integrations.vllm import connector, register
+from shmcache.integrations.vllm._options import Options
 from shmcache.integrations.vllm.connector import ShmCacheConnector
-from shmcache.integrations.vllm.options import Options
 
 
 @pytest.fixture

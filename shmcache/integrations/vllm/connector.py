@@ -22,13 +22,13 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from shmcache.integrations.vllm.fingerprint import worker_fields
-from shmcache.integrations.vllm.groups import describe_groups, refusal, refuse_unsupported
-from shmcache.integrations.vllm.messages import Greeting, Plan, Report
-from shmcache.integrations.vllm.metrics import Counters, PromMetrics, Stats
-from shmcache.integrations.vllm.options import Options
-from shmcache.integrations.vllm.scheduler import SchedulerSide
-from shmcache.integrations.vllm.worker import WorkerSide
+from shmcache.integrations.vllm._groups.groups import describe_groups, refusal, refuse_unsupported
+from shmcache.integrations.vllm._identity.fingerprint import worker_fields
+from shmcache.integrations.vllm._messages import Greeting, Plan, Report
+from shmcache.integrations.vllm._metrics import Counters, PromMetrics, Stats
+from shmcache.integrations.vllm._options import Options
+from shmcache.integrations.vllm._scheduler.scheduler import SchedulerSide
+from shmcache.integrations.vllm._worker.worker import WorkerSide
 
 logger = logging.getLogger(f"vllm.{__name__}")
 

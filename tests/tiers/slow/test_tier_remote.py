@@ -15,11 +15,11 @@ import pytest
 from tier_nodes import KIB, MIB, DaemonNode, noise, prefix
 from tier_servers import Cluster, eventually, free_port
 
-from shmcache.tiers import connections
-from shmcache.tiers.chunks import Loader
-from shmcache.tiers.link import Link, Unreachable
-from shmcache.tiers.stream import ValueStream
-from shmcache.tiers.url import RemoteUrl
+from shmcache._tiers.chunks import Loader
+from shmcache._tiers.remote import connections
+from shmcache._tiers.remote.client import Link, Unreachable
+from shmcache._tiers.remote.stream import ValueStream
+from shmcache._tiers.remote.url import RemoteUrl
 
 PASSWORD = "s3cr/et p@ss#word"
 ENCODED = "s3cr%2Fet%20p%40ss%23word"

@@ -1,0 +1,1 @@
+"""The client that users attach: `Cache`, and the functions that make one."""

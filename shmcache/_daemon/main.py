@@ -1,0 +1,226 @@
+"""The daemon from start to exit."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from shmcache._daemon import process
+from shmcache._daemon.log import FoldingHandler, LineWriter
+from shmcache._daemon.maintenance import Upkeep, figures
+from shmcache._daemon.progress import AllocationProgress
+from shmcache._pool import limits
+from shmcache._pool.creation import HUGE_PAGE_FIX, Plan, create_pool
+from shmcache._pool.location import Location
+from shmcache._pool.mapping import Pool
+from shmcache._tiers import TierConfig, TierService
+from shmcache._util import procfs
+from shmcache._util.sizes import format_size
+from shmcache._util.text import counted, plain
+from shmcache.errors import NotEnoughMemory, PoolBusy
+
+log = logging.getLogger(__name__)
+
+_PREDECESSOR_SECONDS = 1.0  # one that was killed is the daemon until the kernel has unmapped it
+_TIER_STOP_SECONDS = 1.2
+_FLUSH_SECONDS = 0.1
+_STUCK_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    location: Location
+    plan: Plan
+    quotas: Mapping[str, int]
+    tiers: TierConfig
+    metrics: tuple[str, int] | None
+    remove: bool
+    log_level: str
+
+
+class Daemon:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        process.plug_closed_streams()
+        self._stdout, self._stderr = LineWriter(1), LineWriter(2)
+        self._log = FoldingHandler(self._stderr)
+        self._pool: Pool | None = None  # only once this process is its daemon
+        self._tiers: TierService | None = None
+        self._upkeep: Upkeep | None = None
+        self._made = False
+        self._last_round = time.monotonic()
+
+    def run(self) -> None:
+        """Returns after a signal, and raises if it cannot start or has lost its pool."""
+        logging.basicConfig(handlers=[self._log], level=logging.WARNING, force=True)
+        logging.getLogger("shmcache").setLevel(self._settings.log_level.upper())
+        logging.captureWarnings(True)
+        failed = True
+        try:
+            process.stop_on_signals()
+            self._look_after(self._start())
+        except process.Stopped as signal:
+            failed = False
+            log.info("stopping on %s", str(signal))
+        finally:
+            process.begin_exit(status=int(failed))
+            try:
+                self._finish(failed)
+            except BaseException:
+                process.begin_exit(status=1)
+                raise
+
+    def _start(self) -> Upkeep:
+        settings = self._settings
+        settings.tiers.check()
+        # First, so that probes are answered during a long allocation, and a taken port costs none.
+        url = self._serve(settings.metrics) if settings.metrics else None
+        pool = self._take_pool()
+        fd = settings.location.open()
+        try:
+            settings.location.share(fd, settings.plan.group)
+        finally:
+            os.close(fd)
+        pool.set_pin_timeout(settings.plan.pin_timeout_ms / 1000)
+        self._set_quotas(pool)
+        self._tiers = TierService(pool, settings.tiers)
+        self._tiers.start()
+        self._last_round = time.monotonic()
+        self._upkeep = Upkeep(pool)
+        self._announce(pool, url)
+        return self._upkeep
+
+    def _serve(self, address: tuple[str, int]) -> str:
+        from shmcache._daemon.metrics import PoolCollector
+        from shmcache._daemon.server import MetricsServer
+
+        collector = PoolCollector(lambda: figures(self._pool) if self._pool else None)
+        probes = {"/livez": self._why_not_live, "/readyz": self._why_not_ready}
+        url = MetricsServer(address, collector, probes).url
+        log.info("serving metrics at %s", url)
+        return url
+
+    def _take_pool(self) -> Pool:
+        settings = self._settings
+        private = limits.DAEMON_BYTES + settings.tiers.memory_bytes
+        plan = replace(settings.plan, private_bytes=private)
+        terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
+        progress = AllocationProgress(settings.location.path, self._stderr if terminal else None)
+        pool = create_pool(settings.location, plan, progress)
+        _claim(pool)
+        self._pool, self._made = pool, progress.began is not None
+        if not self._made:
+            _check_adopted(pool, settings)
+        return pool
+
+    def _set_quotas(self, pool: Pool) -> None:
+        """A stopped client that holds the writer lock must not keep an unchanged daemon down."""
+        quotas = self._settings.quotas
+        if quotas or any(space.quota_bytes for space in figures(pool).namespaces):
+            pool.set_quotas(quotas)
+        else:
+            with contextlib.suppress(PoolBusy):
+                pool.set_quotas(quotas)
+
+    def _announce(self, pool: Pool, url: str | None) -> None:
+        stats = figures(pool)
+        mount = procfs.mount_of(pool.location.directory)
+        if mount and mount.kind not in ("tmpfs", "hugetlbfs"):
+            log.warning(
+                "%s is on %s, not a tmpfs: the kernel will write the pool to disk, which is slow",
+                pool.location.path,
+                mount.kind,
+            )
+        elif self._settings.plan.huge_pages and stats.huge_page_bytes < stats.size_bytes // 2:
+            cost = format_size(limits.page_tables(stats.size_bytes - stats.huge_page_bytes))
+            log.warning("few huge pages: each client pays up to %s of page tables", cost)
+        origin = "new" if self._made else f"adopted with {counted(stats.chunks, 'chunk')}"
+        line = (
+            f"ready: pool '{pool.name}' at {pool.location.path}, {format_size(pool.size)}, "
+            f"{stats.huge_page_bytes / pool.size:.0%} in huge pages, {origin}"
+        )
+        self._stderr.show("")
+        self._stderr.flush(_FLUSH_SECONDS)
+        self._stdout.write(plain(line + (f", metrics at {url}" if url else "")))
+        process.notify_ready()
+
+    def _look_after(self, upkeep: Upkeep) -> None:
+        while True:
+            began = time.monotonic()
+            upkeep.step()
+            self._log.report_repeats()
+            self._last_round = time.monotonic()
+            log.debug("a round of upkeep took %.1f ms", (self._last_round - began) * 1000)
+            # A larger pool has longer rounds, so it gets fewer.
+            process.pause(min(max(10 * (self._last_round - began), 0.25), 2.0))
+
+    def _why_not_live(self) -> str | None:
+        idle = time.monotonic() - self._last_round
+        return f"no upkeep for {idle:.0f} s" if self._upkeep and idle > _STUCK_SECONDS else None
+
+    def _why_not_ready(self) -> str | None:
+        if self._pool is None or self._upkeep is None:
+            return "starting"
+        if self._pool.replaced():
+            return "the pool's file was removed or replaced"
+        return self._why_not_live()
+
+    def _finish(self, failed: bool) -> None:
+        try:
+            if self._pool and not self._pool.replaced():
+                self._leave(self._pool, started=self._upkeep is not None or not failed)
+        finally:
+            if self._tiers:
+                self._tiers.stop(_TIER_STOP_SECONDS)
+            self._log.report_repeats(everything=True)
+            self._stderr.show("")
+            self._stderr.flush(_FLUSH_SECONDS)
+            self._stdout.flush(_FLUSH_SECONDS)
+
+    def _leave(self, pool: Pool, started: bool) -> None:
+        if not started:  # things are left as they were found
+            if self._made:
+                pool.remove()
+        elif self._settings.remove:
+            pool.remove()
+            self._stdout.write(plain(f"removed the pool '{pool.name}'"))
+        else:
+            kept = f"kept the pool '{pool.name}' and its {format_size(pool.size)}"
+            self._stdout.write(plain(f"{kept}; to free it: shmcache destroy {pool.location.flag}"))
+
+
+def _claim(pool: Pool) -> None:
+    give_up = time.monotonic() + _PREDECESSOR_SECONDS
+    while True:
+        try:
+            return pool.claim_daemon()
+        except PoolBusy as error:
+            if time.monotonic() > give_up:
+                raise PoolBusy(f"{error}.\n  Stop that one, or choose another --pool.") from None
+            time.sleep(0.05)
+
+
+def _check_adopted(pool: Pool, settings: Settings) -> None:
+    """What is fixed at creation cannot follow the flags, and the tiers' memory is not yet taken."""
+    stats, plan = figures(pool), settings.plan
+    again = f"shmcache destroy {pool.location.flag}"
+    if plan.require_huge_pages and not stats.huge_page_bytes:
+        raise NotEnoughMemory(
+            f"the pool '{pool.name}' exists and has no huge pages.\n"
+            f"  Leave out --huge-pages on, or first run: {again}\n  {HUGE_PAGE_FIX}"
+        )
+    if stats.min_chunk_bytes != plan.min_chunk:
+        log.warning(
+            "the pool keeps the --min-chunk of %s it was made with; to change it, first run: %s",
+            format_size(stats.min_chunk_bytes),
+            again,
+        )
+    needed = settings.tiers.memory_bytes
+    for room in limits.rooms(pool.location.directory):
+        if room.is_memory and needed > room.free:
+            cause = f"{room.describe()}, but the tiers need {format_size(needed)}."
+            raise NotEnoughMemory("\n  ".join([cause, *room.fix(needed)]))

@@ -1,0 +1,117 @@
+"""The daemon's round: clean up in the pool, and log what an operator should know of."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+
+from shmcache._diagnostics.health import describe
+from shmcache._pool.mapping import Pool
+from shmcache._pool.stats import ClientStats, Stats, read_stats
+from shmcache.errors import PoolInvalid, PoolNotFound
+
+log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 0.25
+_NAMED_CLIENTS = 3
+_FAR_FEWER = 10  # beside a leaker, a client with so many times fewer pins is merely never idle
+_SAMPLES = 16
+
+
+def figures(pool: Pool) -> Stats:
+    """Stats without the namespaces' fields, which could take the daemon past its memory."""
+    return read_stats(pool.handle, pool.name, with_fields=False)
+
+
+class LeakWatch:
+    """Tells a client that leaks pins from one that is busy: its count never returns to zero."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, dict[int, int]]] = deque(maxlen=_SAMPLES)
+
+    def note(self, stats: Stats, now: float) -> None:
+        """Keeps samples that span about one pin timeout."""
+        spacing = stats.pin_timeout_seconds / _SAMPLES
+        if not self._samples or now - self._samples[-1][0] >= spacing:
+            self._samples.append((now, {c.id: c.pins for c in stats.clients if c.pins}))
+
+    def suspects(self, stats: Stats) -> list[ClientStats]:
+        """The clients that have held pins for the longest, the worst first."""
+        suspects = [client for client in stats.clients if client.pins]
+        for _, pins in reversed(self._samples):
+            if not (longer := [client for client in suspects if client.id in pins]):
+                break
+            suspects = longer
+        worst = sorted(suspects, key=lambda client: -client.pins)[:_NAMED_CLIENTS]
+        return [client for client in worst if client.pins * _FAR_FEWER >= worst[0].pins]
+
+
+class Upkeep:
+    """Clients do the same clean-up under pressure. This makes it prompt, and says who leaks."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._leaks = LeakWatch()
+        self._last = figures(pool)
+        self._orphaned = False
+
+    def step(self) -> None:
+        """One round. Raises once there is nothing left to look after."""
+        self._watch_file()
+        if not self._pool.sweep(_SWEEP_SECONDS):
+            log.warning(
+                "a client holds the writer lock and is not letting go, so stores are refused; "
+                "look for one that is stopped, and resume or kill it"
+            )
+        stats = figures(self._pool)
+        self._report(self._last, stats)
+        self._leaks.note(stats, time.monotonic())
+        self._last = stats
+        if self._orphaned and not stats.clients:
+            raise PoolNotFound(
+                f"{self._pool.location.path} was removed or replaced, and the old pool has no "
+                "client left.\n  Its memory is freed now. Start the daemon again for a new pool."
+            )
+
+    def _watch_file(self) -> None:
+        location = self._pool.location
+        file = location.look()
+        if self._pool.replaced():
+            if not self._orphaned:
+                log.error(
+                    "%s was %s; the old pool lasts until its clients have gone. If nobody meant "
+                    "to, see `shmcache doctor` on logind's RemoveIPC",
+                    location.path,
+                    "replaced" if file else "removed",
+                )
+            self._orphaned = True
+        elif file and file.st_size < self._pool.size:  # to touch it now would be SIGBUS
+            raise PoolInvalid(
+                f"{location.path} was cut short by another program.\n"
+                f"  Remove it and start again: shmcache destroy {location.flag}"
+            )
+
+    def _report(self, before: Stats, after: Stats) -> None:
+        if dead := after.dead_clients - before.dead_clients:
+            log.warning("cleaned up after clients that died without closing: %d", dead)
+        if expired := after.expired_pins - before.expired_pins:
+            suspects = self._leaks.suspects(after)
+            for client in suspects:
+                log.warning(
+                    "pins timed out: %d; client %s leaks them, with %d unreleased",
+                    expired,
+                    describe(client),
+                    client.pins,
+                )
+            if not suspects:
+                log.warning("pins timed out: %d; their holder has let go or gone", expired)
+        if refused := after.refused.full - before.refused.full:
+            log.warning("stores refused for lack of room that may be evicted: %d", refused)
+        failures = {client.id: client.device_failures for client in before.clients}
+        for client in after.clients:
+            if client.device_failures > failures.get(client.id, 0):
+                log.warning(
+                    "client %s could not register the pool with CUDA, so its copies are slower",
+                    describe(client),
+                )

@@ -1,0 +1,1 @@
+"""Copies between the pool and a GPU."""

@@ -1,0 +1,283 @@
+"""What usually stops a machine or a container from running a pool well, and the fix for each."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import pwd
+import re
+import stat
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from shmcache._diagnostics.health import leak, symptoms
+from shmcache._pool import limits
+from shmcache._pool.creation import HUGE_PAGE_FIX
+from shmcache._pool.limits import HUGE_PAGE
+from shmcache._pool.location import Location, group_name, user_name
+from shmcache._pool.mapping import Pool
+from shmcache._pool.native import NULL, lib
+from shmcache._pool.prefault import Allocation
+from shmcache._pool.stats import ClientStats, Stats
+from shmcache._util import procfs
+from shmcache._util.sizes import GIB, MIB, MIN_POOL_BYTES, Share, format_size, size_flag
+from shmcache._util.text import counted
+from shmcache.errors import PoolNotFound, ShmCacheError
+
+_SMALL_ROOM = GIB  # below this, a limit is more likely a default than a choice
+_EXAMPLE_SIZE = 8 * GIB
+_NOTABLE_TABLES = 16 * MIB
+_LAST_SYSTEM_UID = 999
+_LEAK_SAMPLES = 5
+_OTHER_POOLS = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "failure"]
+    detail: str
+    fix: tuple[str, ...] = ()
+
+
+def examine(location: Location, size: int | Share | None) -> list[Finding]:
+    """Judge the pool that exists or, if there is none, one of `size`."""
+    directory = location.directory
+    if not os.path.isdir(directory):
+        fix = "Mount a tmpfs there, or choose another --pool."
+        return [Finding("file system", "failure", f"There is no folder {directory}.", (fix,))]
+    pool, state = _open(location, size)
+    stats = pool.stats() if pool else None
+    rooms = limits.rooms(directory)
+    file = location.look()
+    held = file.st_blocks * 512 if file else 0
+    extra = 0 if stats and stats.daemon_alive else limits.DAEMON_BYTES
+    if isinstance(size, Share):
+        size = None if pool else limits.size_of(size, rooms, held=held, extra=extra)
+    size = size or (pool.size if pool else None)
+    fits = limits.steady(limits.largest_pool(rooms, held=held, extra=extra))
+    return [
+        state,
+        *_kind_of_mount(directory),
+        *_rooms(rooms, size, held, extra),
+        *_largest(fits),
+        *_huge_pages(directory, size or max(fits, MIN_POOL_BYTES), stats),
+        _permissions(location),
+        remove_ipc(location, file.st_uid if file else os.geteuid()),
+        *(_clients(pool) if pool else ()),
+    ]
+
+
+def other_pools(location: Location) -> list[str]:
+    """For a name that no pool has, a line on those that this user could mean, if there are any."""
+    if "/" in location.name or location.look():
+        return []
+    prefix = os.path.basename(location.path).removesuffix(location.name)
+    paths = Path(location.directory).glob(f"{prefix}?*")
+    found = (Location(path.name.removeprefix(prefix), str(path)) for path in paths)
+    flags = {it.name: it.flag for it in found if (file := it.look()) and not it.objection(file)}
+    nearest = difflib.get_close_matches(location.name, flags, n=_OTHER_POOLS, cutoff=0)
+    return [f"Did you mean {' or '.join(flags[name] for name in nearest)}?"] if nearest else []
+
+
+def _from_error(check: str, status: Literal["warning", "failure"], message: str) -> Finding:
+    cause, *fix = (line.strip() for line in message.split("\n"))
+    return Finding(check, status, cause, tuple(fix))
+
+
+def _open(location: Location, size: int | Share | None) -> tuple[Pool | None, Finding]:
+    fix: tuple[str, ...]
+    try:
+        pool = Pool.open(location)
+    except PoolNotFound as error:
+        if location.look():
+            return None, _from_error("pool", "warning", str(error))
+        detail = f"There is none yet at {location.path}, so engines run uncached."
+        wanted = size_flag(size if isinstance(size, int) else _EXAMPLE_SIZE)
+        start = f"Start one: shmcache daemon {location.flag} --size {wanted}"
+        fix = (start, *other_pools(location))
+        # With a size, the question is whether a new pool would fit.
+        return None, Finding("pool", "ok" if size else "warning", detail, fix)
+    except ShmCacheError as error:
+        return None, _from_error("pool", "failure", str(error))
+    detail = f"{location.path} is a pool of {format_size(pool.size)}"
+    if isinstance(size, int) and size // HUGE_PAGE != pool.size // HUGE_PAGE:
+        fix = (f"Ask for {size_flag(pool.size)}, or first run: shmcache destroy {location.flag}",)
+        return pool, Finding("pool", "failure", f"{detail}, not {format_size(size)}.", fix)
+    if pool.stats().daemon_alive:
+        return pool, Finding("pool", "ok", f"{detail}, and its daemon runs.")
+    start = f"Start one: shmcache daemon {location.flag} --size {size_flag(pool.size)}"
+    detail += ". It works, but with no daemon it has no metrics and no tiers."
+    return pool, Finding("pool", "warning", detail, (start,))
+
+
+def _kind_of_mount(directory: str) -> Iterator[Finding]:
+    mount = procfs.mount_of(directory)
+    if mount and mount.kind not in ("tmpfs", "hugetlbfs"):
+        detail = f"{directory} is on {mount.kind}, so the kernel would write the pool to disk."
+        fix = "Put it on a tmpfs. Kubernetes: give the emptyDir medium: Memory."
+        yield Finding("mount", "warning", detail, (fix,))
+
+
+def _rooms(
+    rooms: Sequence[limits.Room], size: int | None, held: int, extra: int
+) -> Iterator[Finding]:
+    checks = {
+        "file system": "file system",
+        "huge pages": "hugetlbfs",
+        "machine": "memory",
+        "cgroup": "cgroup",
+    }
+    for kind, check in checks.items():
+        of_kind = [room for room in rooms if room.kind == kind]
+        if not of_kind:
+            if kind in ("file system", "cgroup"):
+                yield Finding(check, "ok", "It sets no limit.")
+            continue
+        room = min(of_kind, key=lambda room: room.largest(held, extra))
+        detail = re.sub("^th", "Th", room.describe())
+        if limits.shortage([room], size or MIN_POOL_BYTES, held=held, extra=extra):
+            needed = room.needed(size or _EXAMPLE_SIZE, held, extra)
+            detail += f", but the pool needs {format_size(needed)}." if size else ": too little."
+            yield Finding(check, "failure", detail, tuple(room.fix(needed)))
+        elif size is None and room.largest(held, extra) < _SMALL_ROOM:
+            detail += f", which is little for KV. For a pool of {format_size(_EXAMPLE_SIZE)}:"
+            fix = room.fix(room.needed(_EXAMPLE_SIZE, held, extra))
+            yield Finding(check, "warning", detail, tuple(fix))
+        else:
+            yield Finding(check, "ok", f"{detail}.")
+
+
+def _largest(fits: int) -> Iterator[Finding]:
+    if fits >= MIN_POOL_BYTES:
+        yield Finding("largest pool", "ok", f"Up to --size {size_flag(fits)} fits now.")
+
+
+def _gives_huge_pages(directory: str) -> bool:
+    """Settings cannot tell, as a collapse ignores most of them. So try, on a file with no name."""
+    if (mount := procfs.mount_of(directory)) and mount.kind == "hugetlbfs":
+        return True
+    with tempfile.TemporaryFile(dir=directory) as file:
+        file.truncate(HUGE_PAGE)
+        base = lib.shmc_map(file.fileno(), HUGE_PAGE)
+        if base == NULL:
+            return False
+        try:
+            return Allocation(file.fileno(), base, HUGE_PAGE, huge=True, nodes=()).run() > 0
+        finally:
+            lib.shmc_unmap(base, HUGE_PAGE)
+
+
+def _huge_pages(directory: str, size: int, stats: Stats | None) -> Iterator[Finding]:
+    if stats:
+        size, huge = stats.size_bytes, stats.huge_page_bytes
+        detail = f"{huge / size:.0%} of the pool is in huge pages."
+    else:
+        try:
+            huge = size if _gives_huge_pages(directory) else 0
+        except (OSError, ShmCacheError):
+            fix = "Give this user room to write there, and run doctor again."
+            yield Finding("huge pages", "warning", f"They cannot be tried in {directory}.", (fix,))
+            return
+        detail = f"The kernel gives {'them' if huge else 'none'} in {directory}."
+    if 2 * huge >= size:
+        yield Finding("huge pages", "ok", detail)
+    else:
+        yield Finding("huge pages", "warning", detail, (HUGE_PAGE_FIX,))
+    cost = limits.page_tables(size - huge) + huge // HUGE_PAGE * 8
+    detail = f"Each client pays up to {format_size(cost)} for a pool of {format_size(size)}."
+    if cost < _NOTABLE_TABLES:
+        yield Finding("page tables", "ok", detail)
+    else:
+        fix = "Use huge pages, or add that much to the memory limit of each engine process."
+        yield Finding("page tables", "warning", detail, (fix,))
+
+
+def _permissions(location: Location) -> Finding:
+    me, file = user_name(os.geteuid()), location.look()
+    if file is None:
+        if os.access(location.directory, os.W_OK | os.X_OK, effective_ids=True):
+            return Finding("permissions", "ok", f"The {me} may create the pool.")
+        fix = "Mount it writable, or give it to this user. Kubernetes: set fsGroup."
+        detail = f"The {me} cannot write in {location.directory}."
+        return Finding("permissions", "failure", detail, (fix,))
+    if problem := location.objection(file):
+        return _from_error("permissions", "failure", problem)
+    mode = stat.S_IMODE(file.st_mode)
+    if mode & 0o007:
+        detail = f"The mode is {mode:04o}, so any user may read or change what the pool holds."
+        return Finding("permissions", "warning", detail, (f"Run: chmod o= {location.path}",))
+    sharers = f" and the group {group_name(file.st_gid)}" if mode & 0o060 else " alone"
+    detail = f"The mode is {mode:04o}: for {user_name(file.st_uid)}{sharers}."
+    return Finding("permissions", "ok", detail)
+
+
+def _logind_removes_ipc(root: Path) -> bool:
+    """The last setting wins. Of two files with one name, the one nearer /etc is read."""
+    folders = [root / top / "systemd" for top in ("usr/lib", "usr/local/lib", "run", "etc")]
+    mains = [folder / "logind.conf" for folder in folders if (folder / "logind.conf").exists()]
+    drop_ins = {p.name: p for folder in folders for p in folder.glob("logind.conf.d/*.conf")}
+    text = "\n".join(map(procfs.read_text, [*mains[-1:], *(drop_ins[n] for n in sorted(drop_ins))]))
+    settings = re.findall(r"^[ \t]*RemoveIPC[ \t]*=[ \t]*(\w+)", text, re.MULTILINE)
+    return not settings or settings[-1].lower() not in ("no", "n", "false", "f", "off", "0")
+
+
+def remove_ipc(location: Location, uid: int, root: Path = procfs.ROOT) -> Finding:
+    """logind deletes an ordinary user's files in /dev/shm when their last session ends."""
+    try:
+        name = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        name = str(uid)
+    if not (root / "run/systemd/system").is_dir():
+        safe = "No systemd is visible. From a container, check the host too."
+    elif not location.path.startswith("/dev/shm/"):
+        safe = "The pool is not in /dev/shm."
+    elif uid <= _LAST_SYSTEM_UID:
+        safe = f"logind leaves the files of the system user {name} alone."
+    elif (root / "var/lib/systemd/linger" / name).exists():
+        safe = f"The user {name} lingers, so logind leaves the pool alone."
+    elif not _logind_removes_ipc(root):
+        safe = "It is off."
+    else:
+        fix = (
+            f"Run the daemon as a system user, or run: loginctl enable-linger {name}",
+            "Or set RemoveIPC=no in /etc/systemd/logind.conf.",
+        )
+        detail = f"logind will delete the pool when the user {name} logs out."
+        return Finding("RemoveIPC", "warning", detail, fix)
+    return Finding("RemoveIPC", "ok", safe)
+
+
+def _leakers(pool: Pool) -> list[ClientStats]:
+    """A busy client has pins at one moment. One that leaks has them at every moment."""
+    holders: list[ClientStats] = []
+    for sample in range(_LEAK_SAMPLES):
+        stats, before = pool.stats(), {client.id for client in holders}
+        holders = [c for c in stats.clients if c.pins and (not sample or c.id in before)]
+        # Only a sweep or a store counts a pin as expired, but one that holds no bytes is so too.
+        if not holders or (stats.bytes.pinned and not stats.expired_pins):
+            return []
+        time.sleep(0.1)
+    return holders
+
+
+def _clients(pool: Pool) -> Iterator[Finding]:
+    if count := len(pool.stats().clients):
+        yield Finding("clients", "ok", f"The pool has {counted(count, 'client')}.")
+    else:
+        fix = (
+            "If an engine runs, search its log for shmcache. It must name this pool, see this "
+            "file, and run as a user who may open it."
+        )
+        yield Finding("clients", "warning", "No client is attached.", (fix,))
+    found = [symptom for symptom in symptoms(pool.stats()) if symptom.topic != "leaks"]
+    if leakers := _leakers(pool):
+        found.insert(0, leak(leakers))
+    else:
+        yield Finding("leaks", "ok", "No client holds pins past their timeout.")
+    for symptom in found:
+        yield Finding(symptom.topic, "warning", symptom.cause, (symptom.fix,))

@@ -1,0 +1,174 @@
+"""Making a pool, adopting one that exists, and removing one."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import secrets
+import time
+from dataclasses import dataclass
+
+from shmcache._pool import limits
+from shmcache._pool.limits import HUGE_PAGE
+from shmcache._pool.location import Location
+from shmcache._pool.mapping import Pool, is_pool_file
+from shmcache._pool.native import MAX_CHUNK, NULL, error_for, ffi, lib, milliseconds, require_ok
+from shmcache._pool.prefault import Allocation, Progress
+from shmcache._util import procfs
+from shmcache._util.sizes import Share, format_size, parse_pool_request, parse_size, size_flag
+from shmcache.errors import NotEnoughMemory, PoolBusy, PoolInvalid, PoolNotFound
+
+HUGE_PAGE_FIX = (
+    "Use Linux 6.1 or later, a tmpfs mounted with huge=always, or a hugetlbfs. "
+    "If memory is fragmented, create the pool sooner after boot."
+)
+_RIVAL_PATIENCE = 600.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A new pool's settings."""
+
+    size: int | Share
+    pin_timeout_ms: int
+    min_chunk: int
+    huge_pages: bool = True
+    capacity_limit: int = 0
+    require_huge_pages: bool = False
+    group: int | None = None
+    nodes: tuple[int, ...] = ()  # NUMA nodes; none means all
+    private_bytes: int = 0  # what the creator will need beside the pool
+
+    @classmethod
+    def of(cls, size: int | str | Share, pin_timeout: float, min_chunk: int | str) -> Plan:
+        if not 0 < pin_timeout <= 86400:
+            raise ValueError(
+                f"the pin timeout must be above 0 and at most 86400 s, not {pin_timeout}"
+            )
+        smallest = parse_size(min_chunk)
+        if not lib.SHMC_PAGE <= smallest <= MAX_CHUNK:
+            raise ValueError(f"min_chunk must be from 4 KiB to 1 GiB, not {format_size(smallest)}")
+        request = parse_pool_request(size)
+        if isinstance(request, int):
+            request = request // HUGE_PAGE * HUGE_PAGE
+        return cls(request, milliseconds(pin_timeout, "pin_timeout"), smallest)
+
+
+def create_pool(location: Location, plan: Plan, progress: Progress | None = None) -> Pool:
+    """Make the pool, or open one of the same size. Of many that race, one makes it.
+
+    `progress` is called only if this call makes it, and then at least once.
+    """
+    while True:
+        fd = location.open(create=True, group=plan.group)
+        try:
+            _lock(fd, location)
+            # A rival that failed has removed the file that this process was waiting for.
+            if location.leads_to(os.fstat(fd)):
+                return _adopt_or_make(fd, location, plan, progress)
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)
+            os.close(fd)
+
+
+def _lock(fd: int, location: Location) -> None:
+    give_up = time.monotonic() + _RIVAL_PATIENCE
+    while True:
+        try:
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > give_up:
+                raise PoolBusy(f"another process is still making {location.path}") from None
+            time.sleep(0.01)
+
+
+def _adopt_or_make(fd: int, location: Location, plan: Plan, progress: Progress | None) -> Pool:
+    try:
+        pool = Pool(location, fd)
+    except PoolNotFound:
+        pass
+    else:
+        _require_size(pool, plan, fd)
+        return pool
+    try:
+        _make(fd, location, plan, progress)
+    except BaseException:
+        location.remove(os.fstat(fd))
+        raise
+    return Pool(location, fd)
+
+
+def _whole_pages(size: int, fd: int) -> int:
+    page = max(HUGE_PAGE, os.fstat(fd).st_blksize)  # a hugetlbfs may have larger ones
+    if size < page:
+        raise PoolInvalid(f"a pool on this file system is at least one page of {format_size(page)}")
+    return size // page * page
+
+
+def _require_size(pool: Pool, plan: Plan, fd: int) -> None:
+    """What fits changes from day to day, so a share of it accepts the pool that there is."""
+    if isinstance(plan.size, int) and pool.size != _whole_pages(plan.size, fd):
+        raise PoolInvalid(
+            f"the pool '{pool.name}' exists with a size of {format_size(pool.size)}, "
+            f"not {format_size(plan.size)}. It was left as it is.\n"
+            f"  To keep what it holds, ask for its size: {size_flag(pool.size)}\n"
+            f"  To resize it, which empties it, first run: shmcache destroy {pool.location.flag}"
+        )
+
+
+def _size_that_fits(fd: int, location: Location, plan: Plan) -> int:
+    rooms = limits.rooms(location.directory, nodes=plan.nodes)
+    held, size = os.fstat(fd).st_blocks * 512, plan.size
+    if isinstance(size, Share):
+        size = limits.size_of(size, rooms, held=held, extra=plan.private_bytes)
+    size = _whole_pages(size, fd)
+    if problem := limits.shortage(rooms, size, held=held, extra=plan.private_bytes):
+        raise NotEnoughMemory(problem)
+    return size
+
+
+def _make(fd: int, location: Location, plan: Plan, progress: Progress | None) -> None:
+    """A half-made pool is rebuilt in place, as a mapped file would keep its space if removed."""
+    size = _size_that_fits(fd, location, plan)
+    location.share(fd, plan.group)
+    if progress:
+        progress(0, size)
+    require_ok(lib.shmc_begin(fd))
+    os.ftruncate(fd, size)
+    base = lib.shmc_map(fd, size)
+    if base == NULL:
+        raise error_for(lib.SHMC_SYSTEM)
+    try:
+        huge = Allocation(fd, base, size, huge=plan.huge_pages, nodes=plan.nodes).run(progress)
+        if (mount := procfs.mount_of(location.directory)) and mount.kind == "hugetlbfs":
+            huge = size
+        if plan.require_huge_pages and not huge:
+            raise NotEnoughMemory(
+                f"the kernel gave {location.path} no huge pages.\n  {HUGE_PAGE_FIX}"
+            )
+        config = {
+            "size": size,
+            "min_chunk": plan.min_chunk,
+            "capacity_limit": plan.capacity_limit,
+            "huge_page_bytes": huge,
+            "seed": secrets.randbits(64),
+            "pin_timeout_ms": plan.pin_timeout_ms,
+        }
+        lib.shmc_format(base, ffi.new("shmc_config *", config))
+    finally:
+        lib.shmc_unmap(base, size)
+
+
+def destroy_pool(location: Location) -> bool:
+    """Remove the pool's name, even if the pool is damaged. False if there was none."""
+    try:
+        fd = location.open()
+    except PoolNotFound:
+        return False
+    try:
+        if not is_pool_file(fd):
+            raise PoolInvalid(f"{location.path} is not a pool, so it was left alone")
+        location.remove(os.fstat(fd))
+        return True
+    finally:
+        os.close(fd)

@@ -1,0 +1,202 @@
+"""Whether a pool fits, decided before a page is allocated.
+
+Too large a pool does not fail politely: a full tmpfs answers with SIGBUS and a full cgroup with the
+OOM killer. So each limit becomes a `Room`, and the tightest one decides.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shmcache._util import procfs
+from shmcache._util.sizes import (
+    GIB,
+    MAX_POOL_BYTES,
+    MIB,
+    MIN_POOL_BYTES,
+    Share,
+    format_size,
+    size_flag,
+)
+
+# For each 4 KiB page the kernel keeps 8 bytes of page table in the creator and 9 bytes of page
+# cache index: 0.42%. Huge pages need less, but nobody knows in advance whether there will be any.
+_KERNEL_SHARE = 200
+
+HUGE_PAGE = 2 * MIB
+DAEMON_BYTES = 48 * MIB  # the most private memory that a daemon without tiers takes
+
+
+def kernel_cost(size: int) -> int:
+    """The most memory that the kernel itself spends on a pool of `size` and one mapping of it."""
+    return size // _KERNEL_SHARE
+
+
+def page_tables(size: int) -> int:
+    """What each process pays for having touched `size` bytes of ordinary pages."""
+    return size // os.sysconf("SC_PAGE_SIZE") * 8
+
+
+@dataclass(frozen=True)
+class Room:
+    """One limit on the size of a pool."""
+
+    kind: str  # "file system", "huge pages", "machine", "numa" or "cgroup"
+    where: str
+    total: int
+    free: int
+    step: int = HUGE_PAGE
+
+    @property
+    def is_memory(self) -> bool:
+        """Whether the kernel's cost and private memory count against it, besides the file."""
+        return self.kind in ("machine", "numa", "cgroup")
+
+    def needed(self, size: int, held: int, extra: int) -> int:
+        """How much more of this limit a pool of `size` takes, with `held` allocated already."""
+        missing = max(0, size - held)
+        return missing + kernel_cost(missing) + extra if self.is_memory else missing
+
+    def largest(self, held: int, extra: int) -> int:
+        """The largest pool that this limit allows."""
+        free = self.free
+        if self.is_memory:
+            free = (free - extra) * _KERNEL_SHARE // (_KERNEL_SHARE + 1)
+        return max(0, held + free) // self.step * self.step
+
+    def describe(self) -> str:
+        """The limit and what is left of it, as the start of a sentence."""
+        free, total = format_size(self.free), format_size(self.total)
+        if self.kind == "cgroup":
+            return f"the cgroup limit of {total} ({self.where}) has {free} free"
+        if self.kind in ("machine", "numa"):
+            return f"{self.where} has {free} of {total} available"
+        return f"{self.where} has {free} free" + (f" of {total}" if total != free else "")
+
+    def fix(self, needed: int) -> list[str]:
+        """How to raise this limit so that `needed` more bytes fit."""
+        gib = -(-(self.total - self.free + needed) // GIB)
+        if self.kind == "file system":
+            return [
+                f"Docker: add --shm-size={gib}g.",
+                f"Kubernetes: mount an emptyDir with medium: Memory and sizeLimit: {gib}Gi.",
+                f"On a host: mount -o remount,size={gib}G {self.where}",
+            ]
+        if self.kind == "cgroup":
+            return [
+                f"Docker: raise --memory to {gib}g.",
+                f"Kubernetes: raise resources.limits.memory to {gib}Gi.",
+                f"systemd: raise MemoryMax (and MemoryHigh, if set) to {gib}G.",
+            ]
+        if self.kind == "huge pages":
+            pages = -(-(needed - self.free) // self.step)
+            count = f"/sys/kernel/mm/hugepages/hugepages-{self.step // 1024}kB/nr_hugepages"
+            unit = size_flag(self.step).removesuffix("B")
+            return [
+                f"Reserve {pages} more huge pages in {count}, or put the pool on a tmpfs.",
+                f"Kubernetes: raise resources.limits.hugepages-{unit} to {gib}Gi.",
+            ]
+        if self.kind == "numa":
+            return ["Name more nodes in --numa, or leave it out to use them all."]
+        return [
+            "Stop other programs, or remove pools that nobody uses with `shmcache destroy`.",
+            "Docker Desktop: raise its memory setting. Kubernetes: choose a larger node.",
+        ]
+
+
+def _huge_page_rooms(page: int, root: Path) -> Iterator[Room]:
+    free = procfs.free_huge_pages(page, root) * page
+    yield Room("huge pages", "the kernel's reserve of huge pages", free, free, page)
+    name = f"hugetlb.{size_flag(page).replace('iB', 'B')}"
+    for folder in procfs.cgroup_folders("hugetlb", root):
+        for limit_file, usage_file in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
+            path = folder / f"{name}.{limit_file}"
+            if (limit := procfs.read_number(path)) is not None:
+                used = procfs.read_number(folder / f"{name}.{usage_file}") or 0
+                yield Room("huge pages", str(path), limit, max(0, limit - used), page)
+
+
+def _numa_room(nodes: Sequence[int], root: Path) -> Room:
+    total = free = 0
+    for node in nodes:
+        text = procfs.read_text(root / f"sys/devices/system/node/node{node}/meminfo")
+        kib = {row[2]: int(row[3]) for row in map(str.split, text.splitlines()) if len(row) == 5}
+        total += 1024 * kib.get("MemTotal:", 0)
+        free += 1024 * sum(kib.get(k, 0) for k in ("MemFree:", "Active(file):", "Inactive(file):"))
+    return Room("numa", f"NUMA node {','.join(map(str, nodes))}", total, free)
+
+
+def rooms(directory: str, *, nodes: Sequence[int] = (), root: Path = procfs.ROOT) -> list[Room]:
+    """Every limit on a pool in `directory`, bound to the NUMA `nodes` if any are given."""
+    found = []
+    space = os.statvfs(directory)
+    mount = procfs.mount_of(directory, root)
+    if space.f_blocks:  # zero is a mount without a size limit
+        total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
+        where = mount.point if mount else directory
+        found.append(Room("file system", where, total, free, max(HUGE_PAGE, space.f_bsize)))
+    if mount and mount.kind == "hugetlbfs":  # its pages were set aside, and count nowhere else
+        return [*found, *_huge_page_rooms(space.f_bsize, root)]
+    memory = procfs.read_table(root / "proc/meminfo")
+    if "MemAvailable" in memory:
+        found.append(Room("machine", "this machine", memory["MemTotal"], memory["MemAvailable"]))
+    if nodes and (bound := _numa_room(nodes, root)).total:
+        found.append(bound)
+    found += [
+        Room("cgroup", str(group.path), group.limit, max(0, group.limit - group.used))
+        for group in procfs.cgroup_limits(root)
+    ]
+    return found
+
+
+def largest_pool(limits: Sequence[Room], *, held: int = 0, extra: int = 0) -> int:
+    """The largest pool that all of `limits` allow."""
+    return min([MAX_POOL_BYTES, *(room.largest(held, extra) for room in limits)])
+
+
+def steady(size: int) -> int:
+    """`size` rounded down a little, to a short figure that is likely to fit a moment later too."""
+    step = GIB if size >= 64 * GIB else 64 * MIB if size >= 4 * GIB else HUGE_PAGE
+    return size // step * step
+
+
+def size_of(share: Share, limits: Sequence[Room], *, held: int = 0, extra: int = 0) -> int:
+    """A percentage of the largest pool. `auto` is all of it, but for a tenth of the free memory."""
+    if share.percent is None:
+        spared = [replace(r, free=r.free * 9 // 10) if r.is_memory else r for r in limits]
+        size = largest_pool(spared, held=held, extra=extra)
+    else:
+        size = int(largest_pool(limits, held=held, extra=extra) * share.percent / 100)
+    return max(steady(size), MIN_POOL_BYTES)
+
+
+def shortage(limits: Sequence[Room], size: int, *, held: int = 0, extra: int = 0) -> str | None:
+    """Why a pool of `size` does not fit and what to do about it, or None if it fits."""
+    tightest: dict[str, Room] = {}
+    for room in sorted(limits, key=lambda room: room.largest(held, extra)):
+        if size > held and room.needed(size, held, extra) > room.free:
+            tightest.setdefault(room.kind, room)
+    if not tightest:
+        return None
+    lines: list[str] = []
+    for room in tightest.values():
+        needed = room.needed(size, held, extra)
+        parts = [f"{format_size(held)} is allocated already"] if held else []
+        if room.is_memory:
+            parts.append(f"{format_size(size)} for the file")
+            parts.append(f"{format_size(kernel_cost(size - held))} for the kernel's tables")
+            parts += [f"{format_size(extra)} for this process"] if extra else []
+        cause = f"{room.describe()}, but the pool needs {format_size(needed)}"
+        lines.append(
+            ("Also, " if lines else "") + cause + (f" ({', '.join(parts)})." if parts else ".")
+        )
+        lines += room.fix(needed)
+    fits = steady(largest_pool(limits, held=held, extra=extra))
+    if fits >= MIN_POOL_BYTES:
+        lines.append(f"The largest size that fits now is {size_flag(fits)}.")
+    else:
+        lines.append(f"Not even the smallest pool, of {format_size(MIN_POOL_BYTES)}, fits now.")
+    return "\n  ".join(lines)

@@ -1,0 +1,180 @@
+"""One mapping of a pool, and the upkeep that belongs to no namespace."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from shmcache._pool.copy_threads import configure_copy_threads
+from shmcache._pool.location import Location
+from shmcache._pool.native import NULL, OK, error_for, ffi, lib, milliseconds, require_ok, text_of
+from shmcache._pool.stats import Stats, read_stats
+from shmcache._pool.tier_requests import follow_clear
+from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
+
+_SWEEP_STRIDE = 4096  # entries between two looks at the time
+_LOCK_PATIENCE = 2.0  # upkeep can wait for the writer lock longer than a store can
+
+
+class Pool:
+    """The mapping lasts until this object, its clients and every view of it have gone."""
+
+    def __init__(self, location: Location, fd: int) -> None:
+        opened, found = ffi.new("shmc_pool **"), ffi.new("uint64_t *")
+        self._file = os.fstat(fd)
+        if status := lib.shmc_open(fd, opened, found):
+            raise _open_error(status, location, found[0], self._file.st_size)
+        self.handle = handle = ffi.gc(opened[0], lib.shmc_close)
+        self.location = location
+        self.name = location.name
+        self.id: int = lib.shmc_id(handle)
+        self.size: int = lib.shmc_size(handle)
+        base = ffi.gc(ffi.cast("char *", lib.shmc_base(handle)), lambda _: handle)
+        self.address = int(ffi.cast("uintptr_t", base))
+        self.writable = memoryview(ffi.buffer(base, self.size))
+        self.readable = self.writable.toreadonly()
+        self._cursor = ffi.new("uint32_t *")
+        configure_copy_threads()
+
+    @classmethod
+    def open(cls, location: Location, timeout: float = 0.0) -> Pool:
+        """Map an existing pool, waiting up to `timeout` seconds for it to appear."""
+        give_up = time.monotonic() + milliseconds(timeout, "timeout") / 1000
+        while True:
+            try:
+                fd = location.open()
+                try:
+                    return cls(location, fd)
+                finally:
+                    os.close(fd)
+            except PoolNotFound:
+                if time.monotonic() >= give_up:
+                    raise
+                time.sleep(0.02)
+
+    def new_client(self, namespace: str | None, name: str) -> Any:
+        """A shmc_client, which detaches when the last reference to it goes."""
+        space = NULL if namespace is None else encode_namespace(namespace)
+        label = name.encode(errors="replace")[: lib.SHMC_CLIENT_NAME - 1]
+        client = ffi.new("shmc_client **")
+        _patiently(
+            lib.shmc_attach, self.handle, space, label.decode(errors="ignore").encode(), client
+        )
+        return ffi.gc(client[0], lib.shmc_detach)
+
+    @functools.cached_property
+    def keeper(self) -> Any:
+        """The client that does this mapping's upkeep. Stats do not list it."""
+        return self.new_client(None, "")
+
+    def replaced(self) -> bool:
+        """Has the pool's name been removed, or passed to another file?"""
+        return not self.location.leads_to(self._file)
+
+    def remove(self) -> None:
+        """Remove the pool's name, but never a successor's."""
+        self.location.remove(self._file)
+
+    def stats(self) -> Stats:
+        return read_stats(self.handle, self.name)
+
+    def check(self) -> None:
+        """Verify every invariant, or raise `PoolInvalid`. Stores are refused meanwhile."""
+        problem = ffi.new("char[]", 200)
+        if _patiently(lib.shmc_check, self.keeper, problem, len(problem), allow=lib.SHMC_DAMAGED):
+            raise _damaged(self.location, text_of(problem, len(problem)))
+
+    def clear(self, namespace: str | None = None) -> None:
+        """Empty one namespace, or all of them."""
+        client = self.keeper if namespace is None else self.new_client(namespace, "clear")
+        require_ok(lib.shmc_clear(client))
+        follow_clear(self, namespace)
+        self.sweep(1.0)
+
+    def sweep(self, seconds: float, client: Any = None) -> bool:
+        """Expire leaks and free what the dead left, for one pass or `seconds` at most.
+
+        The next call goes on where an unfinished pass stopped. False if the writer lock is stuck.
+        """
+        give_up = time.monotonic() + seconds
+        cursor = self._cursor if client is None else ffi.new("uint32_t *")
+        while True:
+            status = lib.shmc_sweep(client or self.keeper, cursor, _SWEEP_STRIDE)
+            if status < 0:
+                raise error_for(status)
+            if status != OK or not cursor[0] or time.monotonic() > give_up:
+                return bool(status == OK)
+
+    def claim_daemon(self) -> None:
+        """Be the pool's daemon for as long as this object lives, or raise `PoolBusy`."""
+        status = lib.shmc_claim_daemon(self.keeper)
+        if status == lib.SHMC_EXISTS:
+            raise PoolBusy(f"the pool '{self.name}' already has a daemon")
+        require_ok(status)
+
+    def set_pin_timeout(self, seconds: float) -> None:
+        lib.shmc_set_pin_timeout(self.handle, max(milliseconds(seconds, "the pin timeout"), 1))
+
+    def set_quotas(self, quotas: Mapping[str, int]) -> None:
+        """Replace the quotas: bytes by glob. Each namespace gets the first that matches it."""
+        if len(quotas) > lib.SHMC_MAX_QUOTAS:
+            raise ValueError(f"a pool takes up to {lib.SHMC_MAX_QUOTAS} quotas, not {len(quotas)}")
+        rows = [(min(size, self.size), encode_namespace(glob)) for glob, size in quotas.items()]
+        _patiently(lib.shmc_set_quotas, self.keeper, ffi.new("shmc_quota[]", rows), len(rows))
+
+
+def _patiently(call: Any, *arguments: Any, allow: int = OK) -> int:
+    give_up = time.monotonic() + _LOCK_PATIENCE
+    while (status := call(*arguments)) == lib.SHMC_BUSY and time.monotonic() < give_up:
+        time.sleep(0.01)
+    if status not in (OK, allow):
+        raise error_for(status)
+    return int(status)
+
+
+def encode_namespace(namespace: str) -> bytes:
+    if not isinstance(namespace, str):
+        raise TypeError(f"a namespace must be a str, not {type(namespace).__name__}")
+    encoded = namespace.encode()
+    if not 0 < len(encoded) < lib.SHMC_NAMESPACE_NAME or b"\0" in encoded:
+        raise ValueError(f"a namespace must be 1 to 255 bytes with no NUL, not {namespace!r}")
+    return encoded
+
+
+def is_pool_file(fd: int) -> bool:
+    """Is it a pool of any version or health, or one in the making?"""
+    opened = ffi.new("shmc_pool **")
+    status = lib.shmc_open(fd, opened, ffi.new("uint64_t *"))
+    if status == OK:
+        lib.shmc_close(opened[0])
+    return bool(status != lib.SHMC_NOT_A_POOL)
+
+
+def _damaged(location: Location, problem: str) -> PoolInvalid:
+    return PoolInvalid(
+        f"the pool '{location.name}' is damaged: {problem}.\n"
+        f"  Remove it and start again: shmcache destroy --pool {location.name}"
+    )
+
+
+def _open_error(status: int, location: Location, found: int, size: int) -> ShmCacheError:
+    if status == lib.SHMC_UNFINISHED:
+        return PoolNotFound(
+            f"the pool '{location.name}' is not ready: it is being made, or its creator died.\n"
+            "  Wait for the daemon to say that it is ready, or start it again."
+        )
+    if status == lib.SHMC_NOT_A_POOL:
+        return PoolInvalid(f"{location.path} is not a pool. Move it away, or choose another pool.")
+    if status == lib.SHMC_BAD_VERSION:
+        return PoolInvalid(
+            f"the pool '{location.name}' has format version {found}, but this shmcache knows "
+            f"version {lib.SHMC_FORMAT_VERSION}. Upgrade shmcache, or choose another pool."
+        )
+    if status == lib.SHMC_BAD_SIZE:
+        return _damaged(location, f"it was made with {found} bytes, but its file has {size}")
+    if status == lib.SHMC_DAMAGED:
+        return _damaged(location, "its header is cut short or does not match its checksum")
+    return error_for(status)

@@ -1,0 +1,101 @@
+"""Giving a new pool every one of its pages, so that no later write can fail or be charged."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shmcache._pool.native import ffi, lib
+from shmcache._util import procfs
+from shmcache._util.sizes import MIB, format_size
+from shmcache.errors import NotEnoughMemory, ShmCacheError
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[int, int], None]  # bytes so far, and in all
+
+_STRIDE = 16 * MIB  # allocated between two looks at whether to stop
+_THREADS = 16
+_REPORT_SECONDS = 0.1
+
+
+class Allocation:
+    """The pages of one file, mapped at `base`, shared out among threads."""
+
+    def __init__(self, fd: int, base: Any, size: int, *, huge: bool, nodes: Sequence[int]) -> None:
+        self._fd, self._base, self._size, self._huge = fd, base, size, huge
+        everywhere = procfs.memory_nodes()
+        self._nodes = list(nodes or (everywhere if len(everywhere) > 1 else ()))
+        self._offsets = iter(range(0, size, _STRIDE))
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        self._done = self._huge_bytes = self._error = self._numa_error = 0
+
+    def run(self, progress: Progress | None = None) -> int:
+        """Allocate it all, and return how many bytes are in huge pages.
+
+        The caller only waits, so a signal reaches it at once, and its NUMA policy is left alone.
+        """
+        lib.shmc_advise_huge(self._base, self._size, self._huge)
+        count = min(_THREADS, len(os.sched_getaffinity(0)), -(-self._size // _STRIDE))
+        threads = [threading.Thread(target=self._work, name="shmcache-fill") for _ in range(count)]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                while thread.is_alive():
+                    thread.join(_REPORT_SECONDS)
+                    if progress:
+                        progress(self._done, self._size)
+        finally:
+            self._stop.set()
+            for thread in threads:
+                if thread.is_alive():
+                    thread.join()
+        self._report_trouble()
+        if self._huge_bytes < self._size:  # a huge tmpfs gives them where a collapse is refused
+            return max(
+                self._huge_bytes, procfs.huge_bytes_at(int(ffi.cast("uintptr_t", self._base)))
+            )
+        return self._huge_bytes
+
+    def _work(self) -> None:
+        if self._nodes and lib.shmc_interleave(self._nodes, len(self._nodes)):
+            self._numa_error = ffi.errno
+        while not self._stop.is_set():
+            with self._lock:
+                offset = next(self._offsets, None)
+            if offset is None:
+                return
+            length = min(_STRIDE, self._size - offset)
+            huge = lib.shmc_populate(self._fd, self._base, offset, length, self._huge)
+            if huge < 0:
+                self._error = ffi.errno
+                self._stop.set()
+                return
+            with self._lock:
+                self._done += length
+                self._huge_bytes += huge
+
+    def _report_trouble(self) -> None:
+        if self._error in (errno.ENOSPC, errno.ENOMEM):
+            raise NotEnoughMemory(
+                f"memory ran out after {format_size(self._done)} of {format_size(self._size)}: "
+                "something else took it meanwhile.\n  Try again, or ask for less."
+            )
+        if self._done < self._size:
+            raise ShmCacheError(
+                f"cannot allocate the pool: {os.strerror(self._error)}.\n"
+                "  Put it on a tmpfs or a hugetlbfs."
+            )
+        if self._numa_error:
+            log.warning(
+                "the pool could not be spread over NUMA nodes %s (%s), so it lies wherever the "
+                "kernel put it. In a container, add the capability SYS_NICE.",
+                ",".join(map(str, self._nodes)),
+                os.strerror(self._numa_error),
+            )

@@ -1,0 +1,47 @@
+"""What the writer and the readers need of a tier."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+from shmcache._tiers.chunks import Incoming, Outgoing
+from shmcache._tiers.counters import Tally
+from shmcache._tiers.record import Header, Space
+
+# Reserves a record's place in the pool. None: the chunk is there already.
+Place = Callable[[Header], "Incoming | None"]
+
+
+class Tier(Protocol):
+    """Keys are in the pool's form. Any call may raise `TierError`.
+
+    One thread writes (`prepare`, `touch`, `write`); any number read.
+    """
+
+    tally: Tally
+
+    @property
+    def readable(self) -> bool:
+        """False while asking would only cost a timeout."""
+
+    def prepare(self) -> bool:
+        """Does some housekeeping, and says whether the tier can be written to now."""
+
+    def touch(self, space: Space, keys: Sequence[bytes]) -> list[bool]:
+        """Marks records as just used, and says which of them exist."""
+
+    def write(self, space: Space, chunks: Iterable[Outgoing]) -> None:
+        """Stores each chunk whose `release` proves it good, and then sets its `stored`."""
+
+    def read(self, space: Space, keys: Sequence[bytes], place: Place) -> int:
+        """Loads leading records until one is missing, and returns how many.
+
+        A chunk is committed only once its checksum holds. A bad record is removed.
+        """
+
+    def remove(self, space: Space, key: bytes) -> None:
+        """Removes the record, if there is one."""
+
+    def close(self) -> None:
+        """Frees what the tier holds, once no thread uses it."""

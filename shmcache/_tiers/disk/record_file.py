@@ -1,0 +1,198 @@
+"""One record as one file, read and written around the page cache.
+
+    the header, padded to 4 KiB | the body, padded to 4 KiB
+
+An uncompressed body is the value itself, and moves between the disk and the pool with no copy.
+A compressed one is its frames, each behind its length as four bytes, little-endian.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import TracebackType
+
+import xxhash
+
+from shmcache._pool.native import ffi
+from shmcache._tiers import codec
+from shmcache._tiers.record import BadRecord, Header, Space, checksum
+
+BLOCK = 4096
+STAGING_BYTES = 4 << 20
+_LENGTH = struct.Struct("<I")
+
+
+def padded(nbytes: int) -> int:
+    return -(-nbytes // BLOCK) * BLOCK
+
+
+def largest_file(nbytes: int, method: int) -> int:
+    """The most that the record of a value of `nbytes` can take."""
+    slack = codec.MAX_PACKED_BYTES - codec.FRAME_BYTES + _LENGTH.size
+    return BLOCK + padded(
+        nbytes + (0 if method == codec.RAW else slack * codec.frame_count(nbytes))
+    )
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        # Mapped, because direct I/O needs whole pages.
+        self.staging = memoryview(mmap.mmap(-1, STAGING_BYTES, flags=mmap.MAP_PRIVATE))
+        self.codec = codec.Codec()
+
+
+scratch = _Scratch()
+
+
+def _aligned_part(value: memoryview) -> int:
+    """How many leading bytes of `value` the disk can reach where they lie."""
+    address = int(ffi.cast("uintptr_t", ffi.from_buffer(value)))
+    return 0 if address % BLOCK else len(value) // BLOCK * BLOCK
+
+
+def _pieces(value: memoryview, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
+    for at in range(start, end, STAGING_BYTES):
+        yield at, value[at : min(at + STAGING_BYTES, end)]
+
+
+class RecordFile:
+    """An open record. Calls raise `OSError` or `BadRecord`."""
+
+    def __init__(self, path: Path, *, create: bool = False) -> None:
+        mode = os.O_WRONLY | os.O_CREAT | os.O_TRUNC if create else os.O_RDONLY
+        self.moved_bytes = 0
+        # O_NONBLOCK only keeps a pipe in a record's place from blocking the open.
+        self._fd = os.open(path, mode | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+        self._direct = True
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_DIRECT)
+        except OSError:
+            self._direct = False
+
+    def __enter__(self) -> RecordFile:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        os.close(self._fd)
+
+    def write(self, header: Header, value: memoryview) -> None:
+        staging = scratch.staging
+        staging[:BLOCK] = header.pack().ljust(BLOCK, b"\0")
+        if header.method != codec.RAW:
+            self._write_packed(header.method, value)
+            return
+        if self._direct:
+            # A direct write that grows its file is slower. If room is short, the write will say so.
+            with contextlib.suppress(OSError):
+                os.posix_fallocate(self._fd, 0, largest_file(len(value), codec.RAW))
+        aligned = _aligned_part(value)
+        first = min(aligned, STAGING_BYTES)
+        self._append(staging[:BLOCK], value[:first])
+        for _, piece in _pieces(value, first, aligned):
+            self._append(piece)
+        for _, piece in _pieces(value, aligned, len(value)):
+            staging[: len(piece)] = piece
+            self._append_staged(len(piece))
+
+    def _write_packed(self, method: int, value: memoryview) -> None:
+        staging, filled = scratch.staging, BLOCK
+        for frame in codec.frames(value):
+            if filled + _LENGTH.size + codec.MAX_PACKED_BYTES > STAGING_BYTES:
+                whole, rest = filled - filled % BLOCK, filled % BLOCK
+                self._append(staging[:whole])
+                staging[:rest] = staging[whole:filled]
+                filled = rest
+            length = scratch.codec.pack(method, frame, staging[filled + _LENGTH.size :])
+            _LENGTH.pack_into(staging, filled, length)
+            filled += _LENGTH.size + length
+        self._append_staged(filled)
+
+    def _append_staged(self, filled: int) -> None:
+        # The padding would otherwise hold bytes of an earlier chunk.
+        scratch.staging[filled : padded(filled)] = bytes(padded(filled) - filled)
+        self._append(scratch.staging[: padded(filled)])
+
+    def _append(self, *buffers: memoryview) -> None:
+        wanted = sum(map(len, buffers))
+        if self._move(os.pwritev, buffers, self.moved_bytes) != wanted:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self.moved_bytes += wanted
+
+    def read_header(self, space: Space, key: bytes) -> Header:
+        block = scratch.staging[:BLOCK]
+        header = Header.parse(block[: self._read(block, 0)], space, key)
+        size = os.fstat(self._fd).st_size
+        largest = largest_file(header.nbytes, header.method)
+        if size > largest or (header.method == codec.RAW and size < largest):
+            raise BadRecord(f"a file of {size} bytes cannot hold a value of {header.nbytes}")
+        return header
+
+    def read_value(self, header: Header, value: memoryview) -> None:
+        """Fills `value`, and returns only if it is what was written."""
+        if header.method != codec.RAW:
+            header.verify(self._read_packed(header.method, value))
+            return
+        aligned = _aligned_part(value)
+        # A short read leaves old bytes behind, which the checksum finds.
+        for start, piece in _pieces(value, 0, aligned):
+            self._read(piece, BLOCK + start)
+        for start, piece in _pieces(value, aligned, len(value)):
+            self._read(scratch.staging[: padded(len(piece))], BLOCK + start)
+            piece[:] = scratch.staging[: len(piece)]
+        header.verify(checksum(value))
+
+    def _read_packed(self, method: int, value: memoryview) -> int:
+        staging, value_sum = scratch.staging, xxhash.xxh3_64()
+        offset = BLOCK  # The file is read up to here; staging[at:end] is not yet unpacked.
+        at = end = 0
+        ended = False
+        for frame in codec.frames(value):
+            if not ended and end - at < _LENGTH.size + codec.MAX_PACKED_BYTES:
+                kept = end - at
+                start = padded(kept)
+                staging[start - kept : start] = staging[at:end]
+                got = self._read(staging[start:], offset)
+                at, end, offset = start - kept, start + got, offset + got
+                ended = end < STAGING_BYTES
+            if end - at < _LENGTH.size:
+                raise BadRecord("it is cut short")
+            (length,) = _LENGTH.unpack_from(staging, at)
+            at += _LENGTH.size
+            if length > end - at:
+                raise BadRecord("it is cut short")
+            scratch.codec.unpack(method, staging[at : at + length], frame)
+            value_sum.update(frame)
+            at += length
+        return value_sum.intdigest()
+
+    def _read(self, into: memoryview, offset: int) -> int:
+        got = self._move(os.preadv, [into], offset)
+        self.moved_bytes += got
+        return got
+
+    def _move(self, call: Callable[..., int], buffers: Sequence[memoryview], offset: int) -> int:
+        if self._direct:
+            try:
+                return call(self._fd, buffers, offset)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+            # This file system's blocks are larger than ours.
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, 0)
+            self._direct = False
+        # The next best is to hand each piece's pages back at once. Only clean ones go.
+        os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_RANDOM)
+        moved = call(self._fd, buffers, offset)
+        os.fdatasync(self._fd)
+        os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return moved

@@ -1,0 +1,1 @@
+"""The remote tier: records in Valkey or Redis, shared between nodes."""

@@ -1,0 +1,1 @@
+"""How chunks map to the blocks of vLLM's cache groups."""

@@ -1,0 +1,1 @@
+"""Which engines may share KV: the namespace, and the identity of weights and adapters."""

@@ -1,0 +1,80 @@
+"""A request's keys: a chained digest per chunk, and from it one key per lane.
+
+vLLM's own block hashes would cost nothing, but they change with `PYTHONHASHSEED` and miss an
+adapter's weights. These are made only as far as they are needed, so a miss hashes one chunk.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import struct
+from collections.abc import Sequence
+
+import torch
+from vllm.v1.request import Request
+
+from shmcache.integrations.vllm._messages import Lane
+
+_DIGEST_BYTES = 28  # with the lane that makes 32, which the pool keeps without hashing again
+
+
+def lane_keys(digests: Sequence[bytes], lane: Lane) -> list[bytes]:
+    suffix = struct.pack("<HH", *lane)
+    return [digest + suffix for digest in digests]
+
+
+@functools.lru_cache(maxsize=64)
+def _root(salt: str | None, adapter: str) -> bytes:
+    return hashlib.sha256(json.dumps([salt, adapter]).encode()).digest()[:_DIGEST_BYTES]
+
+
+class Digests:
+    """`lookahead`: how many tokens beyond a position a drafter reads to make its KV there."""
+
+    def __init__(self, request: Request, chunk_tokens: int, lookahead: int, adapter: str) -> None:
+        self._request = request
+        self._chunk_tokens = chunk_tokens
+        self._lookahead = lookahead
+        self._root = _root(request.cache_salt or None, adapter)
+        self._digests: list[bytes] = []
+
+    def known(self) -> int:
+        """How many chunks the request's tokens decide so far."""
+        return max(0, int(self._request.num_tokens) - self._lookahead) // self._chunk_tokens
+
+    def get(self, first: int, end: int) -> list[bytes]:
+        """The digests of chunks `first` to `end`, or of as many of them as are known."""
+        for chunk in range(len(self._digests), min(end, self.known())):
+            self._digests.append(self._hash(chunk))
+        return self._digests[first:end]
+
+    def _hash(self, chunk: int) -> bytes:
+        request = self._request
+        begin = chunk * self._chunk_tokens
+        end = begin + self._chunk_tokens + self._lookahead
+        parent = self._digests[-1] if chunk else self._root
+        digest = hashlib.sha256(parent)
+        digest.update(struct.pack(f"<{end - begin}i", *request.all_token_ids[begin:end]))
+        has_extras = request.mm_features or request.prompt_embeds is not None
+        if has_extras and (extras := self._media(begin, end) + self._embeddings(begin, end)):
+            digest.update(json.dumps(extras).encode())
+        return digest.digest()[:_DIGEST_BYTES]
+
+    def _media(self, begin: int, end: int) -> list[object]:
+        """Images and the like, whose tokens are only placeholders."""
+        return [
+            [item.modality, item.identifier, place.offset, place.length]
+            for item in self._request.mm_features or ()
+            for place in [item.mm_position]
+            if place.offset < end and begin < place.offset + place.length
+        ]
+
+    def _embeddings(self, begin: int, end: int) -> list[object]:
+        embeddings, is_token = self._request.prompt_embeds, self._request.prompt_is_token_ids
+        if embeddings is None or begin >= len(embeddings):
+            return []
+        rows = embeddings[begin:end].detach().cpu().contiguous()
+        content = hashlib.sha256(rows.view(torch.uint8).numpy().data).hexdigest()
+        return [[content, str(rows.dtype), len(rows), is_token and is_token[begin:end]]]
