@@ -17,10 +17,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include(CheckIPOSupported)
 check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 
-file(GLOB sources CONFIGURE_DEPENDS src_c/*.c)
-file(GLOB headers CONFIGURE_DEPENDS src_c/*.h)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src_c/*.c)
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS src_c/*.h)
 add_library(pool OBJECT ${sources})
 target_compile_definitions(pool PRIVATE _GNU_SOURCE)
+target_compile_options(pool PRIVATE -iquote${CMAKE_CURRENT_SOURCE_DIR}/src_c)
 target_compile_options(pool PRIVATE -Wall -Wextra -Wconversion -Wshadow
                                     $<$<BOOL:${SHMCACHE_WERROR}>:-Werror>)
 

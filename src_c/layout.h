@@ -25,7 +25,7 @@
 #include <stdint.h>
 
 #include "shmcache.h"
-#include "tier_layout.h"
+#include "tier/area.h"
 
 #define MAGIC_POOL UINT64_C(0x65686361636d6873)   /* "shmcache" */
 #define MAGIC_MAKING UINT64_C(0x2e2e2e2e636d6873) /* "shmc...." */
@@ -58,7 +58,7 @@ typedef enum { SLAB_RING, NAMESPACE_RING, RINGS } ring_id;
 
 typedef struct {
     /* What a lookup needs, in one cache line. Only `word` and the mark change while the entry
-     * is in use; entry.h has the word's bits and states. */
+     * is in use; table/entry.h has the word's bits and states. */
     alignas(CACHE_LINE) _Atomic uint64_t word;
     _Atomic uint64_t key[SHMC_KEY / 8];
     _Atomic uint32_t epoch;
@@ -68,7 +68,7 @@ typedef struct {
     _Atomic uint16_t space;
     _Atomic uint8_t key_length;
     _Atomic uint8_t slab;
-    _Atomic uint8_t mark; /* advisory, as are the next three: see policy.h */
+    _Atomic uint8_t mark; /* advisory, as are the next three: see evict/policy.h */
     _Atomic uint8_t kind;
     _Atomic uint8_t asker;
     uint8_t seen_kind;
@@ -107,13 +107,13 @@ typedef struct {
     leaf_ring ring;
 } chunk_group;
 
-/* All advisory: see policy.h and learn.c. */
+/* All advisory: see evict/policy.h and evict/hit_density.c. */
 typedef struct {
     alignas(CACHE_LINE) _Atomic uint32_t tick;
     alignas(CACHE_LINE) uint64_t fine_ticks;
     uint32_t learned_lap;
     uint32_t stores_since_learning;
-    uint32_t lru_reach; /* in ticks; this and the next three are trust.c's */
+    uint32_t lru_reach; /* in ticks; this and the next three are evict/lru_duel.c's */
     float wins, losses, trust;
     float reuses[KINDS][AGES];
     float exposure[KINDS][AGES];
@@ -147,7 +147,7 @@ typedef struct {
     _Atomic uint32_t uses_dma;
     _Atomic uint32_t pid;
     _Atomic uint32_t space; /* one more than its namespace's position, or 0 */
-    _Atomic uint32_t will;  /* see will.c */
+    _Atomic uint32_t will;  /* see sync/robust_futex.c */
     alignas(CACHE_LINE) _Atomic uint64_t pins;
     _Atomic uint64_t writing_pages;
     /* Never reset, so the sum over all slots covers clients that have gone. */
@@ -202,7 +202,7 @@ typedef struct {
     _Atomic uint64_t expired_pins;
     _Atomic uint64_t dead_clients;
 
-    /* See lock.c and journal.c. */
+    /* See sync/lock.c and sync/journal.c. */
     alignas(CACHE_LINE) _Atomic uint64_t lock;
     _Atomic uint64_t stuck_lock;
     alignas(CACHE_LINE) _Atomic uint32_t journal_count;

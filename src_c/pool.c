@@ -12,9 +12,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "alloc/extents.h"
+#include "evict/policy.h"
 #include "memory.h"
-#include "policy.h"
-#include "space.h"
 
 #define MIN_POOL (UINT64_C(16) << 20)
 #define MAX_POOL (UINT64_C(4) << 40)

@@ -10,9 +10,9 @@
  *   4. Each structural change is one small redo record that anyone can finish.
  *   5. The daemon is an ordinary client that also creates the file.
  *
- * Read on in this order: layout.h, entry.h, read.c, lock.c, journal.c, store.c, chunk.c.
- * Every function here is thread-safe. The build hands this file to cffi without its
- * preprocessor lines, so constants are enums. */
+ * Read on in this order: layout.h, table/entry.h, api/read.c, sync/lock.c, sync/journal.c,
+ * api/store.c, table/chunk.c. Every function here is thread-safe. The build hands this file to cffi
+ * without its preprocessor lines, so constants are enums. */
 #ifndef SHMCACHE_H
 #define SHMCACHE_H
 
@@ -126,7 +126,7 @@ uint64_t shmc_size(const shmc_pool *pool);
 uint64_t shmc_id(const shmc_pool *pool);
 void shmc_set_pin_timeout(shmc_pool *pool, uint32_t ms);
 
-/* ---- Clients and namespaces (client.c, namespace.c) ---- */
+/* ---- Clients and namespaces (sync/liveness.c, api/namespace.c) ---- */
 
 /* With a NULL namespace the client may only maintain the pool, and stats do not list it. */
 int shmc_attach(shmc_pool *pool, const char *space, const char *name, shmc_client **client);
@@ -154,7 +154,7 @@ typedef struct {
 /* Replaces the quotas. A namespace gets the first whose glob matches its name. */
 int shmc_set_quotas(shmc_client *client, const shmc_quota *quotas, size_t count);
 
-/* ---- Reading: no lock (read.c) ---- */
+/* ---- Reading: no lock (api/read.c) ---- */
 
 /* 1, 0 or an error. */
 int shmc_contains(shmc_client *client, const char *key, size_t length);
@@ -174,7 +174,7 @@ int shmc_get(shmc_client *client, const char *key, size_t length, void *data, si
 int64_t shmc_get_prefix(shmc_client *client, const char *keys, const shmc_value *outs, size_t count,
                         size_t *culprit);
 
-/* ---- Writing (store.c) ---- */
+/* ---- Writing (api/store.c) ---- */
 
 /* A parent_length of 0 means no parent. Given an epoch that is no longer the namespace's,
  * the chunk never becomes visible. */
@@ -197,7 +197,7 @@ int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count,
 /* SHMC_OK or SHMC_MISS. */
 int shmc_delete(shmc_client *client, const char *key, size_t length);
 
-/* ---- Copying (copy.c, copy_loops.c) ---- */
+/* ---- Copying (copy/copy.c, copy/kernels.c) ---- */
 
 /* How many threads of this process share a large copy, the caller included. */
 void shmc_set_copy_threads(unsigned count);
@@ -205,7 +205,7 @@ void shmc_set_copy_threads(unsigned count);
  * run time. SHMC_MISS if this CPU lacks the loop. */
 int shmc_force_copy_loop(const char *name);
 
-/* ---- Upkeep (sweep.c, check.c, stats.c) ---- */
+/* ---- Upkeep (api/sweep.c, api/check.c, api/stats.c) ---- */
 
 /* Visits up to `count` entries from `*cursor`: expires leaked pins and reservations, and frees
  * what is cleared, deleted or left by the dead. `*cursor` is 0 at the start and end of a pass. */

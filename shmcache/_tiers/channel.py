@@ -1,4 +1,4 @@
-"""The daemon's side of the tier area in the pool's file (see src_c/tier_layout.h)."""
+"""The daemon's side of the tier area in the pool's file (see src_c/tier/area.h)."""
 
 from __future__ import annotations
 

@@ -6,8 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "client.h"
 #include "memory.h"
+#include "sync/liveness.h"
 
 #define GOLDEN UINT64_C(0x9e3779b97f4a7c15)
 

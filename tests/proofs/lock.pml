@@ -1,4 +1,4 @@
-/* The writer lock's takeover and the redo record, as in src_c/lock.c, journal.c and chunk.c.
+/* The writer lock's takeover and the redo record, as in src_c/lock.c, sync/journal.c and table/chunk.c.
  *
  * Three clients add and remove one chunk, while a reader pins it without the lock. Two of them may
  * be killed between any two statements, also while they wait or recover.

@@ -56,7 +56,7 @@ def call(*command, cwd=None):
 @functools.cache
 def _folder(flavour):
     digest = hashlib.sha256()
-    for path in sorted([*SOURCES.glob("*.[ch]"), *HERE.glob("*.[ch]"), Path(__file__)]):
+    for path in sorted([*SOURCES.rglob("*.[ch]"), *HERE.glob("*.[ch]"), Path(__file__)]):
         digest.update(path.read_bytes())
     folder = ROOT / "build" / "proofs" / flavour / digest.hexdigest()[:12]
     for stale in set(folder.parent.glob("*")) - {folder}:
@@ -70,7 +70,7 @@ def _library(flavour):
     library = folder / ("pool.so" if flavour == "release" else "pool.a")
     if library.exists():
         return library
-    sources = sorted(SOURCES.glob("*.c"))
+    sources = sorted(SOURCES.rglob("*.c"))
     if flavour == "release":
         call(*compiler, "-shared", "-Wl,-z,now", *sources, "-lm", "-o", library)
     else:

@@ -16,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "client.h"
+#include "sync/liveness.h"
 #include "workload.h"
 
 enum { CLIENTS = 5, KILLS_PER_LULL = 100, PATIENCE_SECONDS = 120, NO_NAMESPACES = 77 };
@@ -68,8 +68,8 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* The thread that a raw clone leaves has no will (see will.c), and a new one has. The storm uses
- * both, so that the lock is taken over on either proof of death. */
+/* The thread that a raw clone leaves has no will (see sync/robust_futex.c), and a new one has. The
+ * storm uses both, so that the lock is taken over on either proof of death. */
 static void be_a_client(client *c) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     REQUIRE(getpid() == 1);

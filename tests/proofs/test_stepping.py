@@ -30,51 +30,51 @@ def test_rivals_are_safe_from_a_stall_at_any_instruction(scenario, tally):
 
 # The file, what is replaced and by what, and the run that must notice.
 SABOTAGE = {
-    "no redo": ("lock.c", "journal_replay(client->pool);", "", "store", "crashes"),
+    "no redo": ("sync/lock.c", "journal_replay(client->pool);", "", "store", "crashes"),
     "a removal is not finished": (
-        "lock.c",
+        "sync/lock.c",
         "chunk_finish_removal(client->pool);",
         "",
         "delete",
         "crashes",
     ),
     "the lock is taken from the slow": (
-        "lock.c",
+        "sync/lock.c",
         "!client_is_alive(client->pool, holder)",
         "true",
         "delete",
         "stalls",
     ),
     "a release ignores the generation": (
-        "entry.c",
+        "table/entry.c",
         "if (generation_of(seen) != generation_of(pinned_word))",
         "if (false)",
         "get",
         "stalls",
     ),
     "a short pin shortens a rival's": (
-        "entry.c",
+        "table/entry.c",
         "is_running(pool, seen, until - 1) ? seen + 1 : until",
         "MAX(seen, until)",
         "short-pin",
         "stalls",
     ),
     "a timeout frees a writer's bytes": (
-        "entry.c",
+        "table/entry.c",
         "client_is_gone(pool, LOAD(e->owner), now)",
         "!is_running(pool, LOAD(e->deadline), now)",
         "store",
         "stalls",
     ),
     "a dead writer's chunk is published": (
-        "reservation.c",
+        "api/reservation.c",
         "entry_move(e, found.word, WRITING, ABANDONED)",
         "entry_move(e, found.word, WRITING, LIVE)",
         "store",
         "crashes",
     ),
     "a joiner does not look again": (
-        "namespace.c",
+        "api/namespace.c",
         "atomic_load(&space->state) != NAMESPACE_NAMED || !has_name(space, name)",
         "!name",
         "attach-contested",
@@ -88,7 +88,8 @@ def test_stepping_catches_a_pool_that_is_broken_on_purpose(sabotage, tmp_path):
     name, right, wrong, scenario, mode = SABOTAGE[sabotage]
     source = (SOURCES / name).read_text()
     assert source.count(right) == 1
-    (tmp_path / name).write_text(source.replace(right, wrong))
-    done = attempt(build("stepper", "plain", tmp_path / name), scenario, mode, needs="ptrace")
+    broken = tmp_path / (SOURCES / name).name
+    broken.write_text(source.replace(right, wrong))
+    done = attempt(build("stepper", "plain", broken), scenario, mode, needs="ptrace")
     assert done.returncode == 1
     assert re.search(rf"broken: .*\n  {scenario}, after \d+ instructions", done.stderr)

@@ -1,0 +1,232 @@
+/* Slab classes with movable edges.
+ *
+ * Each exact size has a class with its own clock, so a victim's place fits the newcomer as it is.
+ * A class owns no region, though. It grows by clearing a window of other classes' chunks at a
+ * frontier that moves round the pool, whenever that loses less than its own best victim would. */
+#include "alloc/slab.h"
+
+#include "alloc/extents.h"
+#include "evict/clock.h"
+#include "table/entry.h"
+
+enum {
+    ATTEMPTS = 8,      /* an eviction fails if a reader pins the victim at the last moment */
+    GLANCES = 4,       /* windows looked at by a store that has a victim of its own */
+    CHOICES = 8,       /* usable windows compared by a store that has none */
+    MAX_WINDOWS = 4096 /* and how many it may look at to find them */
+};
+
+/* Moving an edge leaves a sliver and strands tails, which no score counts. So a window must be
+ * this much cheaper than a victim, or two busy sizes would trade places for ever. */
+#define BARGAIN 0.6
+
+/* The chunks between `after` and `last`, that one included, with the gaps around them. */
+typedef struct {
+    uint32_t after, last;
+    bool usable;
+    bool is_link; /* too small for the newcomer: see link_within */
+    double score; /* by page, as are gaps, which score nothing */
+    uint32_t youngest;
+} window;
+
+uint32_t slab_for(const shmc_pool *pool, uint32_t pages) {
+    const pool_header *header = pool->header;
+    for (uint32_t slab = 1; slab < SHMC_MAX_SLABS; slab++)
+        if (LOAD(header->slab_chunk_pages[slab]) == pages)
+            return slab;
+    for (uint32_t slab = 1; slab < SHMC_MAX_SLABS; slab++)
+        if (!header->slabs[slab].chunks)
+            return slab;
+    return MIXED_SLAB;
+}
+
+static bool is_own_size(const new_chunk *chunk, const entry *e) {
+    return chunk->slab != MIXED_SLAB && LOAD(e->slab) == chunk->slab;
+}
+
+/* A window takes chunks of other sizes whether they are leaves or not: with leaves alone, a new
+ * size could never win a pool full of prefixes. It spares the newcomer's own prefix. */
+static bool may_clear(const shmc_pool *pool, const new_chunk *chunk, uint32_t number) {
+    const entry *e = entry_at(pool, number);
+    uint64_t word = entry_word(e);
+    if (number == chunk->parent || !entry_is_evictable(pool, e, word, chunk->now))
+        return false;
+    if (!e->children || policy_is_useless(pool, e, word))
+        return true;
+    bool maybe_ancestor = chunk->parent && LOAD(e->asker) == chunk->request.asker &&
+                          LOAD(e->space) == chunk->key.space;
+    return !is_own_size(chunk, e) && !maybe_ancestor;
+}
+
+static void weigh(const shmc_pool *pool, window *w, entry *e) {
+    if (!policy_is_useless(pool, e, entry_word(e))) {
+        w->score += policy_score(pool, e) * pages_of(e);
+        w->youngest = MIN(w->youngest, policy_age(pool, e));
+    }
+}
+
+/* A prompt may end in a shorter chunk. If all do, the newcomer's class has no leaf, and its chunks
+ * block every window. So a blocked window offers the chunk at which a prefix changes size, if it
+ * has one. That frees too little, but lets the prefix unwind. */
+static window link_within(const shmc_pool *pool, const new_chunk *chunk, const window *blocked) {
+    uint32_t after = blocked->after;
+    for (uint32_t steps = 0; steps < pages_for(chunk->nbytes); steps++) {
+        uint32_t number = entry_at(pool, after)->address.next;
+        if (number == blocked->last)
+            break;
+        entry *e = entry_at(pool, number);
+        uint32_t parent = chunk_parent(pool, e);
+        if (parent && !is_own_size(chunk, e) && is_own_size(chunk, entry_at(pool, parent))) {
+            window w = {after, number, .usable = true, .is_link = true, .youngest = UINT32_MAX};
+            weigh(pool, &w, e);
+            w.score /= pages_of(e);
+            return w;
+        }
+        after = number;
+    }
+    return (window){0};
+}
+
+/* Looks at the window that starts at the frontier, and moves the frontier past it. */
+static window next_window(const shmc_pool *pool, const new_chunk *chunk) {
+    window w = {.after = pool->header->frontier, .youngest = UINT32_MAX};
+    uint32_t pages = pages_for(chunk->nbytes), start = space_end(pool, w.after);
+    w.last = w.after;
+    for (uint32_t steps = 0; steps <= MIN(pages, pool->entry_count); steps++) {
+        uint32_t next = entry_at(pool, w.last)->address.next;
+        uint32_t span = space_start(pool, next) - start;
+        if (span >= pages) {
+            w.usable |= w.last == w.after; /* a gap that space_find passed over */
+            w.score /= span;
+            pool->header->frontier = w.last;
+            return w;
+        }
+        w.last = next;
+        if (next == ORIGIN || !may_clear(pool, chunk, next))
+            break;
+        entry *e = entry_at(pool, next);
+        w.usable |= !is_own_size(chunk, e);
+        weigh(pool, &w, e);
+    }
+    /* The frontier may rest on any chunk, so moving it needs no redo. */
+    pool->header->frontier = w.last;
+    return link_within(pool, chunk, &w);
+}
+
+static void clear_window(const shmc_pool *pool, const window *w, uint64_t now) {
+    pool->header->frontier = w->after;
+    for (uint32_t number = w->after; number != w->last;) {
+        number = entry_at(pool, w->after)->address.next;
+        if (!chunk_evict(pool, number, now))
+            return;
+    }
+}
+
+/* What the policy has learned may flatter a size that is no longer used. So a window also goes
+ * if it has been idle for a whole turnover, and for longer than the victim. */
+static bool is_cheaper(const shmc_pool *pool, const window *w, entry *victim) {
+    if (policy_is_useless(pool, victim, entry_word(victim)))
+        return w->score == 0;
+    return w->score < BARGAIN * policy_score(pool, victim) ||
+           w->youngest > MAX(TICKS_PER_TURNOVER, policy_age(pool, victim));
+}
+
+static bool grow_if_cheaper(const shmc_pool *pool, const new_chunk *chunk, uint32_t victim) {
+    if (pool->header->slabs[chunk->slab].pages == pool->header->used_pages)
+        return false;
+    for (int i = 0; i < GLANCES; i++) {
+        window w = next_window(pool, chunk);
+        if (w.usable && is_cheaper(pool, &w, entry_at(pool, victim))) {
+            clear_window(pool, &w, chunk->now);
+            return !w.is_link;
+        }
+    }
+    return false;
+}
+
+static bool grow_anyway(const shmc_pool *pool, const new_chunk *chunk) {
+    window best = {0};
+    /* Twice past ORIGIN is at least once round the pool. */
+    for (int i = 0, choices = 0, laps = 0; i < MAX_WINDOWS && choices < CHOICES && laps < 2; i++) {
+        window w = next_window(pool, chunk);
+        laps += pool->header->frontier == ORIGIN;
+        choices += w.usable;
+        /* The first window packs against the last chunk placed, so it wins unless much worse. */
+        if (w.usable && (!best.usable || 2 * w.score < best.score))
+            best = w;
+    }
+    if (best.usable)
+        clear_window(pool, &best, chunk->now);
+    return best.usable;
+}
+
+static bool free_pages(const shmc_pool *pool, const new_chunk *chunk) {
+    leaf_ring *ring = &pool->header->slabs[chunk->slab].ring;
+    uint32_t victim = chunk->slab == MIXED_SLAB
+                          ? NONE
+                          : clock_victim(pool, ring, SLAB_RING, chunk->parent, chunk->now);
+    if (!victim)
+        return grow_anyway(pool, chunk);
+    if (!grow_if_cheaper(pool, chunk, victim))
+        chunk_evict(pool, victim, chunk->now);
+    return true;
+}
+
+/* Values below min_chunk use up the entries before the pages. Any class's victim frees one. */
+static bool free_entry(const shmc_pool *pool, const new_chunk *chunk) {
+    uint32_t oldest = NONE;
+    for (uint32_t slab = 0; slab < SHMC_MAX_SLABS; slab++) {
+        leaf_ring *ring = &pool->header->slabs[slab].ring;
+        uint32_t victim =
+            ring->leaves ? clock_victim(pool, ring, SLAB_RING, chunk->parent, chunk->now) : NONE;
+        if (victim && (!oldest || policy_age(pool, entry_at(pool, victim)) >
+                                      policy_age(pool, entry_at(pool, oldest))))
+            oldest = victim;
+    }
+    if (oldest)
+        chunk_evict(pool, oldest, chunk->now);
+    return oldest != NONE;
+}
+
+static bool fit_quota(shmc_client *client, const new_chunk *chunk) {
+    chunk_group *group = &client->space->group;
+    uint32_t quota = LOAD(client->space->quota_pages), pages = pages_for(chunk->nbytes);
+    if (!quota)
+        return true;
+    if (pages > quota)
+        return false;
+    if (group->pages <= quota - pages)
+        clock_advance(client->pool, &group->ring, NAMESPACE_RING);
+    /* Far over a quota that was just lowered, a store frees twice its size and goes ahead. */
+    uint32_t goal = MAX(quota - pages, group->pages - MIN(group->pages, 2 * pages));
+    for (uint32_t tries = 0; group->pages > goal; tries++) {
+        uint32_t victim =
+            clock_victim(client->pool, &group->ring, NAMESPACE_RING, chunk->parent, chunk->now);
+        if (!victim || tries > 2 * pages + ATTEMPTS)
+            return false;
+        chunk_evict(client->pool, victim, chunk->now);
+    }
+    return true;
+}
+
+int slab_make_room(shmc_client *client, const new_chunk *chunk, uint32_t *after) {
+    const shmc_pool *pool = client->pool;
+    uint32_t pages = pages_for(chunk->nbytes);
+    if (pages > pool->capacity)
+        return SHMC_FULL;
+    if (!fit_quota(client, chunk))
+        return SHMC_QUOTA;
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        *after = space_find(pool, pages);
+        if (!*after && attempt && space_gap_after(pool, pool->header->frontier) >= pages)
+            *after = pool->header->frontier;
+        if (*after && chunk_has_spare_entry(pool)) {
+            if (!attempt)
+                clock_advance(pool, &pool->header->slabs[chunk->slab].ring, SLAB_RING);
+            return SHMC_OK;
+        }
+        if (!(*after ? free_entry(pool, chunk) : free_pages(pool, chunk)))
+            break;
+    }
+    return SHMC_FULL;
+}

@@ -1,0 +1,172 @@
+/* Namespaces: their names, epochs and quotas.
+ *
+ * A key belongs to a slot and an epoch, so clearing is one increment. A slot with no client may
+ * be given to another name. Joining takes no lock, so that a stopped writer cannot keep a reader
+ * out: the joiner records the slot and then reads its state, while the renamer marks the slot
+ * CONTESTED and then reads who has recorded it. At least one of them sees the other. */
+#include "api/namespace.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#include "sync/liveness.h"
+#include "sync/lock.h"
+#include "tier/hooks.h"
+
+static bool has_name(const namespace_slot *space, const char *name) {
+    char its_name[SHMC_NAMESPACE_NAME];
+    text_load(its_name, space->name, sizeof its_name);
+    return strcmp(its_name, name) == 0;
+}
+
+static namespace_slot *find(const shmc_pool *pool, const char *name) {
+    for (uint32_t i = 0; i < pool->namespace_count; i++) {
+        namespace_slot *space = &pool->namespaces[i];
+        if (atomic_load(&space->state) != NAMESPACE_FREE && has_name(space, name))
+            return space;
+    }
+    return NULL;
+}
+
+static bool enter(shmc_client *client, namespace_slot *space, const char *name) {
+    uint32_t number = (uint32_t)(space - client->pool->namespaces);
+    atomic_store(&client->slot->space, number + 1);
+    if (atomic_load(&space->state) != NAMESPACE_NAMED || !has_name(space, name)) {
+        atomic_store(&client->slot->space, 0);
+        return false;
+    }
+    client->space = space;
+    client->space_number = (uint16_t)number;
+    client->stripe = &space->stripes[client->id % STRIPES];
+    return true;
+}
+
+static void find_occupied(const shmc_pool *pool, bool occupied[SHMC_MAX_NAMESPACES]) {
+    for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++) {
+        uint32_t space = atomic_load(&pool->clients[i].space);
+        if (space && space <= pool->namespace_count && atomic_load(&pool->clients[i].id))
+            occupied[space - 1] = true;
+    }
+}
+
+/* A free slot; else, of those with no client, the one that holds least. */
+static namespace_slot *vacate(const shmc_pool *pool) {
+    for (uint32_t i = 0; i < pool->namespace_count; i++)
+        if (LOAD(pool->namespaces[i].state) == NAMESPACE_FREE)
+            return &pool->namespaces[i];
+
+    bool occupied[SHMC_MAX_NAMESPACES] = {false};
+    client_reap_all(pool);
+    find_occupied(pool, occupied);
+    for (;;) {
+        namespace_slot *least = NULL;
+        for (uint32_t i = 0; i < pool->namespace_count; i++) {
+            namespace_slot *space = &pool->namespaces[i];
+            if (!occupied[i] && (!least || space->group.pages < least->group.pages))
+                least = space;
+        }
+        if (!least)
+            return NULL;
+        atomic_store(&least->state, NAMESPACE_CONTESTED);
+        find_occupied(pool, occupied);
+        if (!occupied[least - pool->namespaces]) {
+            atomic_store(&least->state, NAMESPACE_FREE);
+            return least;
+        }
+        atomic_store(&least->state, NAMESPACE_NAMED);
+    }
+}
+
+static void apply_quotas(const pool_header *header, namespace_slot *space) {
+    char name[SHMC_NAMESPACE_NAME];
+    text_load(name, space->name, sizeof name);
+    uint64_t pages = 0;
+    for (uint32_t i = 0; !pages && i < MIN(header->quota_count, SHMC_MAX_QUOTAS); i++) {
+        shmc_quota quota = header->quotas[i];
+        quota.pattern[sizeof quota.pattern - 1] = '\0';
+        if (strcmp(quota.pattern, name) == 0 || fnmatch(quota.pattern, name, 0) == 0)
+            pages = MAX(quota.bytes / SHMC_PAGE, 1);
+    }
+    STORE(space->quota_pages, (uint32_t)MIN(pages, UINT32_MAX));
+}
+
+/* The slot is FREE until the caller's one store, so a crash in here needs no redo. */
+static void christen(const shmc_pool *pool, namespace_slot *space, const char *name) {
+    atomic_fetch_add(&space->epoch, 1); /* the last name's chunks must not show under this one */
+    text_store(space->name, name, SHMC_NAMESPACE_NAME);
+    text_store(space->notes, "", SHMC_NAMESPACE_NOTES);
+    for (size_t i = 0; i < STRIPES; i++) {
+        STORE(space->stripes[i].hits, 0);
+        STORE(space->stripes[i].misses, 0);
+    }
+    apply_quotas(pool->header, space);
+}
+
+int namespace_join(shmc_client *client, const char *name) {
+    const shmc_pool *pool = client->pool;
+    namespace_slot *space = find(pool, name);
+    if (space && enter(client, space, name))
+        return SHMC_OK;
+    if (!lock_acquire(client))
+        return SHMC_BUSY;
+    space = find(pool, name);
+    if (!space && (space = vacate(pool)))
+        christen(pool, space, name);
+    if (space) /* this also ends a contest whose renamer died */
+        atomic_store(&space->state, NAMESPACE_NAMED);
+    bool entered = space && enter(client, space, name);
+    lock_release(client);
+    return entered ? SHMC_OK : SHMC_NO_NAMESPACE;
+}
+
+int64_t shmc_epoch(const shmc_client *client) {
+    int status = client_ready(client);
+    return status == SHMC_OK ? (int64_t)atomic_load(&client->space->epoch) : status;
+}
+
+static void raise_epochs(const shmc_client *client) {
+    const shmc_pool *pool = client->pool;
+    if (client->space) {
+        atomic_fetch_add(&client->space->epoch, 1);
+        return;
+    }
+    for (uint32_t i = 0; i < pool->namespace_count; i++)
+        if (atomic_load(&pool->namespaces[i].state) != NAMESPACE_FREE)
+            atomic_fetch_add(&pool->namespaces[i].epoch, 1);
+}
+
+int shmc_clear(shmc_client *client) {
+    int status = shmc_usable(client);
+    if (status != SHMC_OK)
+        return status;
+    raise_epochs(client);
+    tier_cleared(client->pool, client->space);
+    /* A prefetch that began between the two steps above would bring the old chunks back. */
+    raise_epochs(client);
+    return SHMC_OK;
+}
+
+int shmc_describe(shmc_client *client, const char *notes) {
+    int status = client_ready(client);
+    if (status == SHMC_OK)
+        text_store(client->space->notes, notes, SHMC_NAMESPACE_NOTES);
+    return status;
+}
+
+int shmc_set_quotas(shmc_client *client, const shmc_quota *quotas, size_t count) {
+    int status = shmc_usable(client);
+    if (status != SHMC_OK)
+        return status;
+    if (!lock_acquire(client))
+        return SHMC_BUSY;
+    const shmc_pool *pool = client->pool;
+    pool_header *header = pool->header;
+    header->quota_count = (uint32_t)MIN(count, SHMC_MAX_QUOTAS);
+    for (uint32_t i = 0; i < header->quota_count; i++)
+        header->quotas[i] = quotas[i];
+    for (uint32_t i = 0; i < pool->namespace_count; i++)
+        if (LOAD(pool->namespaces[i].state) != NAMESPACE_FREE)
+            apply_quotas(header, &pool->namespaces[i]);
+    lock_release(client);
+    return SHMC_OK;
+}

@@ -1,0 +1,99 @@
+/* A prompt's keys: finding them at the speed of memory, and marking them. */
+#include "api/prefix.h"
+
+#include "sync/liveness.h"
+#include "table/entry.h"
+
+enum {
+    REMEMBERED = 2048, /* entries kept on the stack; longer prefixes are found twice */
+    GHOST_GAP = 8,     /* ghosts get overwritten, so a run of them may have holes */
+};
+
+static uint32_t epoch_or_current(const shmc_client *client, int64_t epoch) {
+    return epoch == SHMC_ANY_EPOCH ? atomic_load(&client->space->epoch) : (uint32_t)epoch;
+}
+
+int key_open(full_key *key, shmc_client *client, const char *bytes, size_t length, int64_t epoch) {
+    int status = client_ready(client);
+    if (status != SHMC_OK)
+        return status;
+    if (!key_length_is_valid(length))
+        return SHMC_BAD_KEY;
+    *key = key_from_bytes(client, epoch_or_current(client, epoch), bytes, length);
+    return SHMC_OK;
+}
+
+int prefix_open(prefix *p, shmc_client *client, const char *keys, size_t length, int64_t epoch) {
+    int status = client_ready(client);
+    if (status != SHMC_OK)
+        return status;
+    *p = (prefix){client, (const shmc_key *)keys, length, epoch_or_current(client, epoch)};
+    for (size_t i = 0; i < length; i++)
+        if (!key_length_is_valid(p->keys[i].length))
+            return SHMC_BAD_KEY;
+    return SHMC_OK;
+}
+
+full_key prefix_key(const prefix *p, size_t position) {
+    const shmc_key *key = &p->keys[position];
+    return key_from_bytes(p->client, p->epoch, key->bytes, key->length);
+}
+
+size_t prefix_find(const prefix *p, size_t start, size_t end, search wanted, uint32_t *numbers) {
+    return start +
+           index_find_run(p->client, p->epoch, p->keys + start, end - start, wanted, numbers);
+}
+
+static void classify(const prefix *p, prefix_use *use, search wanted) {
+    const shmc_pool *pool = p->client->pool;
+    full_key key = prefix_key(p, p->length - 1);
+    uint8_t asker = policy_asker(&key);
+    request_mark last = {0};
+    size_t known = use->present;
+    if (known) {
+        key = prefix_key(p, known - 1);
+        last = policy_mark_of(entry_at(pool, index_find(pool, &key, wanted).number));
+    }
+    bool seen_before = known && last.asker == asker;
+    for (size_t i = known; i < MIN(p->length, known + GHOST_GAP); i++) {
+        key = prefix_key(p, i);
+        uint8_t kind;
+        if (!policy_recall(pool, &key, &kind))
+            continue;
+        known = i + 1;
+        use->evicted++;
+        last = (request_mark){kind, (uint8_t)~asker};
+    }
+    /* Storing what is all there already is no new turn. */
+    bool repeat = seen_before && wanted != FIND_LIVE && use->present == p->length;
+    use->request = repeat ? last : policy_classify(p->length, known, last, asker);
+}
+
+prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, uint64_t lease) {
+    const shmc_pool *pool = p->client->pool;
+    search wanted = purpose == FOR_LOOKUP ? FIND_LIVE : FIND_LIVE_OR_WRITING;
+    uint32_t numbers[REMEMBERED];
+    prefix_use use = {.present = prefix_find(p, 0, MIN(p->length, REMEMBERED), wanted, numbers)};
+    if (use.present == REMEMBERED)
+        use.present = prefix_find(p, REMEMBERED, p->length, wanted, NULL);
+    if (p->length)
+        classify(p, &use, wanted);
+
+    /* An entry may have been reused since it was found. Marks and leases only steer (rule 1). */
+    for (size_t start = 0; start < use.present; start += REMEMBERED) {
+        size_t end = MIN(use.present, start + REMEMBERED);
+        if (start)
+            end = prefix_find(p, start, end, wanted, numbers);
+        for (size_t i = 0; i < end - start; i++) {
+            entry *e = entry_at(pool, numbers[i]);
+            /* A store's head was marked by its lookup, and that was one hit, not two. */
+            if (purpose == FOR_LOOKUP || LOAD(e->asker) != use.request.asker)
+                policy_mark(pool, e, use.request);
+            else
+                policy_refresh(pool, e);
+            if (lease)
+                entry_lease(pool, e, lease);
+        }
+    }
+    return use;
+}

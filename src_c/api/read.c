@@ -1,0 +1,163 @@
+/* Lookups, pins and copies out of the pool. Nothing here takes the lock. */
+#include <string.h>
+
+#include "api/prefix.h"
+#include "copy/copy.h"
+#include "sync/liveness.h"
+#include "table/entry.h"
+
+static void count_hits(shmc_client *client, counter_id counter, uint64_t hits) {
+    tally(client, counter, hits);
+    if (hits)
+        ADD(client->stripe->hits, hits);
+}
+
+static void count_misses(shmc_client *client, counter_id counter, uint64_t misses) {
+    tally(client, counter, misses);
+    if (misses)
+        ADD(client->stripe->misses, misses);
+}
+
+int shmc_contains(shmc_client *client, const char *bytes, size_t length) {
+    full_key key;
+    int status = key_open(&key, client, bytes, length, SHMC_ANY_EPOCH);
+    return status == SHMC_OK ? index_find(client->pool, &key, FIND_LIVE).number != NONE : status;
+}
+
+int64_t shmc_lookup(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms) {
+    prefix p;
+    int status = prefix_open(&p, client, keys, count, SHMC_ANY_EPOCH);
+    if (status != SHMC_OK)
+        return status;
+    uint64_t lease = lease_ms ? pool_deadline(client->pool, lease_ms) : 0;
+    prefix_use use = prefix_mark(&p, FOR_LOOKUP, lease);
+    count_hits(client, COUNT_LOOKUP_HITS, use.present);
+    count_misses(client, COUNT_LOOKUP_MISSES, count - use.present);
+    tally(client, COUNT_RECENTLY_EVICTED, use.evicted);
+    return (int64_t)use.present;
+}
+
+static bool pin_key(shmc_client *client, const full_key *key, uint32_t timeout_ms, shmc_hold *pin) {
+    const shmc_pool *pool = client->pool;
+    found_entry found = index_find(pool, key, FIND_LIVE);
+    if (found.number && entry_pin(pool, found.number, found.word, timeout_ms, pin)) {
+        policy_mark_read(pool, entry_at(pool, found.number));
+        return true;
+    }
+    uint8_t kind;
+    tally(client, COUNT_RECENTLY_EVICTED, policy_recall(pool, key, &kind));
+    return false;
+}
+
+int shmc_pin(shmc_client *client, const char *bytes, size_t length, uint32_t timeout_ms,
+             shmc_hold *pin) {
+    full_key key;
+    int status = key_open(&key, client, bytes, length, SHMC_ANY_EPOCH);
+    if (status != SHMC_OK)
+        return status;
+    if (!pin_key(client, &key, timeout_ms, pin)) {
+        count_misses(client, COUNT_READ_MISSES, 1);
+        return SHMC_MISS;
+    }
+    __builtin_prefetch(client->pool->base + pin->offset); /* the caller is about to read it */
+    count_hits(client, COUNT_READ_HITS, 1);
+    ADD(client->slot->pins, 1);
+    return SHMC_OK;
+}
+
+/* Threads may race to renew and release one pin. Whoever takes its entry number has it. */
+static uint32_t take_pin(shmc_hold *pin) {
+    return __atomic_exchange_n(&pin->entry, NONE, __ATOMIC_ACQ_REL);
+}
+
+int shmc_renew(shmc_client *client, shmc_hold *pin) {
+    if (client_is_forked(client))
+        return SHMC_FORKED;
+    uint32_t number = __atomic_load_n(&pin->entry, __ATOMIC_ACQUIRE);
+    if (!number)
+        return SHMC_CLOSED;
+    uint64_t word = __atomic_load_n(&pin->word, __ATOMIC_RELAXED);
+    if (!entry_renew(client->pool, number, &word, pin->timeout_ms))
+        return SHMC_EXPIRED;
+    __atomic_store_n(&pin->word, word, __ATOMIC_RELAXED);
+    return SHMC_OK;
+}
+
+int shmc_release(shmc_client *client, shmc_hold *pin) {
+    if (client_is_forked(client))
+        return SHMC_FORKED;
+    uint32_t number = take_pin(pin);
+    if (!number)
+        return SHMC_OK;
+    SUBTRACT(client->slot->pins, 1);
+    uint64_t word = __atomic_load_n(&pin->word, __ATOMIC_RELAXED);
+    return entry_release(client->pool, number, word) ? SHMC_OK : SHMC_EXPIRED;
+}
+
+static bool fits(const shmc_hold *pin, const shmc_value *out) {
+    bool both_typed = out->label && out->label[0] && pin->label[0];
+    return pin->nbytes == out->nbytes &&
+           (!both_typed || memcmp(pin->label, out->label, SHMC_LABEL_DTYPE) == 0);
+}
+
+/* Pins, copies and releases up to COPY_BATCH chunks. Returns how many leading ones are good. */
+static size_t load_batch(shmc_client *client, const full_key *keys, const shmc_value *outs,
+                         size_t count, bool *mismatch) {
+    const shmc_pool *pool = client->pool;
+    shmc_hold pins[COPY_BATCH];
+    uint8_t *chunks[COPY_BATCH];
+    size_t pinned = 0;
+    for (; pinned < count && pin_key(client, &keys[pinned], 0, &pins[pinned]); pinned++) {
+        if (!fits(&pins[pinned], &outs[pinned])) {
+            entry_release(pool, pins[pinned].entry, pins[pinned].word);
+            *mismatch = true;
+            break;
+        }
+        chunks[pinned] = pool->base + pins[pinned].offset;
+    }
+    if (pinned)
+        copy_batch(chunks, outs, pinned, OUT_OF_POOL);
+    size_t good = pinned;
+    for (size_t i = pinned; i-- > 0;)
+        if (!entry_release(pool, pins[i].entry, pins[i].word))
+            good = i;
+    *mismatch &= good == pinned;
+    count_hits(client, COUNT_READ_HITS, good);
+    count_misses(client, COUNT_READ_MISSES, good < count && !*mismatch);
+    return good;
+}
+
+int shmc_get(shmc_client *client, const char *bytes, size_t length, void *data, size_t nbytes,
+             size_t span_count, const char *label) {
+    full_key key;
+    int status = key_open(&key, client, bytes, length, SHMC_ANY_EPOCH);
+    if (status != SHMC_OK)
+        return status;
+    bool mismatch = false;
+    if (load_batch(client, &key, &(shmc_value){data, nbytes, span_count, label}, 1, &mismatch))
+        return SHMC_OK;
+    return mismatch ? SHMC_MISMATCH : SHMC_MISS;
+}
+
+int64_t shmc_get_prefix(shmc_client *client, const char *keys, const shmc_value *outs, size_t count,
+                        size_t *culprit) {
+    prefix p;
+    int status = prefix_open(&p, client, keys, count, SHMC_ANY_EPOCH);
+    if (status != SHMC_OK)
+        return status;
+    size_t loaded = 0;
+    while (loaded < count) {
+        full_key batch[COPY_BATCH];
+        size_t size = copy_batch_size(outs + loaded, count - loaded, UINT64_MAX);
+        for (size_t i = 0; i < size; i++)
+            batch[i] = prefix_key(&p, loaded + i);
+        bool mismatch = false;
+        size_t good = load_batch(client, batch, outs + loaded, size, &mismatch);
+        *culprit = loaded += good;
+        if (mismatch)
+            return SHMC_MISMATCH;
+        if (good < size)
+            break;
+    }
+    return (int64_t)loaded;
+}

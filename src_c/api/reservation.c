@@ -1,0 +1,131 @@
+/* Reservations. One enters the index at once, so racing writers of a key make one copy. The
+ * bytes are then written outside the lock, and the commit is one swap by their owner. */
+#include "api/reservation.h"
+
+#include <string.h>
+
+#include "alloc/extents.h"
+#include "alloc/slab.h"
+#include "api/sweep.h"
+#include "sync/liveness.h"
+#include "table/entry.h"
+#include "tier/hooks.h"
+
+/* Finds a chunk that is present or will be. A writer that is dead or late loses its key. */
+static uint32_t find_claim(const shmc_pool *pool, const full_key *key, uint64_t now) {
+    found_entry found = index_find(pool, key, FIND_LIVE_OR_WRITING);
+    entry *e = entry_at(pool, found.number);
+    if (state_of(found.word) == WRITING &&
+        (!is_running(pool, LOAD(e->deadline), now) || !client_is_alive(pool, LOAD(e->owner))))
+        entry_move(e, found.word, WRITING, ABANDONED);
+    entry_state state = state_of(entry_word(e));
+    return state == LIVE || state == WRITING ? found.number : NONE;
+}
+
+/* As above, sparing the question to the kernel when the parent is this client's own. */
+static uint32_t find_parent(shmc_client *client, const full_key *key, uint64_t now) {
+    found_entry found = index_find(client->pool, key, FIND_LIVE_OR_WRITING);
+    if (state_of(found.word) == LIVE ||
+        LOAD(entry_at(client->pool, found.number)->owner) == client->id)
+        return found.number;
+    return find_claim(client->pool, key, now);
+}
+
+/* A deleted or abandoned chunk may stay for long, and many of one key would fill its buckets. */
+static void unindex_predecessor(const shmc_pool *pool, const full_key *key) {
+    uint32_t number = index_find(pool, key, FIND_ANY).number;
+    if (!number)
+        return;
+    step s = {.pool = pool};
+    index_remove(&s, entry_at(pool, number));
+    step_commit(&s);
+}
+
+static request_mark infer_request(const shmc_pool *pool, const new_chunk *chunk) {
+    if (chunk->parent)
+        return policy_mark_of(entry_at(pool, chunk->parent));
+    request_mark last = {0};
+    size_t known = policy_recall(pool, &chunk->key, &last.kind);
+    return policy_classify(1, known, last, policy_asker(&chunk->key));
+}
+
+/* Rule 3 means that a stopped writer keeps its bytes, so it may not have more than half. */
+static bool within_allowance(const shmc_client *client, uint32_t pages) {
+    uint64_t writing = LOAD(client->slot->writing_pages);
+    return !writing || writing + pages <= client->pool->capacity / 2;
+}
+
+int reservation_make(shmc_client *client, const full_key *key, const full_key *parent,
+                     const shmc_value *value, const request_mark *request, shmc_hold *reservation) {
+    const shmc_pool *pool = client->pool;
+    new_chunk chunk = {.key = *key, .label = value->label, .now = pool_now(pool)};
+    sweep_a_little(pool, chunk.now);
+    chunk.parent = parent ? find_parent(client, parent, chunk.now) : NONE;
+    uint32_t existing = find_claim(pool, key, chunk.now);
+    if (existing) {
+        policy_refresh(pool, entry_at(pool, existing));
+        if (chunk.parent)
+            chunk_adopt(pool, existing, chunk.parent);
+        return SHMC_EXISTS;
+    }
+    if (parent && !chunk.parent)
+        return SHMC_NO_PARENT;
+    if (value->nbytes > SHMC_MAX_CHUNK)
+        return SHMC_FULL;
+
+    uint32_t pages = pages_for(value->nbytes), after;
+    unindex_predecessor(pool, key);
+    uint32_t slot = index_vacancy(pool, key);
+    if (!slot || !within_allowance(client, pages))
+        return SHMC_FULL;
+    chunk.nbytes = (uint32_t)value->nbytes;
+    chunk.slab = slab_for(pool, pages);
+    chunk.request = request ? *request : infer_request(pool, &chunk);
+    int status = slab_make_room(client, &chunk, &after);
+    if (status != SHMC_OK)
+        return status;
+
+    uint64_t offset = pool->data_offset + (uint64_t)space_end(pool, after) * SHMC_PAGE;
+    found_entry added = chunk_add(client, &chunk, after, slot);
+    ADD(client->slot->writing_pages, pages);
+    *reservation = (shmc_hold){offset, value->nbytes, added.word, added.number, 0, {0}};
+    if (value->label)
+        memcpy(reservation->label, value->label, SHMC_LABEL);
+    return SHMC_OK;
+}
+
+int shmc_commit(shmc_client *client, shmc_hold *reservation) {
+    int status = shmc_usable(client);
+    if (status != SHMC_OK)
+        return status;
+    const shmc_pool *pool = client->pool;
+    entry *e = entry_at(pool, reservation->entry);
+    if (!reservation->entry || entry_is_cleared(pool, e) ||
+        !is_running(pool, LOAD(e->deadline), pool_now(pool)) ||
+        !entry_move(e, reservation->word, WRITING, LIVE))
+        return SHMC_EXPIRED;
+    SUBTRACT(client->slot->writing_pages, pages_for(reservation->nbytes));
+    tally(client, COUNT_STORES, 1);
+    if (LOAD(pool->tier->enabled))
+        tier_committed(client, reservation->entry, with_state(reservation->word, LIVE));
+    reservation->entry = NONE;
+    return SHMC_OK;
+}
+
+void shmc_abandon(shmc_client *client, shmc_hold *reservation) {
+    if (reservation->entry && !client_is_forked(client))
+        entry_move(entry_at(client->pool, reservation->entry), reservation->word, WRITING,
+                   ABANDONED);
+}
+
+void shmc_abort(shmc_client *client, shmc_hold *reservation) {
+    if (!reservation->entry || client_is_forked(client))
+        return;
+    found_entry mine = {reservation->entry, reservation->word};
+    shmc_abandon(client, reservation);
+    reservation->entry = NONE;
+    if (!entry_move(entry_at(client->pool, mine.number), mine.word, ABANDONED, HIDDEN))
+        return;
+    SUBTRACT(client->slot->writing_pages, pages_for(reservation->nbytes));
+    sweep_hidden(client, mine);
+}

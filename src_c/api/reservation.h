@@ -1,0 +1,12 @@
+/* Reservations: the way that every chunk enters the pool. */
+#ifndef SHMC_API_RESERVATION_H
+#define SHMC_API_RESERVATION_H
+
+#include "evict/policy.h"
+
+/* Needs the writer lock. `parent` may be NULL. Without a `request`, the chunk is taken for part
+ * of its parent's. SHMC_OK fills in `reservation`; the other results are those of a put. */
+int reservation_make(shmc_client *client, const full_key *key, const full_key *parent,
+                     const shmc_value *value, const request_mark *request, shmc_hold *reservation);
+
+#endif

@@ -1,0 +1,96 @@
+/* Stats, gathered without the lock. While others work, the figures are not all of one instant. */
+#include <string.h>
+
+#include "sync/liveness.h"
+#include "table/entry.h"
+
+static void add_chunks(const shmc_pool *pool, shmc_stats *stats) {
+    uint64_t now = pool_now(pool), room = stats->capacity_bytes;
+    for (uint32_t number = FIRST_ENTRY, used = entries_used(pool); number < used; number++) {
+        const entry *e = entry_at(pool, number);
+        uint64_t word = entry_word(e);
+        if (!holds_chunk(word))
+            continue;
+        /* One place can be met twice, under its old chunk and its new. */
+        uint64_t bytes = (uint64_t)pages_of(e) * SHMC_PAGE;
+        if (bytes > room)
+            continue;
+        room -= bytes;
+        if (is_reserved(word))
+            stats->writing_bytes += bytes;
+        else if (entry_is_held(pool, e, word, now))
+            stats->pinned_bytes += bytes;
+        else
+            stats->evictable_bytes += bytes;
+        if (entry_is_garbage(pool, e, word))
+            continue;
+        shmc_namespace_stats *space = &stats->namespaces[namespace_of(pool, e) - pool->namespaces];
+        shmc_slab_stats *slab = &stats->slabs[LOAD(e->slab) % SHMC_MAX_SLABS];
+        stats->chunks++;
+        space->chunks++;
+        space->bytes += bytes;
+        slab->chunks++;
+        slab->bytes += bytes;
+    }
+    for (size_t slab = 0; slab < SHMC_MAX_SLABS; slab++)
+        stats->slabs[slab].chunk_bytes =
+            (uint64_t)LOAD(pool->header->slab_chunk_pages[slab]) * SHMC_PAGE;
+}
+
+static void add_clients(const shmc_pool *pool, shmc_stats *stats) {
+    uint64_t totals[COUNTERS] = {0};
+    for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++) {
+        const client_slot *slot = &pool->clients[i];
+        for (size_t counter = 0; counter < COUNTERS; counter++)
+            totals[counter] += LOAD(slot->counters[counter]);
+        uint64_t id = atomic_load(&slot->id);
+        if (!id || atomic_load(&slot->listed) != id || !client_is_alive(pool, id))
+            continue;
+        shmc_client_stats *client = &stats->clients[stats->client_count++];
+        client->id = id;
+        client->pid = LOAD(slot->pid);
+        client->pins = LOAD(slot->pins);
+        client->writing_bytes = LOAD(slot->writing_pages) * SHMC_PAGE;
+        client->device_registered_bytes = LOAD(slot->device_registered_bytes);
+        client->device_failures = LOAD(slot->device_failures);
+        client->space = (int32_t)((LOAD(slot->space) - 1) % pool->namespace_count);
+        text_load(client->name, slot->name, sizeof client->name);
+    }
+    memcpy(&stats->counters, totals, sizeof totals);
+}
+
+static void add_namespaces(const shmc_pool *pool, shmc_stats *stats) {
+    for (uint32_t i = 0; i < pool->namespace_count; i++) {
+        const namespace_slot *slot = &pool->namespaces[i];
+        if (atomic_load(&slot->state) == NAMESPACE_FREE)
+            continue;
+        shmc_namespace_stats *space = &stats->namespaces[i];
+        stats->namespace_count = i + 1;
+        text_load(space->name, slot->name, sizeof space->name);
+        space->notes = (const char *)slot->notes;
+        space->quota_bytes = (uint64_t)LOAD(slot->quota_pages) * SHMC_PAGE;
+        for (size_t stripe = 0; stripe < STRIPES; stripe++) {
+            space->hits += LOAD(slot->stripes[stripe].hits);
+            space->misses += LOAD(slot->stripes[stripe].misses);
+        }
+    }
+}
+
+void shmc_read_stats(const shmc_pool *pool, shmc_stats *stats) {
+    const pool_header *header = pool->header;
+    memset(stats, 0, sizeof *stats);
+    stats->size_bytes = pool->size;
+    stats->capacity_bytes = (uint64_t)pool->capacity * SHMC_PAGE;
+    stats->huge_page_bytes = MIN(header->huge_page_bytes, pool->size);
+    stats->min_chunk_bytes = header->shape.min_chunk;
+    stats->pin_timeout_ms = LOAD(header->pin_timeout_ms);
+    stats->evictions = LOAD(header->evictions);
+    stats->expired_pins = LOAD(header->expired_pins);
+    stats->dead_clients = LOAD(header->dead_clients);
+    stats->daemon_alive = client_is_alive(pool, DAEMON_BYTE);
+    for (size_t bucket = 0; bucket < SHMC_AGE_BUCKETS; bucket++)
+        stats->eviction_ages[bucket] = LOAD(header->eviction_ages[bucket]);
+    add_chunks(pool, stats);
+    add_clients(pool, stats);
+    add_namespaces(pool, stats);
+}

@@ -1,0 +1,95 @@
+/* The sweep: expires leaks, frees garbage, finds stranded chunks, and lets the policy see marks. */
+#include "api/sweep.h"
+
+#include "evict/clock.h"
+#include "sync/liveness.h"
+#include "sync/lock.h"
+#include "table/chunk.h"
+#include "table/entry.h"
+
+enum {
+    STEPS_PER_STORE = 32,
+    REMOVALS_PER_TURN = 64, /* of the lock, so that upkeep never keeps a store waiting long */
+};
+
+static bool is_litter(const shmc_pool *pool, const entry *e, uint64_t now) {
+    uint64_t word = entry_word(e);
+    return holds_chunk(word) && entry_is_garbage(pool, e, word) &&
+           entry_is_evictable(pool, e, word, now);
+}
+
+void sweep_a_little(const shmc_pool *pool, uint64_t now) {
+    pool_header *header = pool->header;
+    uint32_t used = entries_used(pool), number = header->sweep_cursor;
+    for (uint32_t i = FIRST_ENTRY; i < MIN(used, FIRST_ENTRY + STEPS_PER_STORE); i++, number++) {
+        if (number < FIRST_ENTRY || number >= used)
+            number = FIRST_ENTRY;
+        entry *e = entry_at(pool, number);
+        if (header->orphan_watch) {
+            header->orphan_watch--;
+            clock_note_if_stranded(pool, number, now);
+        }
+        uint64_t word = LOAD(e->word);
+        if (pins_of(word) || state_of(word) == WRITING)
+            entry_expire(pool, e, now);
+        if (!holds_chunk(word))
+            continue;
+        if (!entry_is_garbage(pool, e, word))
+            policy_observe(pool, e);
+        else if (!chunk_evict(pool, number, now) && state_of(word) != WRITING)
+            chunk_disown(pool, number); /* a stopped writer keeps its bytes, but not its prefix */
+    }
+    header->sweep_cursor = number;
+}
+
+void sweep_hidden(shmc_client *client, found_entry hidden) {
+    const shmc_pool *pool = client->pool;
+    if (!lock_acquire(client))
+        return;
+    if (entry_is_unchanged(entry_at(pool, hidden.number), hidden.word))
+        chunk_evict(pool, hidden.number, pool_now(pool));
+    lock_release(client);
+}
+
+static bool remove_litter(shmc_client *client, const uint32_t *numbers, size_t count) {
+    const shmc_pool *pool = client->pool;
+    if (!lock_acquire(client))
+        return false;
+    uint64_t now = pool_now(pool);
+    for (size_t i = 0; i < count; i++)
+        if (is_litter(pool, entry_at(pool, numbers[i]), now))
+            chunk_evict(pool, numbers[i], now);
+    lock_release(client);
+    return true;
+}
+
+/* Looks without the lock, and takes it only when there is something to remove. */
+int shmc_sweep(shmc_client *client, uint32_t *cursor, uint32_t count) {
+    int status = shmc_usable(client);
+    if (status != SHMC_OK)
+        return status;
+    const shmc_pool *pool = client->pool;
+    if (!*cursor) {
+        client_reap_all(pool);
+        /* A holder that died in mid-step may have left an entry that only recovery frees. */
+        if ((LOAD(pool->header->doomed) || LOAD(pool->header->journal_count)) &&
+            lock_acquire(client))
+            lock_release(client);
+    }
+    uint64_t now = pool_now(pool);
+    uint32_t used = entries_used(pool), litter[REMOVALS_PER_TURN];
+    uint32_t end = (uint32_t)MIN((uint64_t)*cursor + count, used);
+    size_t found = 0;
+    for (uint32_t number = MAX(*cursor, FIRST_ENTRY); number < end; number++) {
+        entry_expire(pool, entry_at(pool, number), now);
+        if (is_litter(pool, entry_at(pool, number), now))
+            litter[found++] = number;
+        if (found == REMOVALS_PER_TURN || (found && number + 1 == end)) {
+            if (!remove_litter(client, litter, found))
+                status = SHMC_BUSY;
+            found = 0;
+        }
+    }
+    *cursor = end < used ? end : 0;
+    return status;
+}

@@ -1,0 +1,174 @@
+/* The clock: rings of leaves, their hands and their candidates. */
+#include "evict/clock.h"
+
+#include <math.h>
+
+#include "evict/policy.h"
+#include "table/chunk.h"
+#include "table/entry.h"
+
+/* The hand takes STEPS for each store, and up to MAX_STEPS while every leaf is held. */
+enum { STEPS = 16, MAX_STEPS = 4096 };
+
+#define INELIGIBLE ((double)INFINITY)
+
+leaf_ring *clock_ring_of(const shmc_pool *pool, const entry *e, ring_id id) {
+    return id == SLAB_RING ? &slab_of(pool, e)->ring : &namespace_of(pool, e)->group.ring;
+}
+
+static list_links *links(const shmc_pool *pool, uint32_t number, ring_id id) {
+    return &entry_at(pool, number)->ring[id];
+}
+
+/* A new leaf goes just behind the hand. As the hand moves on between stores, every stretch of
+ * the ring comes to hold leaves of all ages, and any stretch is a fair sample. */
+void clock_list_leaf(step *s, uint32_t number) {
+    for (ring_id id = 0; id < RINGS; id++) {
+        leaf_ring *ring = clock_ring_of(s->pool, entry_at(s->pool, number), id);
+        uint32_t next = step_get(s, &ring->hand), prev = number;
+        if (next) {
+            prev = step_get(s, &links(s->pool, next, id)->prev);
+            step_set(s, &links(s->pool, prev, id)->next, number);
+            step_set(s, &links(s->pool, next, id)->prev, number);
+        } else {
+            next = number;
+            step_set(s, &ring->hand, number);
+        }
+        step_set(s, &links(s->pool, number, id)->prev, prev);
+        step_set(s, &links(s->pool, number, id)->next, next);
+        step_add(s, &ring->leaves, 1);
+    }
+}
+
+void clock_unlist_leaf(step *s, uint32_t number) {
+    for (ring_id id = 0; id < RINGS; id++) {
+        leaf_ring *ring = clock_ring_of(s->pool, entry_at(s->pool, number), id);
+        uint32_t prev = step_get(s, &links(s->pool, number, id)->prev);
+        uint32_t next = step_get(s, &links(s->pool, number, id)->next);
+        step_set(s, &links(s->pool, prev, id)->next, next);
+        step_set(s, &links(s->pool, next, id)->prev, prev);
+        if (step_get(s, &ring->hand) == number)
+            step_set(s, &ring->hand, next == number ? NONE : next);
+        step_add(s, &ring->leaves, -1);
+    }
+}
+
+/* A ring's candidates with their present scores, for the length of one call. */
+typedef struct {
+    const shmc_pool *pool;
+    leaf_ring *ring;
+    ring_id id;
+    uint32_t spared;
+    uint64_t now;
+    double scores[CANDIDATES];
+    size_t worst;
+} shortlist;
+
+static double rate(const shortlist *list, uint32_t number) {
+    const shmc_pool *pool = list->pool;
+    entry *e = entry_at(pool, number);
+    uint64_t word = entry_word(e);
+    if (!number || number == list->spared || clock_ring_of(pool, e, list->id) != list->ring ||
+        !entry_is_evictable(pool, e, word, list->now))
+        return INELIGIBLE;
+    if (policy_is_useless(pool, e, word))
+        return 0;
+    return e->children ? INELIGIBLE : policy_score(pool, e);
+}
+
+static void find_worst(shortlist *list) {
+    list->worst = 0;
+    for (size_t i = 1; i < CANDIDATES; i++)
+        if (list->scores[i] > list->scores[list->worst])
+            list->worst = i;
+}
+
+static void rate_candidates(shortlist *list) {
+    for (size_t i = 0; i < CANDIDATES; i++) {
+        list->scores[i] = rate(list, list->ring->candidates[i]);
+        if (list->scores[i] == INELIGIBLE)
+            list->ring->candidates[i] = NONE;
+    }
+    find_worst(list);
+}
+
+static bool is_candidate(const leaf_ring *ring, uint32_t number) {
+    bool found = false;
+    for (size_t i = 0; i < CANDIDATES; i++)
+        found |= ring->candidates[i] == number;
+    return found;
+}
+
+static void consider(shortlist *list, uint32_t number) {
+    double score = rate(list, number);
+    if (!(score < list->scores[list->worst]) || is_candidate(list->ring, number))
+        return;
+    list->ring->candidates[list->worst] = number;
+    list->scores[list->worst] = score;
+    find_worst(list);
+}
+
+static uint32_t best_candidate(const shortlist *list) {
+    size_t best = 0;
+    for (size_t i = 1; i < CANDIDATES; i++)
+        if (list->scores[i] < list->scores[best])
+            best = i;
+    return list->ring->candidates[best];
+}
+
+/* The hand may rest on any leaf of its ring, so moving it needs no redo. */
+static uint32_t move_hand(const shmc_pool *pool, leaf_ring *ring, ring_id id) {
+    uint32_t passed = ring->hand;
+    ring->hand = links(pool, passed, id)->next;
+    return passed;
+}
+
+void clock_advance(const shmc_pool *pool, leaf_ring *ring, ring_id id) {
+    for (uint32_t i = 0; i < STEPS && ring->leaves > STEPS; i++)
+        move_hand(pool, ring, id);
+}
+
+uint32_t clock_victim(const shmc_pool *pool, leaf_ring *ring, ring_id id, uint32_t spared,
+                      uint64_t now) {
+    shortlist list = {.pool = pool, .ring = ring, .id = id, .spared = spared, .now = now};
+    rate_candidates(&list);
+    for (uint32_t i = 0; i < MIN(ring->leaves, MAX_STEPS); i++) {
+        if (i && i % STEPS == 0 && best_candidate(&list))
+            break;
+        consider(&list, move_hand(pool, ring, id));
+    }
+    return best_candidate(&list);
+}
+
+void clock_offer(const shmc_pool *pool, uint32_t number, uint64_t now) {
+    entry *e = entry_at(pool, number);
+    bool has_quota = LOAD(namespace_of(pool, e)->quota_pages) != 0;
+    for (ring_id id = 0; id < (has_quota ? RINGS : NAMESPACE_RING); id++) {
+        shortlist list = {.pool = pool, .ring = clock_ring_of(pool, e, id), .id = id, .now = now};
+        if (rate(&list, number) == INELIGIBLE || is_candidate(list.ring, number))
+            continue;
+        /* Most offers follow an eviction, whose place on the list is free. */
+        while (list.worst < CANDIDATES &&
+               holds_chunk(LOAD(entry_at(pool, list.ring->candidates[list.worst])->word)))
+            list.worst++;
+        if (list.worst < CANDIDATES) {
+            list.ring->candidates[list.worst] = number;
+        } else {
+            rate_candidates(&list);
+            consider(&list, number);
+        }
+    }
+}
+
+void clock_note_if_stranded(const shmc_pool *pool, uint32_t number, uint64_t now) {
+    entry *e = entry_at(pool, number);
+    if (!holds_chunk(LOAD(e->word)))
+        return;
+    if (e->parent && !chunk_parent(pool, e)) {
+        /* A link that no longer holds is the same as none, so this needs no redo. */
+        e->parent = NONE;
+        policy_strand(pool, e);
+    }
+    if (LOAD(e->mark) == MARK_STRANDED)
+        clock_offer(pool, number, now);
+}

@@ -1,0 +1,12 @@
+/* How far to trust what has been learned, over plain LRU. Needs the writer lock. */
+#ifndef SHMC_EVICT_LRU_DUEL_H
+#define SHMC_EVICT_LRU_DUEL_H
+
+#include "pool.h"
+
+/* A chunk came back after `age` ticks, and the pool had kept it or had not. */
+void trust_witness(policy_state *policy, uint32_t age, bool was_kept);
+/* Sets policy->trust, for a pool of this many chunks. */
+void trust_review(policy_state *policy, uint32_t lap, double chunks);
+
+#endif

@@ -1,0 +1,243 @@
+/* Clients, and who among them is alive.
+ *
+ * Process ids mean nothing across PID namespaces, so a client proves that it lives by holding a
+ * lock on the byte of the file whose offset is its id. Ids are never reused. The lock belongs to
+ * an open file description that only one mapping refers to, and a fork leaves that mapping out:
+ * the lock lasts exactly as long as the address space that could still write to the pool. */
+#include "sync/liveness.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "api/namespace.h"
+
+#define PROBE_INTERVAL (5 * MILLISECOND)
+/* A device may finish a dead process's transfers after its address space has gone. */
+#define DMA_GRACE SECOND
+
+/* Held while a token's descriptor is open, which a child must not inherit. */
+static pthread_mutex_t fork_gate = PTHREAD_MUTEX_INITIALIZER;
+static unsigned forks;
+
+static void close_gate(void) { pthread_mutex_lock(&fork_gate); }
+static void open_gate(void) { pthread_mutex_unlock(&fork_gate); }
+
+static void enter_child(void) {
+    forks++;
+    open_gate();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(close_gate, open_gate, enter_child);
+}
+
+static struct flock lock_on(uint64_t byte) {
+    return (struct flock){.l_type = F_WRLCK, .l_start = (off_t)byte, .l_len = 1};
+}
+
+/* A program may close descriptors that it does not own, and another file then gets the number. */
+static bool has_its_file(const shmc_pool *pool) {
+    struct stat file;
+    return fstat(pool->fd, &file) == 0 && file.st_dev == pool->device && file.st_ino == pool->inode;
+}
+
+static int lock_and_map(int fd, uint64_t byte, life_token *token) {
+    struct flock lock = lock_on(byte);
+    struct stat file;
+    if (fcntl(fd, F_OFD_SETLK, &lock) != 0)
+        return errno == EAGAIN || errno == EACCES ? SHMC_EXISTS : SHMC_SYSTEM;
+    if (fstat(fd, &file) != 0)
+        return SHMC_SYSTEM;
+    size_t length = (size_t)file.st_blksize;
+    void *page = mmap(NULL, length, PROT_NONE, MAP_SHARED, fd, 0);
+    if (page == MAP_FAILED)
+        return SHMC_SYSTEM;
+    if (madvise(page, length, MADV_DONTFORK) != 0) {
+        munmap(page, length);
+        return SHMC_SYSTEM;
+    }
+    *token = (life_token){page, length};
+    return SHMC_OK;
+}
+
+static int take_token(const shmc_pool *pool, uint64_t byte, life_token *token) {
+    if (!has_its_file(pool)) {
+        errno = EBADF;
+        return SHMC_SYSTEM;
+    }
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", pool->fd);
+    close_gate();
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    int status = fd < 0 ? SHMC_SYSTEM : lock_and_map(fd, byte, token);
+    int cause = errno;
+    if (fd >= 0)
+        close(fd);
+    open_gate();
+    errno = cause;
+    return status;
+}
+
+static void drop_token(life_token *token) {
+    if (token->page)
+        munmap(token->page, token->length);
+    token->page = NULL;
+}
+
+bool client_is_alive(const shmc_pool *pool, uint64_t id) {
+    struct flock lock = lock_on(id % (UINT64_C(1) << CLIENT_ID_BITS));
+    /* Rule 3: in doubt, it lives. */
+    return fcntl(pool->fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK ||
+           !has_its_file(pool);
+}
+
+bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now) {
+    client_slot *slot = &pool->clients[id % SHMC_MAX_CLIENTS];
+    if (atomic_load(&slot->id) != id)
+        return true;
+    if (now - LOAD(slot->alive_at) < PROBE_INTERVAL)
+        return false;
+    if (client_is_alive(pool, id)) {
+        STORE(slot->alive_at, now);
+        STORE(slot->found_dead_at, 0); /* a stalled prober may have set it for a predecessor */
+        return false;
+    }
+    if (LOAD(slot->uses_dma)) {
+        uint64_t found_at = 0;
+        now = pool_now(pool); /* the caller's may be from before the death */
+        if (atomic_compare_exchange_strong(&slot->found_dead_at, &found_at, now) ||
+            is_running(pool, found_at + DMA_GRACE, now))
+            return false;
+    }
+    if (atomic_compare_exchange_strong(&slot->id, &id, 0))
+        ADD(pool->header->dead_clients, 1);
+    return true;
+}
+
+void client_reap_all(const shmc_pool *pool) {
+    uint64_t now = pool_now(pool);
+    for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++) {
+        uint64_t id = atomic_load(&pool->clients[i].id);
+        if (id)
+            client_is_gone(pool, id, now);
+    }
+}
+
+/* The token comes before the slot, so a slot never names a live client that looks dead. */
+static int claim_slot(shmc_client *client) {
+    shmc_pool *pool = client->pool;
+    for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++) {
+        uint64_t vacant = 0;
+        if (LOAD(pool->clients[i].id))
+            continue;
+        uint64_t serial = ADD(pool->header->attachments, 1);
+        serial = serial % ((UINT64_C(1) << CLIENT_ID_BITS) / SHMC_MAX_CLIENTS - 1) + 1;
+        client->id = serial * SHMC_MAX_CLIENTS + i;
+        int status = take_token(pool, client->id, &client->token);
+        if (status == SHMC_SYSTEM)
+            return status;
+        if (status == SHMC_OK &&
+            atomic_compare_exchange_strong(&pool->clients[i].id, &vacant, client->id)) {
+            client->slot = &pool->clients[i];
+            return SHMC_OK;
+        }
+        drop_token(&client->token);
+    }
+    return SHMC_NO_SLOT;
+}
+
+static void reset_slot(client_slot *slot, const char *name) {
+    STORE(slot->space, 0);
+    STORE(slot->will, 0);
+    STORE(slot->uses_dma, 0);
+    STORE(slot->found_dead_at, 0);
+    STORE(slot->device_registered_bytes, 0);
+    STORE(slot->device_failures, 0);
+    STORE(slot->pins, 0);
+    STORE(slot->writing_pages, 0);
+    STORE(slot->pid, (uint32_t)getpid());
+    text_store(slot->name, name, SHMC_CLIENT_NAME);
+}
+
+int shmc_attach(shmc_pool *pool, const char *space, const char *name, shmc_client **attached) {
+    shmc_client *client = calloc(1, sizeof *client);
+    if (!client)
+        return SHMC_SYSTEM;
+    client->pool = pool;
+    client->forks = forks;
+    atomic_fetch_add(&pool->references, 1);
+    int status = claim_slot(client);
+    if (status == SHMC_NO_SLOT) {
+        client_reap_all(pool);
+        status = claim_slot(client);
+    }
+    if (status == SHMC_OK) {
+        reset_slot(client->slot, name);
+        if (space)
+            status = namespace_join(client, space);
+    }
+    if (status != SHMC_OK) {
+        int cause = errno;
+        shmc_detach(client);
+        errno = cause;
+        return status;
+    }
+    if (space)
+        atomic_store(&client->slot->listed, client->id);
+    *attached = client;
+    return SHMC_OK;
+}
+
+bool client_is_forked(const shmc_client *client) { return client->forks != forks; }
+
+int shmc_usable(const shmc_client *client) {
+    if (client && client_is_forked(client))
+        return SHMC_FORKED;
+    return client && !LOAD(client->retired) ? SHMC_OK : SHMC_CLOSED;
+}
+
+int client_ready(const shmc_client *client) {
+    int status = shmc_usable(client);
+    return status == SHMC_OK && !client->space ? SHMC_NO_NAMESPACE : status;
+}
+
+void shmc_retire(shmc_client *client) {
+    if (shmc_usable(client) != SHMC_OK)
+        return;
+    STORE(client->retired, true);
+    STORE(client->slot->listed, 0);
+}
+
+void shmc_detach(shmc_client *client) {
+    /* A child owns neither the slot nor the tokens, whose addresses it may since have reused. */
+    if (!client_is_forked(client)) {
+        if (client->slot)
+            atomic_store(&client->slot->id, 0);
+        drop_token(&client->daemon_token);
+        drop_token(&client->token);
+    }
+    shmc_close(client->pool);
+    free(client);
+}
+
+int shmc_note_device(shmc_client *client, uint64_t registered_bytes, uint64_t failures) {
+    int status = shmc_usable(client);
+    if (status != SHMC_OK)
+        return status;
+    atomic_store(&client->slot->uses_dma, 1);
+    STORE(client->slot->device_registered_bytes, registered_bytes);
+    STORE(client->slot->device_failures, failures);
+    return SHMC_OK;
+}
+
+int shmc_claim_daemon(shmc_client *client) {
+    int status = shmc_usable(client);
+    return status == SHMC_OK ? take_token(client->pool, DAEMON_BYTE, &client->daemon_token)
+                             : status;
+}

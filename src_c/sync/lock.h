@@ -1,0 +1,11 @@
+/* The writer lock, which guards every structural change. */
+#ifndef SHMC_SYNC_LOCK_H
+#define SHMC_SYNC_LOCK_H
+
+#include "pool.h"
+
+/* Waits 100 ms at most. On success, whatever a dead holder left half done has been finished. */
+bool lock_acquire(shmc_client *client);
+void lock_release(shmc_client *client);
+
+#endif

@@ -1,0 +1,35 @@
+/* The structural changes: a chunk is added, removed, or given a new parent. Each is one step of
+ * the redo record, and needs the writer lock. */
+#ifndef SHMC_TABLE_CHUNK_H
+#define SHMC_TABLE_CHUNK_H
+
+#include "evict/policy.h"
+#include "table/index.h"
+
+/* A chunk that is to be stored. */
+typedef struct {
+    full_key key;
+    uint32_t nbytes;
+    const char *label;
+    uint32_t parent;
+    uint32_t slab;
+    request_mark request;
+    uint64_t now;
+} new_chunk;
+
+bool chunk_has_spare_entry(const shmc_pool *pool);
+/* Adds it as WRITING, in the gap behind `after`, at a vacancy of the index. */
+found_entry chunk_add(shmc_client *client, const new_chunk *chunk, uint32_t after, uint32_t slot);
+/* Removes it, if it is evictable. */
+bool chunk_evict(const shmc_pool *pool, uint32_t number, uint64_t now);
+/* Finishes a removal whose author died. */
+void chunk_finish_removal(const shmc_pool *pool);
+
+/* Its parent's entry, or NONE if it has none or that has gone. */
+uint32_t chunk_parent(const shmc_pool *pool, const entry *e);
+/* Links a stranded chunk to the parent that was stored again. */
+void chunk_adopt(const shmc_pool *pool, uint32_t number, uint32_t parent);
+/* Cuts the link to its parent, if it has one, so that it no longer keeps its prefix alive. */
+void chunk_disown(const shmc_pool *pool, uint32_t number);
+
+#endif

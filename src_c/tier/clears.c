@@ -1,0 +1,112 @@
+/* Notes of clears on their way to the tiers, and the marks that they become.
+ *
+ * A note is a scope, with the top bit set once the daemon has read it. Only a note that is read
+ * may be dropped, and a new clear of the same scope takes that bit away again. So every clear is
+ * followed by a reading, however the two sides interleave or die. Notes are left whether or not a
+ * tier is on: the next daemon may bring a disk that holds what was cleared. */
+#include "tier/hooks.h"
+
+#define READ (UINT64_C(1) << 63)
+
+enum { NOTE_PLACES = 1 + SHMC_TIER_NOTES };
+
+uint64_t shmc_tier_scope(const char *space) {
+    uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
+    for (; *space; space++)
+        hash = (hash ^ (uint8_t)*space) * UINT64_C(0x100000001b3);
+    /* Two names with one scope are cleared together, which costs hits and nothing else. */
+    return MAX(hash & ~READ, SHMC_TIER_EVERYTHING + 1);
+}
+
+static uint64_t scope_of(const namespace_slot *space) {
+    char name[SHMC_NAMESPACE_NAME];
+    text_load(name, space->name, sizeof name);
+    return shmc_tier_scope(name);
+}
+
+static bool place_note(_Atomic uint64_t *note, uint64_t scope) {
+    uint64_t seen = atomic_load(note);
+    while (!seen || (seen & ~READ) == scope)
+        if (atomic_compare_exchange_weak(note, &seen, scope))
+            return true;
+    return false;
+}
+
+void shmc_tier_note_clear(shmc_pool *pool, uint64_t scope) {
+    tier_area *area = pool->tier;
+    bool placed = false;
+    for (size_t i = 1; i < NOTE_PLACES && !placed && scope != SHMC_TIER_EVERYTHING; i++)
+        placed = place_note(&area->notes[i], scope);
+    if (!placed) /* with no room, clearing too much is the safe side */
+        atomic_store(&area->notes[0], SHMC_TIER_EVERYTHING);
+    atomic_fetch_add(&area->clears_asked, 1);
+    if (shmc_tier_enabled(pool))
+        shmc_tier_ring_bell(pool, SHMC_TIER_CLEARED);
+}
+
+void tier_cleared(shmc_pool *pool, const namespace_slot *space) {
+    shmc_tier_note_clear(pool, space ? scope_of(space) : SHMC_TIER_EVERYTHING);
+}
+
+int shmc_tier_has_notes(const shmc_pool *pool) {
+    for (size_t i = 0; i < NOTE_PLACES; i++)
+        if (atomic_load(&pool->tier->notes[i]))
+            return true;
+    return false;
+}
+
+size_t shmc_tier_read_notes(shmc_pool *pool, uint64_t *scopes) {
+    size_t count = 0;
+    for (size_t i = 0; i < NOTE_PLACES; i++)
+        if (atomic_load(&pool->tier->notes[i]))
+            scopes[count++] = atomic_fetch_or(&pool->tier->notes[i], READ) & ~READ;
+    return count;
+}
+
+void shmc_tier_drop_read_notes(shmc_pool *pool) {
+    for (size_t i = 0; i < NOTE_PLACES; i++) {
+        uint64_t seen = atomic_load(&pool->tier->notes[i]);
+        if (seen & READ)
+            atomic_compare_exchange_strong(&pool->tier->notes[i], &seen, 0);
+    }
+}
+
+uint64_t shmc_tier_clears_asked(const shmc_pool *pool) {
+    return atomic_load(&pool->tier->clears_asked);
+}
+
+uint64_t shmc_tier_clears_settled(const shmc_pool *pool, int *everywhere) {
+    uint64_t settled = atomic_load(&pool->tier->clears_settled);
+    *everywhere = settled & 1;
+    return settled >> 1;
+}
+
+void shmc_tier_settle_clears(shmc_pool *pool, uint64_t count, int everywhere) {
+    uint64_t settled = count << 1 | (everywhere != 0);
+    if (atomic_exchange(&pool->tier->clears_settled, settled) != settled)
+        shmc_tier_ring_bell(pool, SHMC_TIER_ANSWERED);
+}
+
+void shmc_tier_empty(shmc_pool *pool, uint64_t scope) {
+    for (uint32_t i = 0; i < pool->namespace_count; i++) {
+        namespace_slot *space = &pool->namespaces[i];
+        if (atomic_load(&space->state) != NAMESPACE_FREE &&
+            (scope == SHMC_TIER_EVERYTHING || scope_of(space) == scope))
+            atomic_fetch_add(&space->epoch, 1);
+    }
+}
+
+void shmc_tier_load_mark(const shmc_pool *pool, size_t position, uint64_t row[3]) {
+    for (size_t i = 0; i < 3; i++)
+        row[i] = atomic_load(&pool->tier->marks[position % SHMC_TIER_MARKS][i]);
+}
+
+/* The scope goes last, so that a new row appears whole; and it goes first when a row is freed. */
+void shmc_tier_store_mark(shmc_pool *pool, size_t position, const uint64_t row[3]) {
+    _Atomic uint64_t *shared = pool->tier->marks[position % SHMC_TIER_MARKS];
+    if (row[0]) {
+        atomic_store(&shared[1], row[1]);
+        atomic_store(&shared[2], row[2]);
+    }
+    atomic_store(&shared[0], row[0]);
+}

@@ -1,0 +1,99 @@
+/* The lower tiers' switches and figures, and the bells by which processes wake each other. */
+#include "tier/tier.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "sync/liveness.h"
+
+static const char *const NAMES[SHMC_TIERS] = {"disk", "remote"};
+
+size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t room) {
+    size_t found = 0;
+    for (unsigned tier = 0; tier < SHMC_TIERS && found < room; tier++) {
+        if (!(shmc_tier_enabled(pool) >> tier & 1))
+            continue;
+        /* The backlog first: once it reads 0, the counts below include the last batch. */
+        uint64_t backlog = shmc_tier_backlog(pool, tier);
+        const _Atomic uint64_t *counts = pool->tier->tiers[tier].counts;
+        tiers[found] = (shmc_tier_figures){
+            .hits = LOAD(counts[SHMC_TIER_HITS]),
+            .misses = LOAD(counts[SHMC_TIER_MISSES]),
+            .read_bytes = LOAD(counts[SHMC_TIER_READ_BYTES]),
+            .written_bytes = LOAD(counts[SHMC_TIER_WRITTEN_BYTES]),
+            .stored_bytes = LOAD(counts[SHMC_TIER_STORED_BYTES]),
+            .backlog = MIN(backlog, TIER_RING),
+            /* What the ring has overwritten is skipped already, though the daemon has yet to see.
+             */
+            .skipped = LOAD(counts[SHMC_TIER_SKIPPED]) + backlog - MIN(backlog, TIER_RING),
+            .errors = LOAD(counts[SHMC_TIER_ERRORS]),
+        };
+        strcpy(tiers[found++].name, NAMES[tier]);
+    }
+    return found;
+}
+
+void shmc_tier_add(shmc_pool *pool, unsigned tier, unsigned count, uint64_t amount) {
+    ADD(pool->tier->tiers[tier].counts[count], amount);
+}
+
+void shmc_tier_set(shmc_pool *pool, unsigned tier, unsigned count, uint64_t value) {
+    STORE(pool->tier->tiers[tier].counts[count], value);
+}
+
+int shmc_tier_claim(shmc_client *client) {
+    tier_area *area = client->pool->tier;
+    uint64_t server = atomic_load(&area->server);
+    if ((server && client_is_alive(client->pool, server)) ||
+        !atomic_compare_exchange_strong(&area->server, &server, client->id))
+        return SHMC_EXISTS;
+    /* What the last daemon was serving is asked again. */
+    for (size_t i = 0; i < TIER_REQUESTS; i++) {
+        uint64_t word = atomic_load(&area->requests[i].word);
+        if (word % 4 == REQUEST_SERVING)
+            atomic_compare_exchange_strong(&area->requests[i].word, &word,
+                                           word - REQUEST_SERVING + REQUEST_ASKED);
+    }
+    return SHMC_OK;
+}
+
+void shmc_tier_switch(shmc_pool *pool, unsigned tiers, const char *folder) {
+    tier_area *area = pool->tier;
+    for (unsigned tier = 0; tier < SHMC_TIERS; tier++)
+        if (!(shmc_tier_enabled(pool) >> tier & 1))
+            atomic_store(&area->tiers[tier].cursor, atomic_load(&area->ring_head));
+    /* A disk that is switched off may come back, so clears must still know where it is. */
+    if (*folder)
+        text_store(area->folder, folder, SHMC_TIER_PATH);
+    atomic_store(&area->enabled, tiers);
+}
+
+unsigned shmc_tier_enabled(const shmc_pool *pool) { return atomic_load(&pool->tier->enabled); }
+
+void shmc_tier_folder(const shmc_pool *pool, char folder[SHMC_TIER_PATH]) {
+    text_load(folder, pool->tier->folder, SHMC_TIER_PATH);
+}
+
+int shmc_tier_is_served(const shmc_pool *pool) {
+    return shmc_tier_enabled(pool) && client_is_alive(pool, atomic_load(&pool->tier->server));
+}
+
+uint32_t shmc_tier_bell(const shmc_pool *pool, unsigned bell) {
+    return atomic_load(&pool->tier->bells[bell]);
+}
+
+/* A futex in a shared file is known by the file, so it works across containers. It keeps no
+ * state in the pool, so a death leaves nothing to repair. */
+void shmc_tier_wait(const shmc_pool *pool, unsigned bell, uint32_t seen, uint32_t ms) {
+    struct timespec timeout = {ms / 1000, (long)(ms % 1000 * MILLISECOND)};
+    syscall(SYS_futex, &pool->tier->bells[bell], FUTEX_WAIT, seen, &timeout, NULL, 0);
+}
+
+void shmc_tier_ring_bell(const shmc_pool *pool, unsigned bell) {
+    atomic_fetch_add(&pool->tier->bells[bell], 1);
+    syscall(SYS_futex, &pool->tier->bells[bell], FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}

@@ -1,0 +1,132 @@
+/* What the lower tiers need of the pool. The build hands this file to cffi. */
+#ifndef SHMC_TIER_TIER_H
+#define SHMC_TIER_TIER_H
+
+#include "shmcache.h"
+
+enum {
+    SHMC_TIERS = 2, /* 0 is the disk, 1 the remote */
+    SHMC_TIER_WINDOW = 110,
+    SHMC_TIER_NOTES = 1024,
+    SHMC_TIER_MARKS = 2048,
+    SHMC_TIER_PATH = 4096,
+    SHMC_TIER_EVERYTHING = 1
+};
+
+/* ---- Switches, figures and bells (tier/tier.c) ---- */
+
+enum {
+    SHMC_TIER_HITS,
+    SHMC_TIER_MISSES,
+    SHMC_TIER_READ_BYTES,
+    SHMC_TIER_WRITTEN_BYTES,
+    SHMC_TIER_STORED_BYTES,
+    SHMC_TIER_SKIPPED,
+    SHMC_TIER_ERRORS,
+    SHMC_TIER_COUNTS
+};
+
+enum { SHMC_TIER_ASKED, SHMC_TIER_ANSWERED, SHMC_TIER_CLEARED, SHMC_TIER_BELLS };
+
+typedef struct {
+    char name[16];
+    uint64_t hits, misses, read_bytes, written_bytes, stored_bytes, backlog, skipped, errors;
+} shmc_tier_figures;
+
+/* Fills in up to `room` tiers, and returns how many. */
+size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t room);
+void shmc_tier_add(shmc_pool *pool, unsigned tier, unsigned count, uint64_t amount);
+void shmc_tier_set(shmc_pool *pool, unsigned tier, unsigned count, uint64_t value);
+
+/* Makes this client the one that runs the tiers; SHMC_EXISTS if a live one does. */
+int shmc_tier_claim(shmc_client *client);
+/* `tiers` has a bit for each that is on. `folder` is the disk tier's directory, or empty. */
+void shmc_tier_switch(shmc_pool *pool, unsigned tiers, const char *folder);
+unsigned shmc_tier_enabled(const shmc_pool *pool);
+void shmc_tier_folder(const shmc_pool *pool, char folder[4096]);
+/* Is a tier on, and its daemon alive? */
+int shmc_tier_is_served(const shmc_pool *pool);
+
+/* Read a bell, look for work, then wait: that returns at once if it has rung since. */
+uint32_t shmc_tier_bell(const shmc_pool *pool, unsigned bell);
+void shmc_tier_wait(const shmc_pool *pool, unsigned bell, uint32_t seen, uint32_t ms);
+void shmc_tier_ring_bell(const shmc_pool *pool, unsigned bell);
+
+/* ---- Writing behind (tier/commit_log.c) ---- */
+
+/* A handle names one entry in one generation, and is never 0. */
+typedef struct {
+    uint64_t handle;
+    int fetched; /* it came from a tier */
+} shmc_tier_commit_note;
+
+typedef struct {
+    uint64_t parent_handle; /* 0 if it has no parent in the pool */
+    shmc_key key, parent;
+    char space[256];
+} shmc_tier_chunk;
+
+/* Copies the oldest commits that `tier` has not dealt with, and returns how many. `lost` is how
+ * many before them were overwritten. It stops at a place that a client has yet to fill. */
+size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit_note *commits,
+                         size_t room, uint64_t *lost);
+uint64_t shmc_tier_backlog(const shmc_pool *pool, unsigned tier);
+void shmc_tier_advance(shmc_pool *pool, unsigned tier, uint64_t count);
+/* SHMC_MISS if the chunk is evicted, deleted or cleared. Neither counts as a use of it. */
+int shmc_tier_find(const shmc_pool *pool, uint64_t handle, shmc_tier_chunk *chunk);
+int shmc_tier_pin(shmc_client *client, uint64_t handle, shmc_hold *pin);
+/* As shmc_release, but also SHMC_EXPIRED for a chunk that is deleted or cleared by now. */
+int shmc_tier_release(shmc_client *client, uint64_t handle, shmc_hold *pin);
+/* As shmc_commit, for a chunk that came from a tier. */
+int shmc_tier_commit(shmc_client *client, shmc_hold *reservation);
+
+/* ---- Requests (tier/requests.c) ---- */
+
+typedef struct {
+    uint64_t count;
+    uint32_t is_delete;
+    char space[256];
+    shmc_key keys[110];
+} shmc_tier_request;
+
+/* How many leading keys are present, or an error. Counts nothing and marks nothing. */
+int64_t shmc_tier_present(shmc_client *client, const char *keys, size_t count);
+/* Asks for up to SHMC_TIER_WINDOW keys. A ticket; 0 if the queue is full; or an error. */
+int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, int is_delete);
+/* Is the request neither answered nor withdrawn? */
+int shmc_tier_is_open(const shmc_pool *pool, uint64_t ticket);
+/* Answers or withdraws it. */
+void shmc_tier_finish(shmc_pool *pool, uint64_t ticket);
+/* Takes the oldest request that nobody serves. Its ticket, or 0. */
+uint64_t shmc_tier_take(shmc_pool *pool, shmc_tier_request *request);
+/* Frees the slots that dead clients were filling. */
+void shmc_tier_sweep(shmc_pool *pool);
+
+/* ---- Clears (tier/clears.c; shmcache/tiers/clears.py says why they hold) ---- */
+
+/* The number by which clears name a namespace. Tiers store it, so it never changes. */
+uint64_t shmc_tier_scope(const char *space);
+void shmc_tier_note_clear(shmc_pool *pool, uint64_t scope);
+int shmc_tier_has_notes(const shmc_pool *pool);
+/* Copies the scopes of the notes, at most SHMC_TIER_NOTES + 1, and returns how many. They stay
+ * until the next call drops them, so that a crash in between loses none. */
+size_t shmc_tier_read_notes(shmc_pool *pool, uint64_t *scopes);
+void shmc_tier_drop_read_notes(shmc_pool *pool);
+/* Counts of clears: those noted, and those that the daemon has done its best for. */
+uint64_t shmc_tier_clears_asked(const shmc_pool *pool);
+uint64_t shmc_tier_clears_settled(const shmc_pool *pool, int *everywhere);
+void shmc_tier_settle_clears(shmc_pool *pool, uint64_t count, int everywhere);
+/* Empties the namespaces in `scope` and leaves no note: the clear came from elsewhere. */
+void shmc_tier_empty(shmc_pool *pool, uint64_t scope);
+/* A row is a scope or 0, a value, and a published value. */
+void shmc_tier_load_mark(const shmc_pool *pool, size_t position, uint64_t row[3]);
+void shmc_tier_store_mark(shmc_pool *pool, size_t position, const uint64_t row[3]);
+
+/* ---- The codec's byte planes (tier/byte_shuffle.c) ---- */
+
+void shmc_tier_split(const void *from, size_t count, unsigned width, unsigned rotation, void *lower,
+                     void *top);
+void shmc_tier_join(const void *lower, const void *top, size_t count, unsigned width,
+                    unsigned rotation, void *to);
+
+#endif
