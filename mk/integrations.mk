@@ -21,15 +21,15 @@ test-integrations: setup ## Test the LMCache and SGLang backends against the rea
 test-lmcache: setup env-lmcache
 	@tools/envs/install.sh tools/envs/lmcache-newest.txt $(CACHE)/lmcache-newest $(CACHE)/lmcache
 	$(PEER_ENV) PYTHONPATH=$(PEER_PATH) \
-		$(PEER_PYTHON) -m pytest tests/integrations/test_lmcache_plugin.py $(ARGS)
+		$(PEER_PYTHON) -m pytest tests/integrations/lmcache/test_lmcache_plugin.py $(ARGS)
 	$(PEER_ENV) PYTHONPATH=$(PEER_PATH):$(CACHE)/lmcache-newest \
-		$(PEER_PYTHON) -m pytest tests/integrations/test_lmcache_plugin.py $(ARGS)
+		$(PEER_PYTHON) -m pytest tests/integrations/lmcache/test_lmcache_plugin.py $(ARGS)
 
 # SGLang compiles its page hash at first use, which needs g++ and OpenSSL's headers (libssl-dev).
 test-sglang: setup env-sglang
 	$(PEER_ENV) PYTHONPATH=$(PEER_PATH):$(CACHE)/sglang PATH="$(CACHE)/sglang/bin:$$PATH" \
 		SGLANG_CACHE_DIR=$(CACHE)/sglang/built TORCH_EXTENSIONS_DIR=$(CACHE)/sglang/built \
-		$(PEER_PYTHON) -m pytest tests/integrations/test_sglang_storage.py $(ARGS)
+		$(PEER_PYTHON) -m pytest tests/integrations/sglang/test_sglang_storage.py $(ARGS)
 
 bench-lmcache-leak: setup env-lmcache ## Leak LMCache's lookup pins, in its CPU backend and in ours
-	$(PEER_ENV) $(PEER_PYTHON) -m bench.lmcache_leak $(ARGS)
+	$(PEER_ENV) $(PEER_PYTHON) -m bench.integrations.lmcache_leak $(ARGS)

@@ -16,7 +16,7 @@ check-deploy: setup $(CHECKERS)/.installed ## Check deploy/ with each ecosystem'
 	PATH=$(CHECKERS)/bin:$(CHECKERS)/usr/bin:$$PATH $(PY) -m pytest tests/deploy/checkers.py
 
 bench-memory: setup ## Account for the memory of a 16 GiB pool under eight clients
-	$(PY) bench/memory.py $(ARGS)
+	$(PY) bench/pool/memory.py $(ARGS)
 
 stats-picture: setup ## Draw docs/stats.svg
 	$(PY) tools/stats_picture.py

@@ -4,4 +4,4 @@ test-tiers: setup ## Test the tiers' clears and faults, on real servers and daem
 	$(PY) -m pytest tests/tiers/slow $(ARGS)
 
 bench-tiers: setup ## Measure the tiers' compression, and their speed beside the bare disk and client
-	@$(PY) bench/tiers.py $(ARGS)
+	@$(PY) bench/tiers/speed.py $(ARGS)

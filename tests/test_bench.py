@@ -11,12 +11,12 @@ import pytest
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT))
 
-from bench import payload, targets  # noqa: E402
-from bench.client import Client  # noqa: E402
-from bench.parts import PARTS  # noqa: E402
-from bench.peers.shm import ShmCache  # noqa: E402
-from bench.results import Results  # noqa: E402
-from bench.timing import Figure, Round, alternate  # noqa: E402
+from bench.client import payload, targets  # noqa: E402
+from bench.client.operations import Client  # noqa: E402
+from bench.client.parts import PARTS  # noqa: E402
+from bench.client.peers.shm import ShmCache  # noqa: E402
+from bench.client.results import Results  # noqa: E402
+from bench.client.timing import Figure, Round, alternate  # noqa: E402
 
 SIZE = 64 * payload.KIB
 
@@ -25,7 +25,16 @@ def test_a_quick_run_writes_every_output_and_names_the_peers_that_it_skips(tmp_p
     pytest.importorskip("torch")
     folders = set(Path("/dev/shm").glob("bench-*"))
     subprocess.run(
-        [sys.executable, "-m", "bench", "--quick", "--out", tmp_path, "--installed", tmp_path],
+        [
+            sys.executable,
+            "-m",
+            "bench.client",
+            "--quick",
+            "--out",
+            tmp_path,
+            "--installed",
+            tmp_path,
+        ],
         cwd=ROOT,
         env=os.environ | {"SHMCACHE_COPY_THREADS": "2"},
         check=True,

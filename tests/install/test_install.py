@@ -15,7 +15,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PYTHONS = os.environ.get("PYTHONS", "").split() or [sys.executable]
 # What needs no engine, and no file of the checkout but the manual.
-PORTABLE_TESTS = ["tests/api", "tests/cli", "tests/daemon/test_daemon_life.py"]
+PORTABLE_TESTS = ["tests/client", "tests/cli", "tests/daemon/test_daemon_life.py"]
 
 
 def run(*command, cwd):
