@@ -70,7 +70,7 @@ typedef struct {
     _Atomic uint8_t slab;
     _Atomic uint8_t mark; /* advisory, as are the next three: see evict/policy.h */
     _Atomic uint8_t kind;
-    _Atomic uint8_t asker;
+    _Atomic uint8_t request_hash;
     uint8_t seen_kind;
 
     /* What a pin or a reservation needs. */
@@ -88,7 +88,7 @@ typedef struct {
     uint32_t children;
     uint32_t depth;
     uint32_t index_slot; /* one more than its position in the index, or 0 */
-    uint32_t heir;       /* its newest child */
+    uint32_t last_child; /* its newest child */
     uint32_t seen_used;
     uint32_t born; /* seconds */
 } entry;
@@ -206,7 +206,7 @@ typedef struct {
     alignas(CACHE_LINE) _Atomic uint64_t lock;
     _Atomic uint64_t stuck_lock;
     alignas(CACHE_LINE) _Atomic uint32_t journal_count;
-    _Atomic uint32_t doomed; /* the entry whose removal may have begun */
+    _Atomic uint32_t removing; /* the entry whose removal may have begun */
     journal_write journal[JOURNAL_WRITES];
 
     /* Structural. */

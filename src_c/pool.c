@@ -93,7 +93,7 @@ void shmc_format(void *base, const shmc_config *config) {
     header->huge_page_bytes = config->huge_page_bytes;
     STORE(header->pin_timeout_ms, config->pin_timeout_ms);
     STORE(header->entries_used, FIRST_ENTRY);
-    space_format(&pool);
+    extent_format(&pool);
     policy_format(&pool);
     atomic_store(&header->magic, MAGIC_POOL);
 }

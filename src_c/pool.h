@@ -43,7 +43,7 @@ struct shmc_pool {
 typedef struct {
     void *page;
     size_t length;
-} life_token;
+} liveness_lock;
 
 struct shmc_client {
     shmc_pool *pool;
@@ -54,8 +54,8 @@ struct shmc_client {
     uint16_t space_number;
     unsigned forks; /* how many forks lay behind this process when it attached */
     _Atomic bool retired;
-    life_token token;
-    life_token daemon_token;
+    liveness_lock token;
+    liveness_lock daemon_token;
 };
 
 /* Nanoseconds on a clock that all time namespaces share. */

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from shmcache._daemon import process
 from shmcache._daemon.log import FoldingHandler, LineWriter
-from shmcache._daemon.maintenance import Upkeep, figures
+from shmcache._daemon.maintenance import Maintenance, figures
 from shmcache._daemon.progress import AllocationProgress
 from shmcache._pool import limits
 from shmcache._pool.creation import HUGE_PAGE_FIX, Plan, create_pool
@@ -50,7 +50,7 @@ class Daemon:
         self._log = FoldingHandler(self._stderr)
         self._pool: Pool | None = None  # only once this process is its daemon
         self._tiers: TierService | None = None
-        self._upkeep: Upkeep | None = None
+        self._maintenance: Maintenance | None = None
         self._made = False
         self._last_round = time.monotonic()
 
@@ -74,7 +74,7 @@ class Daemon:
                 process.begin_exit(status=1)
                 raise
 
-    def _start(self) -> Upkeep:
+    def _start(self) -> Maintenance:
         settings = self._settings
         settings.tiers.check()
         # First, so that probes are answered during a long allocation, and a taken port costs none.
@@ -90,9 +90,9 @@ class Daemon:
         self._tiers = TierService(pool, settings.tiers)
         self._tiers.start()
         self._last_round = time.monotonic()
-        self._upkeep = Upkeep(pool)
+        self._maintenance = Maintenance(pool)
         self._announce(pool, url)
-        return self._upkeep
+        return self._maintenance
 
     def _serve(self, address: tuple[str, int]) -> str:
         from shmcache._daemon.metrics import PoolCollector
@@ -148,22 +148,26 @@ class Daemon:
         self._stdout.write(plain(line + (f", metrics at {url}" if url else "")))
         process.notify_ready()
 
-    def _look_after(self, upkeep: Upkeep) -> None:
+    def _look_after(self, maintenance: Maintenance) -> None:
         while True:
             began = time.monotonic()
-            upkeep.step()
+            maintenance.step()
             self._log.report_repeats()
             self._last_round = time.monotonic()
-            log.debug("a round of upkeep took %.1f ms", (self._last_round - began) * 1000)
+            log.debug("a round of maintenance took %.1f ms", (self._last_round - began) * 1000)
             # A larger pool has longer rounds, so it gets fewer.
             process.pause(min(max(10 * (self._last_round - began), 0.25), 2.0))
 
     def _why_not_live(self) -> str | None:
         idle = time.monotonic() - self._last_round
-        return f"no upkeep for {idle:.0f} s" if self._upkeep and idle > _STUCK_SECONDS else None
+        return (
+            f"no maintenance for {idle:.0f} s"
+            if self._maintenance and idle > _STUCK_SECONDS
+            else None
+        )
 
     def _why_not_ready(self) -> str | None:
-        if self._pool is None or self._upkeep is None:
+        if self._pool is None or self._maintenance is None:
             return "starting"
         if self._pool.replaced():
             return "the pool's file was removed or replaced"
@@ -172,7 +176,7 @@ class Daemon:
     def _finish(self, failed: bool) -> None:
         try:
             if self._pool and not self._pool.replaced():
-                self._leave(self._pool, started=self._upkeep is not None or not failed)
+                self._leave(self._pool, started=self._maintenance is not None or not failed)
         finally:
             if self._tiers:
                 self._tiers.stop(_TIER_STOP_SECONDS)

@@ -47,7 +47,7 @@ class LeakWatch:
         return [client for client in worst if client.pins * _FAR_FEWER >= worst[0].pins]
 
 
-class Upkeep:
+class Maintenance:
     """Clients do the same clean-up under pressure. This makes it prompt, and says who leaks."""
 
     def __init__(self, pool: Pool) -> None:

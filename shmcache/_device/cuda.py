@@ -27,10 +27,10 @@ class Device(Protocol):
     def unregister(self, address: int) -> None:
         """Undo one registration."""
 
-    def mark_compute(self) -> object:
+    def record_event(self) -> object:
         """An event after all that the calling thread has queued on its own stream."""
 
-    def follow(self, mark: object) -> None:
+    def wait_event(self, mark: object) -> None:
         """Hold the side stream's later work until the mark has passed."""
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
@@ -57,7 +57,7 @@ class CudaDevice:
     def allocate(self, nbytes: int) -> torch.Tensor:
         buffer = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
         # The allocator may hand out memory that queued compute still uses.
-        self.follow(self.mark_compute())
+        self.wait_event(self.record_event())
         return buffer
 
     def register(self, address: int, nbytes: int) -> bool:
@@ -79,10 +79,10 @@ class CudaDevice:
         with contextlib.suppress(RuntimeError), self._cuda.stream(self._stream):
             self._cuda._sleep(1)
 
-    def mark_compute(self) -> object:
+    def record_event(self) -> object:
         return self._cuda.current_stream(self._device).record_event()
 
-    def follow(self, mark: object) -> None:
+    def wait_event(self, mark: object) -> None:
         self._stream.wait_event(mark)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:

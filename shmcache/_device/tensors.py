@@ -56,7 +56,7 @@ def _move(cache: Cache, address: int, nbytes: int, parts: Sequence[Any], *, to_p
         for staging, lock in sorted({s for s in stagings if s}, key=lambda s: id(s[0])):
             stack.enter_context(lock)
             stack.callback(staging.device.finish)
-            staging.device.follow(staging.device.mark_compute())
+            staging.device.wait_event(staging.device.record_event())
         for tensor, staged in zip(tensors, stagings, strict=True):
             if staged:
                 _move_on_device(cache, staged[0], address, tensor, to_pool=to_pool)

@@ -124,7 +124,7 @@ def _kind_of_mount(directory: str) -> Iterator[Finding]:
 
 
 def _rooms(
-    rooms: Sequence[limits.Room], size: int | None, held: int, extra: int
+    rooms: Sequence[limits.MemoryLimit], size: int | None, held: int, extra: int
 ) -> Iterator[Finding]:
     checks = {
         "file system": "file system",

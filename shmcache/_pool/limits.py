@@ -1,7 +1,7 @@
 """Whether a pool fits, decided before a page is allocated.
 
 Too large a pool does not fail politely: a full tmpfs answers with SIGBUS and a full cgroup with the
-OOM killer. So each limit becomes a `Room`, and the tightest one decides.
+OOM killer. So each limit becomes a `MemoryLimit`, and the tightest one decides.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def page_tables(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryLimit:
     """One limit on the size of a pool."""
 
     kind: str  # "file system", "huge pages", "machine", "numa" or "cgroup"
@@ -107,29 +107,31 @@ class Room:
         ]
 
 
-def _huge_page_rooms(page: int, root: Path) -> Iterator[Room]:
+def _huge_page_rooms(page: int, root: Path) -> Iterator[MemoryLimit]:
     free = procfs.free_huge_pages(page, root) * page
-    yield Room("huge pages", "the kernel's reserve of huge pages", free, free, page)
+    yield MemoryLimit("huge pages", "the kernel's reserve of huge pages", free, free, page)
     name = f"hugetlb.{size_flag(page).replace('iB', 'B')}"
     for folder in procfs.cgroup_folders("hugetlb", root):
         for limit_file, usage_file in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
             path = folder / f"{name}.{limit_file}"
             if (limit := procfs.read_number(path)) is not None:
                 used = procfs.read_number(folder / f"{name}.{usage_file}") or 0
-                yield Room("huge pages", str(path), limit, max(0, limit - used), page)
+                yield MemoryLimit("huge pages", str(path), limit, max(0, limit - used), page)
 
 
-def _numa_room(nodes: Sequence[int], root: Path) -> Room:
+def _numa_room(nodes: Sequence[int], root: Path) -> MemoryLimit:
     total = free = 0
     for node in nodes:
         text = procfs.read_text(root / f"sys/devices/system/node/node{node}/meminfo")
         kib = {row[2]: int(row[3]) for row in map(str.split, text.splitlines()) if len(row) == 5}
         total += 1024 * kib.get("MemTotal:", 0)
         free += 1024 * sum(kib.get(k, 0) for k in ("MemFree:", "Active(file):", "Inactive(file):"))
-    return Room("numa", f"NUMA node {','.join(map(str, nodes))}", total, free)
+    return MemoryLimit("numa", f"NUMA node {','.join(map(str, nodes))}", total, free)
 
 
-def rooms(directory: str, *, nodes: Sequence[int] = (), root: Path = procfs.ROOT) -> list[Room]:
+def rooms(
+    directory: str, *, nodes: Sequence[int] = (), root: Path = procfs.ROOT
+) -> list[MemoryLimit]:
     """Every limit on a pool in `directory`, bound to the NUMA `nodes` if any are given."""
     found = []
     space = os.statvfs(directory)
@@ -137,22 +139,24 @@ def rooms(directory: str, *, nodes: Sequence[int] = (), root: Path = procfs.ROOT
     if space.f_blocks:  # zero is a mount without a size limit
         total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
         where = mount.point if mount else directory
-        found.append(Room("file system", where, total, free, max(HUGE_PAGE, space.f_bsize)))
+        found.append(MemoryLimit("file system", where, total, free, max(HUGE_PAGE, space.f_bsize)))
     if mount and mount.kind == "hugetlbfs":  # its pages were set aside, and count nowhere else
         return [*found, *_huge_page_rooms(space.f_bsize, root)]
     memory = procfs.read_table(root / "proc/meminfo")
     if "MemAvailable" in memory:
-        found.append(Room("machine", "this machine", memory["MemTotal"], memory["MemAvailable"]))
+        found.append(
+            MemoryLimit("machine", "this machine", memory["MemTotal"], memory["MemAvailable"])
+        )
     if nodes and (bound := _numa_room(nodes, root)).total:
         found.append(bound)
     found += [
-        Room("cgroup", str(group.path), group.limit, max(0, group.limit - group.used))
+        MemoryLimit("cgroup", str(group.path), group.limit, max(0, group.limit - group.used))
         for group in procfs.cgroup_limits(root)
     ]
     return found
 
 
-def largest_pool(limits: Sequence[Room], *, held: int = 0, extra: int = 0) -> int:
+def largest_pool(limits: Sequence[MemoryLimit], *, held: int = 0, extra: int = 0) -> int:
     """The largest pool that all of `limits` allow."""
     return min([MAX_POOL_BYTES, *(room.largest(held, extra) for room in limits)])
 
@@ -163,7 +167,7 @@ def steady(size: int) -> int:
     return size // step * step
 
 
-def size_of(share: Share, limits: Sequence[Room], *, held: int = 0, extra: int = 0) -> int:
+def size_of(share: Share, limits: Sequence[MemoryLimit], *, held: int = 0, extra: int = 0) -> int:
     """A percentage of the largest pool. `auto` is all of it, but for a tenth of the free memory."""
     if share.percent is None:
         spared = [replace(r, free=r.free * 9 // 10) if r.is_memory else r for r in limits]
@@ -173,9 +177,11 @@ def size_of(share: Share, limits: Sequence[Room], *, held: int = 0, extra: int =
     return max(steady(size), MIN_POOL_BYTES)
 
 
-def shortage(limits: Sequence[Room], size: int, *, held: int = 0, extra: int = 0) -> str | None:
+def shortage(
+    limits: Sequence[MemoryLimit], size: int, *, held: int = 0, extra: int = 0
+) -> str | None:
     """Why a pool of `size` does not fit and what to do about it, or None if it fits."""
-    tightest: dict[str, Room] = {}
+    tightest: dict[str, MemoryLimit] = {}
     for room in sorted(limits, key=lambda room: room.largest(held, extra)):
         if size > held and room.needed(size, held, extra) > room.free:
             tightest.setdefault(room.kind, room)

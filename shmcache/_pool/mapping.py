@@ -66,7 +66,7 @@ class Pool:
         return ffi.gc(client[0], lib.shmc_detach)
 
     @functools.cached_property
-    def keeper(self) -> Any:
+    def admin_client(self) -> Any:
         """The client that does this mapping's upkeep. Stats do not list it."""
         return self.new_client(None, "")
 
@@ -84,12 +84,14 @@ class Pool:
     def check(self) -> None:
         """Verify every invariant, or raise `PoolInvalid`. Stores are refused meanwhile."""
         problem = ffi.new("char[]", 200)
-        if _patiently(lib.shmc_check, self.keeper, problem, len(problem), allow=lib.SHMC_DAMAGED):
+        if _patiently(
+            lib.shmc_check, self.admin_client, problem, len(problem), allow=lib.SHMC_DAMAGED
+        ):
             raise _damaged(self.location, text_of(problem, len(problem)))
 
     def clear(self, namespace: str | None = None) -> None:
         """Empty one namespace, or all of them."""
-        client = self.keeper if namespace is None else self.new_client(namespace, "clear")
+        client = self.admin_client if namespace is None else self.new_client(namespace, "clear")
         require_ok(lib.shmc_clear(client))
         follow_clear(self, namespace)
         self.sweep(1.0)
@@ -102,7 +104,7 @@ class Pool:
         give_up = time.monotonic() + seconds
         cursor = self._cursor if client is None else ffi.new("uint32_t *")
         while True:
-            status = lib.shmc_sweep(client or self.keeper, cursor, _SWEEP_STRIDE)
+            status = lib.shmc_sweep(client or self.admin_client, cursor, _SWEEP_STRIDE)
             if status < 0:
                 raise error_for(status)
             if status != OK or not cursor[0] or time.monotonic() > give_up:
@@ -110,7 +112,7 @@ class Pool:
 
     def claim_daemon(self) -> None:
         """Be the pool's daemon for as long as this object lives, or raise `PoolBusy`."""
-        status = lib.shmc_claim_daemon(self.keeper)
+        status = lib.shmc_claim_daemon(self.admin_client)
         if status == lib.SHMC_EXISTS:
             raise PoolBusy(f"the pool '{self.name}' already has a daemon")
         require_ok(status)
@@ -123,7 +125,7 @@ class Pool:
         if len(quotas) > lib.SHMC_MAX_QUOTAS:
             raise ValueError(f"a pool takes up to {lib.SHMC_MAX_QUOTAS} quotas, not {len(quotas)}")
         rows = [(min(size, self.size), encode_namespace(glob)) for glob, size in quotas.items()]
-        _patiently(lib.shmc_set_quotas, self.keeper, ffi.new("shmc_quota[]", rows), len(rows))
+        _patiently(lib.shmc_set_quotas, self.admin_client, ffi.new("shmc_quota[]", rows), len(rows))
 
 
 def _patiently(call: Any, *arguments: Any, allow: int = OK) -> int:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 EVERYTHING: int = lib.SHMC_TIER_EVERYTHING
 
 _ANSWERED: int = lib.SHMC_TIER_ANSWERED
-_LOOK_MS = 10  # Deadlines, cancellations and the daemon's death ring no bell.
+_LOOK_MS = 10  # Deadlines, cancellations and the daemon's death ring no doorbell.
 _CLEAR_SECONDS = 2.0
 _DELETE_SECONDS = 1.0
 
@@ -88,14 +88,14 @@ class _Waiting:
                 name = "shmcache-prefetch"
                 threading.Thread(target=self._watch, args=(pool,), name=name, daemon=True).start()
             self._arrivals.setdefault(pool, []).append(prefetch)
-        # The answer may have come, and the bell rung, before the watcher knew of this one.
+        # The answer may have come, and the doorbell rung, before the watcher knew of this one.
         if not lib.shmc_tier_is_open(pool.handle, prefetch.ticket):
-            lib.shmc_tier_ring_bell(pool.handle, _ANSWERED)
+            lib.shmc_tier_ring_doorbell(pool.handle, _ANSWERED)
 
     def _watch(self, pool: Pool) -> None:
         watched: list[_Prefetch] = []
         while True:
-            bell = lib.shmc_tier_bell(pool.handle, _ANSWERED)
+            doorbell = lib.shmc_tier_doorbell(pool.handle, _ANSWERED)
             with self._lock:
                 watched += self._arrivals.pop(pool)
                 if not watched:
@@ -103,7 +103,7 @@ class _Waiting:
                 self._arrivals[pool] = []
             watched = [prefetch for prefetch in watched if prefetch.advance()]
             if watched:
-                lib.shmc_tier_wait(pool.handle, _ANSWERED, bell, _LOOK_MS)
+                lib.shmc_tier_wait(pool.handle, _ANSWERED, doorbell, _LOOK_MS)
 
 
 _waiting = _Waiting()
@@ -125,11 +125,11 @@ def follow_delete(pool: Pool, client: Any, packed_key: bytes) -> None:
     handle, ticket = pool.handle, 0
     deadline = time.monotonic() + _DELETE_SECONDS
     while lib.shmc_tier_is_served(handle) and time.monotonic() < deadline:
-        bell = lib.shmc_tier_bell(handle, _ANSWERED)
+        doorbell = lib.shmc_tier_doorbell(handle, _ANSWERED)
         ticket = ticket or lib.shmc_tier_ask(client, packed_key, 1, True)
         if ticket < 0 or (ticket and not lib.shmc_tier_is_open(handle, ticket)):
             return
-        lib.shmc_tier_wait(handle, _ANSWERED, bell, _LOOK_MS)
+        lib.shmc_tier_wait(handle, _ANSWERED, doorbell, _LOOK_MS)
 
 
 def follow_clear(pool: Pool, namespace: str | None) -> None:
@@ -138,12 +138,12 @@ def follow_clear(pool: Pool, namespace: str | None) -> None:
     asked = lib.shmc_tier_clears_asked(handle)
     deadline = time.monotonic() + _CLEAR_SECONDS
     while lib.shmc_tier_is_served(handle) and time.monotonic() < deadline:
-        bell = lib.shmc_tier_bell(handle, _ANSWERED)
+        doorbell = lib.shmc_tier_doorbell(handle, _ANSWERED)
         if lib.shmc_tier_clears_settled(handle, everywhere) >= asked:
             if everywhere[0]:
                 return
             break
-        lib.shmc_tier_wait(handle, _ANSWERED, bell, _LOOK_MS)
+        lib.shmc_tier_wait(handle, _ANSWERED, doorbell, _LOOK_MS)
     else:
         if _leave_note(pool, namespace) and lib.shmc_tier_enabled(handle) == 1:
             return  # The disk is the only tier.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from shmcache._tiers.chunks import Incoming, Outgoing
-from shmcache._tiers.counters import Tally
+from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.record import Header, Space
 
 # Reserves a record's place in the pool. None: the chunk is there already.
@@ -19,7 +19,7 @@ class Tier(Protocol):
     One thread writes (`prepare`, `touch`, `write`); any number read.
     """
 
-    tally: Tally
+    tally: TierCounters
 
     @property
     def readable(self) -> bool:

@@ -31,11 +31,11 @@ class Batch(NamedTuple):
     lost: int  # commits before these that can no longer be read
 
 
-class Port:
+class Channel:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._rows: dict[int, tuple[int, Mark]] = {}  # by scope: its position, and what is there
-        self._clear_bell = 0
+        self._clear_doorbell = 0
 
     def switch_on(self, tiers: Iterable[int], folder: Path | None) -> None:
         mask = sum(1 << tier for tier in tiers)
@@ -46,8 +46,8 @@ class Port:
 
     def wake(self) -> None:
         """Ends the waits of `next_request` and `wait_for_clear`."""
-        for bell in (lib.SHMC_TIER_ASKED, lib.SHMC_TIER_CLEARED):
-            lib.shmc_tier_ring_bell(self._pool.handle, bell)
+        for doorbell in (lib.SHMC_TIER_ASKED, lib.SHMC_TIER_CLEARED):
+            lib.shmc_tier_ring_doorbell(self._pool.handle, doorbell)
 
     def next_batch(self, tier: int, room: int) -> Batch:
         handle = self._pool.handle
@@ -68,12 +68,12 @@ class Port:
     def next_request(self, stopping: Callable[[], bool]) -> Request | None:
         """The oldest request, or None after a wait for one."""
         handle, body = self._pool.handle, ffi.new("shmc_tier_request *")
-        bell = lib.shmc_tier_bell(handle, lib.SHMC_TIER_ASKED)
+        doorbell = lib.shmc_tier_doorbell(handle, lib.SHMC_TIER_ASKED)
         if stopping():
             return None
         ticket = lib.shmc_tier_take(handle, body)
         if not ticket:
-            lib.shmc_tier_wait(handle, lib.SHMC_TIER_ASKED, bell, _IDLE_MS)
+            lib.shmc_tier_wait(handle, lib.SHMC_TIER_ASKED, doorbell, _IDLE_MS)
             return None
         namespace = ffi.string(body.space).decode(errors="replace")
         keys = [key_of(key) for key in body.keys[0 : body.count]]
@@ -90,8 +90,8 @@ class Port:
 
     def wait_for_clear(self, seconds: float) -> None:
         handle = self._pool.handle
-        lib.shmc_tier_wait(handle, lib.SHMC_TIER_CLEARED, self._clear_bell, int(seconds * 1000))
-        self._clear_bell = lib.shmc_tier_bell(handle, lib.SHMC_TIER_CLEARED)
+        lib.shmc_tier_wait(handle, lib.SHMC_TIER_CLEARED, self._clear_doorbell, int(seconds * 1000))
+        self._clear_doorbell = lib.shmc_tier_doorbell(handle, lib.SHMC_TIER_CLEARED)
 
     def has_notes(self) -> bool:
         return bool(lib.shmc_tier_has_notes(self._pool.handle))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from shmcache._pool.mapping import Pool
 from shmcache._pool.native import NULL, OK, error_for, ffi, lib
-from shmcache._tiers.counters import Tally
+from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.record import KEY_BYTES, NO_PARENT, Header, Space
 from shmcache.errors import ShmCacheError
 
@@ -60,7 +60,7 @@ class Outgoing:
 class Incoming:
     """A reservation. Leaving its `with` block gives it up, unless it was committed."""
 
-    def __init__(self, pool: Pool, client: Any, hold: Any, tally: Tally) -> None:
+    def __init__(self, pool: Pool, client: Any, hold: Any, tally: TierCounters) -> None:
         self.data = pool.writable[hold.offset : hold.offset + hold.nbytes]
         self._client = client
         self._hold = hold
@@ -98,7 +98,7 @@ class Loader:
         return max(0, int(lib.shmc_tier_present(self._client, packed, len(keys))))
 
     def reserve(
-        self, header: Header, epoch: int, keys: Sequence[bytes], tally: Tally
+        self, header: Header, epoch: int, keys: Sequence[bytes], tally: TierCounters
     ) -> Incoming | None:
         """Room for a record of the prefix `keys`. None if its key is present or being written."""
         hold = ffi.new("shmc_hold *")

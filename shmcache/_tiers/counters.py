@@ -18,7 +18,7 @@ Count = Literal["hits", "misses", "read_bytes", "written_bytes", "skipped", "err
 _LOG_SECONDS = 10.0
 
 
-class Tally:
+class TierCounters:
     def __init__(self, pool: Pool, tier: int) -> None:
         self.tier = tier
         self.name = ("disk", "remote")[tier]

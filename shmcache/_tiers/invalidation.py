@@ -21,7 +21,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shmcache._pool.tier_requests import scope_of
-from shmcache._tiers.channel import Port
+from shmcache._tiers.channel import Channel
 from shmcache._tiers.clear_marks import Mark, Marks
 from shmcache._tiers.disk.folder import DiskFolder
 from shmcache._tiers.disk.tier import DiskTier
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 class Clears:
     def __init__(
-        self, port: Port, disk: tuple[DiskFolder, DiskTier] | None, remote: RemoteTier | None
+        self, port: Channel, disk: tuple[DiskFolder, DiskTier] | None, remote: RemoteTier | None
     ) -> None:
         self._port = port
         self._disk = disk

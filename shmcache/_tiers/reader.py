@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from shmcache._tiers.base import Tier
-from shmcache._tiers.channel import Port, Request
+from shmcache._tiers.channel import Channel, Request
 from shmcache._tiers.chunks import Chunks, Incoming, NoRoom
 from shmcache._tiers.invalidation import Clears
 from shmcache._tiers.record import Header, TierError
@@ -20,7 +20,9 @@ class _Withdrawn(Exception):
 
 
 class Reader:
-    def __init__(self, port: Port, chunks: Chunks, clears: Clears, tiers: Sequence[Tier]) -> None:
+    def __init__(
+        self, port: Channel, chunks: Chunks, clears: Clears, tiers: Sequence[Tier]
+    ) -> None:
         self._port = port
         self._chunks = chunks
         self._clears = clears

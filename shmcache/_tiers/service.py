@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 from shmcache._pool.mapping import Pool
 from shmcache._tiers.base import Tier
-from shmcache._tiers.channel import Port
+from shmcache._tiers.channel import Channel
 from shmcache._tiers.chunks import Chunks
 from shmcache._tiers.config import TierConfig
-from shmcache._tiers.counters import DISK, REMOTE, Tally
+from shmcache._tiers.counters import DISK, REMOTE, TierCounters
 from shmcache._tiers.disk.folder import DiskFolder
 from shmcache._tiers.disk.tier import DiskTier
 from shmcache._tiers.invalidation import Clears
@@ -45,7 +45,7 @@ class TierService:
     def __init__(self, pool: Pool, config: TierConfig) -> None:
         self._pool = pool
         self._config = config
-        self._port = Port(pool)
+        self._port = Channel(pool)
         self._threads: list[threading.Thread] = []
         self._held = contextlib.ExitStack()
         self._stopping = threading.Event()
@@ -65,12 +65,12 @@ class TierService:
             disk = remote = None
             if config.folder is not None and config.disk_size is not None:
                 folder = DiskFolder(config.folder)
-                disk = folder, DiskTier(folder, config.disk_size, Tally(self._pool, DISK))
+                disk = folder, DiskTier(folder, config.disk_size, TierCounters(self._pool, DISK))
                 tiers.append(held.enter_context(contextlib.closing(disk[1])))
                 if folder.was_damaged:
                     disk[1].tally.fail(f"{folder.path}/marks is lost or damaged; starting empty")
             if config.url is not None:
-                remote = _remote_tier(config.url, Tally(self._pool, REMOTE))
+                remote = _remote_tier(config.url, TierCounters(self._pool, REMOTE))
                 tiers.append(held.enter_context(contextlib.closing(remote)))
                 _attempt(remote.prepare, remote.tally)
             self._clears = Clears(port, disk, remote)
@@ -108,7 +108,7 @@ class TierService:
                 thread.join()
             self._clears.refresh()
 
-    def _spawn(self, name: str, step: Callable[[], bool], tally: Tally) -> None:
+    def _spawn(self, name: str, step: Callable[[], bool], tally: TierCounters) -> None:
         def run() -> None:
             while True:
                 busy = _attempt(step, tally)
@@ -151,7 +151,7 @@ class TierService:
         return time.monotonic() >= self._write_until
 
 
-def _attempt(step: Callable[[], bool], tally: Tally) -> bool | None:
+def _attempt(step: Callable[[], bool], tally: TierCounters) -> bool | None:
     """Runs `step`, and counts a fault instead of raising it: the tiers outlive any of them."""
     try:
         return step()
@@ -162,7 +162,7 @@ def _attempt(step: Callable[[], bool], tally: Tally) -> bool | None:
     return None
 
 
-def _remote_tier(url: RemoteUrl, tally: Tally) -> RemoteTier:
+def _remote_tier(url: RemoteUrl, tally: TierCounters) -> RemoteTier:
     from shmcache._tiers.remote.tier import RemoteTier  # Its client is an optional dependency.
 
     return RemoteTier(url, tally)

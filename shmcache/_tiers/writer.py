@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from shmcache._tiers.base import Tier
-from shmcache._tiers.channel import Port
+from shmcache._tiers.channel import Channel
 from shmcache._tiers.chunks import Chunk, Chunks, Outgoing
 from shmcache._tiers.invalidation import Clears
 
@@ -24,7 +24,7 @@ class _Plan(NamedTuple):
 
 
 class Writer:
-    def __init__(self, port: Port, chunks: Chunks, clears: Clears, tier: Tier) -> None:
+    def __init__(self, port: Channel, chunks: Chunks, clears: Clears, tier: Tier) -> None:
         self._port = port
         self._chunks = chunks
         self._clears = clears

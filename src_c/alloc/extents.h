@@ -6,17 +6,17 @@
 
 #include "sync/journal.h"
 
-void space_format(const shmc_pool *pool);
+void extent_format(const shmc_pool *pool);
 /* The first page after the chunk. */
-uint32_t space_end(const shmc_pool *pool, uint32_t number);
+uint32_t extent_end(const shmc_pool *pool, uint32_t number);
 /* The first page of the chunk; for ORIGIN, which closes the circle, the end of the pool. */
-uint32_t space_start(const shmc_pool *pool, uint32_t number);
-uint32_t space_gap_after(const shmc_pool *pool, uint32_t number);
-uint32_t space_bin(uint32_t pages);
+uint32_t extent_start(const shmc_pool *pool, uint32_t number);
+uint32_t extent_gap_after(const shmc_pool *pool, uint32_t number);
+uint32_t extent_bin(uint32_t pages);
 /* A chunk followed by a gap of at least `pages`, and close to the smallest such; or NONE. */
-uint32_t space_find(const shmc_pool *pool, uint32_t pages);
-/* The entry's page, which is space_end(after), and its size must be set already. */
-void space_insert(step *s, uint32_t number, uint32_t after);
-void space_remove(step *s, uint32_t number);
+uint32_t extent_find(const shmc_pool *pool, uint32_t pages);
+/* The entry's page, which is extent_end(after), and its size must be set already. */
+void extent_insert(step *s, uint32_t number, uint32_t after);
+void extent_remove(step *s, uint32_t number);
 
 #endif

@@ -11,14 +11,14 @@
 
 enum {
     ATTEMPTS = 8,      /* an eviction fails if a reader pins the victim at the last moment */
-    GLANCES = 4,       /* windows looked at by a store that has a victim of its own */
+    WINDOW_PROBES = 4, /* windows looked at by a store that has a victim of its own */
     CHOICES = 8,       /* usable windows compared by a store that has none */
     MAX_WINDOWS = 4096 /* and how many it may look at to find them */
 };
 
 /* Moving an edge leaves a sliver and strands tails, which no score counts. So a window must be
  * this much cheaper than a victim, or two busy sizes would trade places for ever. */
-#define BARGAIN 0.6
+#define REBALANCE_RATIO 0.6
 
 /* The chunks between `after` and `last`, that one included, with the gaps around them. */
 typedef struct {
@@ -53,7 +53,7 @@ static bool may_clear(const shmc_pool *pool, const new_chunk *chunk, uint32_t nu
         return false;
     if (!e->children || policy_is_useless(pool, e, word))
         return true;
-    bool maybe_ancestor = chunk->parent && LOAD(e->asker) == chunk->request.asker &&
+    bool maybe_ancestor = chunk->parent && LOAD(e->request_hash) == chunk->request.request_hash &&
                           LOAD(e->space) == chunk->key.space;
     return !is_own_size(chunk, e) && !maybe_ancestor;
 }
@@ -90,13 +90,13 @@ static window link_within(const shmc_pool *pool, const new_chunk *chunk, const w
 /* Looks at the window that starts at the frontier, and moves the frontier past it. */
 static window next_window(const shmc_pool *pool, const new_chunk *chunk) {
     window w = {.after = pool->header->frontier, .youngest = UINT32_MAX};
-    uint32_t pages = pages_for(chunk->nbytes), start = space_end(pool, w.after);
+    uint32_t pages = pages_for(chunk->nbytes), start = extent_end(pool, w.after);
     w.last = w.after;
     for (uint32_t steps = 0; steps <= MIN(pages, pool->entry_count); steps++) {
         uint32_t next = entry_at(pool, w.last)->address.next;
-        uint32_t span = space_start(pool, next) - start;
+        uint32_t span = extent_start(pool, next) - start;
         if (span >= pages) {
-            w.usable |= w.last == w.after; /* a gap that space_find passed over */
+            w.usable |= w.last == w.after; /* a gap that extent_find passed over */
             w.score /= span;
             pool->header->frontier = w.last;
             return w;
@@ -127,14 +127,14 @@ static void clear_window(const shmc_pool *pool, const window *w, uint64_t now) {
 static bool is_cheaper(const shmc_pool *pool, const window *w, entry *victim) {
     if (policy_is_useless(pool, victim, entry_word(victim)))
         return w->score == 0;
-    return w->score < BARGAIN * policy_score(pool, victim) ||
+    return w->score < REBALANCE_RATIO * policy_score(pool, victim) ||
            w->youngest > MAX(TICKS_PER_TURNOVER, policy_age(pool, victim));
 }
 
 static bool grow_if_cheaper(const shmc_pool *pool, const new_chunk *chunk, uint32_t victim) {
     if (pool->header->slabs[chunk->slab].pages == pool->header->used_pages)
         return false;
-    for (int i = 0; i < GLANCES; i++) {
+    for (int i = 0; i < WINDOW_PROBES; i++) {
         window w = next_window(pool, chunk);
         if (w.usable && is_cheaper(pool, &w, entry_at(pool, victim))) {
             clear_window(pool, &w, chunk->now);
@@ -217,8 +217,8 @@ int slab_make_room(shmc_client *client, const new_chunk *chunk, uint32_t *after)
     if (!fit_quota(client, chunk))
         return SHMC_QUOTA;
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
-        *after = space_find(pool, pages);
-        if (!*after && attempt && space_gap_after(pool, pool->header->frontier) >= pages)
+        *after = extent_find(pool, pages);
+        if (!*after && attempt && extent_gap_after(pool, pool->header->frontier) >= pages)
             *after = pool->header->frontier;
         if (*after && chunk_has_spare_entry(pool)) {
             if (!attempt)

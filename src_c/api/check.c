@@ -97,7 +97,7 @@ static bool chunks_do_not_overlap(audit *a) {
         const entry *e = entry_at(pool, next);
         if (e->address.prev != number || (left ? !is_chunk(a, next) : next != ORIGIN))
             return fail(a, "the address order is broken after entry %u", number);
-        a->gaps += space_gap_after(pool, number) > 0;
+        a->gaps += extent_gap_after(pool, number) > 0;
         if (!left)
             break;
         if (LOAD(e->page) < end)
@@ -117,7 +117,7 @@ static bool no_gap_is_lost(audit *a) {
         for (uint32_t prev = NONE, number = a->pool->header->gap_bins[bin]; number;) {
             const entry *e = entry_at(a->pool, number);
             if ((number != ORIGIN && !is_chunk(a, number)) || e->gap.prev != prev || !bin ||
-                space_bin(space_gap_after(a->pool, number)) != bin || ++found > a->gaps)
+                extent_bin(extent_gap_after(a->pool, number)) != bin || ++found > a->gaps)
                 return fail(a, "the list of gaps is broken at entry %u", number);
             prev = number;
             number = e->gap.next;

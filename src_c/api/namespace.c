@@ -50,7 +50,7 @@ static void find_occupied(const shmc_pool *pool, bool occupied[SHMC_MAX_NAMESPAC
 }
 
 /* A free slot; else, of those with no client, the one that holds least. */
-static namespace_slot *vacate(const shmc_pool *pool) {
+static namespace_slot *reclaim_slot(const shmc_pool *pool) {
     for (uint32_t i = 0; i < pool->namespace_count; i++)
         if (LOAD(pool->namespaces[i].state) == NAMESPACE_FREE)
             return &pool->namespaces[i];
@@ -91,7 +91,7 @@ static void apply_quotas(const pool_header *header, namespace_slot *space) {
 }
 
 /* The slot is FREE until the caller's one store, so a crash in here needs no redo. */
-static void christen(const shmc_pool *pool, namespace_slot *space, const char *name) {
+static void assign_name(const shmc_pool *pool, namespace_slot *space, const char *name) {
     atomic_fetch_add(&space->epoch, 1); /* the last name's chunks must not show under this one */
     text_store(space->name, name, SHMC_NAMESPACE_NAME);
     text_store(space->notes, "", SHMC_NAMESPACE_NOTES);
@@ -110,8 +110,8 @@ int namespace_join(shmc_client *client, const char *name) {
     if (!lock_acquire(client))
         return SHMC_BUSY;
     space = find(pool, name);
-    if (!space && (space = vacate(pool)))
-        christen(pool, space, name);
+    if (!space && (space = reclaim_slot(pool)))
+        assign_name(pool, space, name);
     if (space) /* this also ends a contest whose renamer died */
         atomic_store(&space->state, NAMESPACE_NAMED);
     bool entered = space && enter(client, space, name);

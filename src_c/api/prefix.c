@@ -47,14 +47,14 @@ size_t prefix_find(const prefix *p, size_t start, size_t end, search wanted, uin
 static void classify(const prefix *p, prefix_use *use, search wanted) {
     const shmc_pool *pool = p->client->pool;
     full_key key = prefix_key(p, p->length - 1);
-    uint8_t asker = policy_asker(&key);
+    uint8_t request_hash = policy_request_hash(&key);
     request_mark last = {0};
     size_t known = use->present;
     if (known) {
         key = prefix_key(p, known - 1);
         last = policy_mark_of(entry_at(pool, index_find(pool, &key, wanted).number));
     }
-    bool seen_before = known && last.asker == asker;
+    bool seen_before = known && last.request_hash == request_hash;
     for (size_t i = known; i < MIN(p->length, known + GHOST_GAP); i++) {
         key = prefix_key(p, i);
         uint8_t kind;
@@ -62,11 +62,11 @@ static void classify(const prefix *p, prefix_use *use, search wanted) {
             continue;
         known = i + 1;
         use->evicted++;
-        last = (request_mark){kind, (uint8_t)~asker};
+        last = (request_mark){kind, (uint8_t)~request_hash};
     }
     /* Storing what is all there already is no new turn. */
     bool repeat = seen_before && wanted != FIND_LIVE && use->present == p->length;
-    use->request = repeat ? last : policy_classify(p->length, known, last, asker);
+    use->request = repeat ? last : policy_classify(p->length, known, last, request_hash);
 }
 
 prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, uint64_t lease) {
@@ -87,7 +87,7 @@ prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, uint64_t lease) 
         for (size_t i = 0; i < end - start; i++) {
             entry *e = entry_at(pool, numbers[i]);
             /* A store's head was marked by its lookup, and that was one hit, not two. */
-            if (purpose == FOR_LOOKUP || LOAD(e->asker) != use.request.asker)
+            if (purpose == FOR_LOOKUP || LOAD(e->request_hash) != use.request.request_hash)
                 policy_mark(pool, e, use.request);
             else
                 policy_refresh(pool, e);

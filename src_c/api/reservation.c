@@ -46,7 +46,7 @@ static request_mark infer_request(const shmc_pool *pool, const new_chunk *chunk)
         return policy_mark_of(entry_at(pool, chunk->parent));
     request_mark last = {0};
     size_t known = policy_recall(pool, &chunk->key, &last.kind);
-    return policy_classify(1, known, last, policy_asker(&chunk->key));
+    return policy_classify(1, known, last, policy_request_hash(&chunk->key));
 }
 
 /* Rule 3 means that a stopped writer keeps its bytes, so it may not have more than half. */
@@ -85,7 +85,7 @@ int reservation_make(shmc_client *client, const full_key *key, const full_key *p
     if (status != SHMC_OK)
         return status;
 
-    uint64_t offset = pool->data_offset + (uint64_t)space_end(pool, after) * SHMC_PAGE;
+    uint64_t offset = pool->data_offset + (uint64_t)extent_end(pool, after) * SHMC_PAGE;
     found_entry added = chunk_add(client, &chunk, after, slot);
     ADD(client->slot->writing_pages, pages);
     *reservation = (shmc_hold){offset, value->nbytes, added.word, added.number, 0, {0}};

@@ -12,7 +12,7 @@ enum {
     REMOVALS_PER_TURN = 64, /* of the lock, so that upkeep never keeps a store waiting long */
 };
 
-static bool is_litter(const shmc_pool *pool, const entry *e, uint64_t now) {
+static bool is_garbage(const shmc_pool *pool, const entry *e, uint64_t now) {
     uint64_t word = entry_word(e);
     return holds_chunk(word) && entry_is_garbage(pool, e, word) &&
            entry_is_evictable(pool, e, word, now);
@@ -51,13 +51,13 @@ void sweep_hidden(shmc_client *client, found_entry hidden) {
     lock_release(client);
 }
 
-static bool remove_litter(shmc_client *client, const uint32_t *numbers, size_t count) {
+static bool remove_garbage(shmc_client *client, const uint32_t *numbers, size_t count) {
     const shmc_pool *pool = client->pool;
     if (!lock_acquire(client))
         return false;
     uint64_t now = pool_now(pool);
     for (size_t i = 0; i < count; i++)
-        if (is_litter(pool, entry_at(pool, numbers[i]), now))
+        if (is_garbage(pool, entry_at(pool, numbers[i]), now))
             chunk_evict(pool, numbers[i], now);
     lock_release(client);
     return true;
@@ -72,20 +72,20 @@ int shmc_sweep(shmc_client *client, uint32_t *cursor, uint32_t count) {
     if (!*cursor) {
         client_reap_all(pool);
         /* A holder that died in mid-step may have left an entry that only recovery frees. */
-        if ((LOAD(pool->header->doomed) || LOAD(pool->header->journal_count)) &&
+        if ((LOAD(pool->header->removing) || LOAD(pool->header->journal_count)) &&
             lock_acquire(client))
             lock_release(client);
     }
     uint64_t now = pool_now(pool);
-    uint32_t used = entries_used(pool), litter[REMOVALS_PER_TURN];
+    uint32_t used = entries_used(pool), garbage[REMOVALS_PER_TURN];
     uint32_t end = (uint32_t)MIN((uint64_t)*cursor + count, used);
     size_t found = 0;
     for (uint32_t number = MAX(*cursor, FIRST_ENTRY); number < end; number++) {
         entry_expire(pool, entry_at(pool, number), now);
-        if (is_litter(pool, entry_at(pool, number), now))
-            litter[found++] = number;
+        if (is_garbage(pool, entry_at(pool, number), now))
+            garbage[found++] = number;
         if (found == REMOVALS_PER_TURN || (found && number + 1 == end)) {
-            if (!remove_litter(client, litter, found))
+            if (!remove_garbage(client, garbage, found))
                 status = SHMC_BUSY;
             found = 0;
         }

@@ -107,7 +107,7 @@ void copy_batch(uint8_t *const *chunks, const shmc_value *values, size_t count,
     copy_loop *loop = copy_loop_for(total, direction, span_of(values, 0).address);
     job j = {chunks, values, total, direction, loop, 0};
     if (total >= SHARE_FROM) {
-        crew_run(take_pieces, &j);
+        copy_threads_run(take_pieces, &j);
     } else {
         copy_piece(&j, &(cursor){0}, 0, total);
         copy_fence();

@@ -24,13 +24,13 @@ enum {
 };
 
 static struct {
-    _Atomic bool hired; /* at most one caller has the helpers; the others work alone */
+    _Atomic bool busy; /* at most one caller has the helpers; the others work alone */
     _Atomic unsigned wanted;
     _Atomic uint32_t door;
     _Atomic unsigned sleepers;
-    /* Written only by the caller that has hired, and only while the door is 0. */
+    /* Written only by the caller that has busy, and only while the door is 0. */
     unsigned started, threads;
-    crew_task *task;
+    copy_task *task;
     void *job;
 } crew;
 
@@ -94,8 +94,8 @@ static void start_helpers(void) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-void crew_run(crew_task *task, void *job) {
-    if (!crew.wanted || atomic_exchange(&crew.hired, true)) {
+void copy_threads_run(copy_task *task, void *job) {
+    if (!crew.wanted || atomic_exchange(&crew.busy, true)) {
         task(job, 1);
         return;
     }
@@ -111,12 +111,12 @@ void crew_run(crew_task *task, void *job) {
     for (uint32_t seen; (seen = crew.door) != 0;)
         if (nanoseconds() > awake_until)
             sleep_at_door(seen);
-    crew.hired = false;
+    crew.busy = false;
 }
 
-/* A child has none of the helpers, nor the thread that may have hired them. */
+/* A child has none of the helpers, nor the thread that may have busy them. */
 static void forget_helpers(void) {
-    crew.hired = false;
+    crew.busy = false;
     crew.door = 0;
     crew.sleepers = 0;
     crew.started = 0;

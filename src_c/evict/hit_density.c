@@ -53,20 +53,20 @@ static uint32_t *census_cell(const shmc_pool *pool, uint8_t kind, uint32_t used)
     return age < LAPS ? &pool->policy->census[lap_of(used) % LAPS][kind] : NULL;
 }
 
-void learn_track(const shmc_pool *pool, uint8_t kind, uint32_t used) {
+void hit_density_track(const shmc_pool *pool, uint8_t kind, uint32_t used) {
     uint32_t *cell = census_cell(pool, kind, used);
     if (cell)
         ++*cell;
 }
 
-void learn_forget(const shmc_pool *pool, uint8_t kind, uint32_t used) {
+void hit_density_forget(const shmc_pool *pool, uint8_t kind, uint32_t used) {
     uint32_t *cell = census_cell(pool, kind, used);
     if (cell && *cell)
         --*cell;
 }
 
-void learn_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age, bool was_kept) {
-    trust_witness(pool->policy, age, was_kept);
+void hit_density_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age, bool was_kept) {
+    lru_duel_record(pool->policy, age, was_kept);
     if (age < LAPS * TICKS_PER_LAP)
         pool->policy->reuses[kind][bucket_for(age / TICKS_PER_LAP)] += 1;
 }
@@ -92,7 +92,7 @@ static void add_exposure(policy_state *policy, uint32_t lap, uint32_t laps_passe
     }
 }
 
-void learn_time_passed(const shmc_pool *pool, uint32_t before, uint32_t after) {
+void hit_density_time_passed(const shmc_pool *pool, uint32_t before, uint32_t after) {
     policy_state *policy = pool->policy;
     uint32_t lap = lap_of(after);
     for (uint32_t i = 0; i < laps_between(lap_of(before), lap); i++)
@@ -103,7 +103,7 @@ void learn_time_passed(const shmc_pool *pool, uint32_t before, uint32_t after) {
     policy->stores_since_learning = 0;
     policy->learned_lap = lap;
     add_exposure(policy, lap, MIN(laps_passed, LAPS));
-    learn_values(pool);
+    hit_density_update(pool);
 }
 
 static void overall_rates(const policy_state *policy, double chunks, double rates[AGES]) {
@@ -150,12 +150,12 @@ static void hit_densities(const double rates[AGES], double values[AGES]) {
     }
 }
 
-void learn_values(const shmc_pool *pool) {
+void hit_density_update(const shmc_pool *pool) {
     policy_state *policy = pool->policy;
     double chunks = 1, overall[AGES], rates[AGES], densities[AGES];
     for (size_t slab = 0; slab < SHMC_MAX_SLABS; slab++)
         chunks += pool->header->slabs[slab].chunks;
-    trust_review(policy, policy->learned_lap, chunks);
+    lru_duel_review(policy, policy->learned_lap, chunks);
     overall_rates(policy, chunks, overall);
     for (size_t kind = 0; kind < KINDS; kind++) {
         kind_rates(policy, kind, overall, rates);
@@ -168,7 +168,7 @@ void learn_values(const shmc_pool *pool) {
     }
 }
 
-double learn_value(const shmc_pool *pool, uint8_t kind, uint32_t age) {
+double hit_density_value(const shmc_pool *pool, uint8_t kind, uint32_t age) {
     size_t bucket = bucket_for(age / TICKS_PER_LAP);
     /* LRU's share goes on falling within a bucket. A little falls even at full trust, so that the
      * older goes first: past the last bucket, this is all that tells ages apart. */

@@ -6,13 +6,13 @@
 #include "pool.h"
 
 /* Starts and stops watching a chunk or ghost that was last used at `used`. */
-void learn_track(const shmc_pool *pool, uint8_t kind, uint32_t used);
-void learn_forget(const shmc_pool *pool, uint8_t kind, uint32_t used);
+void hit_density_track(const shmc_pool *pool, uint8_t kind, uint32_t used);
+void hit_density_forget(const shmc_pool *pool, uint8_t kind, uint32_t used);
 /* One of them came back after `age`. It `was_kept` if it is no ghost. */
-void learn_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age, bool was_kept);
+void hit_density_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age, bool was_kept);
 /* Called for each store. Recomputes the values about once a lap. */
-void learn_time_passed(const shmc_pool *pool, uint32_t before, uint32_t after);
-void learn_values(const shmc_pool *pool);
-double learn_value(const shmc_pool *pool, uint8_t kind, uint32_t age);
+void hit_density_time_passed(const shmc_pool *pool, uint32_t before, uint32_t after);
+void hit_density_update(const shmc_pool *pool);
+double hit_density_value(const shmc_pool *pool, uint8_t kind, uint32_t age);
 
 #endif

@@ -14,7 +14,7 @@
 /* A new pool starts with a clear lead, worth this share of its chunks. */
 #define HEAD_START 0.02
 
-void trust_witness(policy_state *policy, uint32_t age, bool was_kept) {
+void lru_duel_record(policy_state *policy, uint32_t age, bool was_kept) {
     bool lru_kept = age < policy->lru_reach;
     policy->wins += was_kept && !lru_kept;
     policy->losses += lru_kept && !was_kept;
@@ -33,7 +33,7 @@ static uint32_t lru_reach(const policy_state *policy, uint32_t lap, double room)
     return UINT32_MAX;
 }
 
-void trust_review(policy_state *policy, uint32_t lap, double chunks) {
+void lru_duel_review(policy_state *policy, uint32_t lap, double chunks) {
     policy->lru_reach = lru_reach(policy, lap, chunks);
     double start = HEAD_START * chunks;
     double lead = (policy->wins + CLEAR_LEAD * start) / (policy->losses + start);

@@ -5,8 +5,8 @@
 #include "pool.h"
 
 /* A chunk came back after `age` ticks, and the pool had kept it or had not. */
-void trust_witness(policy_state *policy, uint32_t age, bool was_kept);
+void lru_duel_record(policy_state *policy, uint32_t age, bool was_kept);
 /* Sets policy->trust, for a pool of this many chunks. */
-void trust_review(policy_state *policy, uint32_t lap, double chunks);
+void lru_duel_review(policy_state *policy, uint32_t lap, double chunks);
 
 #endif

@@ -14,24 +14,24 @@ static uint32_t ticks_between(uint32_t earlier, uint32_t later) {
     return later - earlier > UINT32_MAX - TICKS_PER_TURNOVER ? 0 : later - earlier;
 }
 
-void policy_format(const shmc_pool *pool) { learn_values(pool); }
+void policy_format(const shmc_pool *pool) { hit_density_update(pool); }
 
-uint8_t policy_asker(const full_key *last_key) { return (uint8_t)(last_key->hash >> 32); }
+uint8_t policy_request_hash(const full_key *last_key) { return (uint8_t)(last_key->hash >> 32); }
 
 static uint8_t next_turn(uint8_t kind) { return (uint8_t)MIN(kind / SIZES + 1, TURNS - 1); }
 
-request_mark policy_classify(size_t length, size_t known, request_mark last, uint8_t asker) {
+request_mark policy_classify(size_t length, size_t known, request_mark last, uint8_t request_hash) {
     size_t fresh = length - known;
     /* The same request again: its stores after its lookup, or its next batch. */
-    if (known && fresh && last.asker == asker)
+    if (known && fresh && last.request_hash == request_hash)
         return last;
     int turn = 2 * known > length ? next_turn(last.kind) : 0;
     int size = (fresh >= 2) + (fresh >= 8) + (fresh >= 32);
-    return (request_mark){(uint8_t)(turn * SIZES + size), asker};
+    return (request_mark){(uint8_t)(turn * SIZES + size), request_hash};
 }
 
 request_mark policy_mark_of(const entry *e) {
-    return (request_mark){LOAD(e->kind) % KINDS, LOAD(e->asker)};
+    return (request_mark){LOAD(e->kind) % KINDS, LOAD(e->request_hash)};
 }
 
 static _Atomic uint64_t *ghost_place(const shmc_pool *pool, const full_key *key) {
@@ -57,7 +57,7 @@ bool policy_recall(const shmc_pool *pool, const full_key *key, uint8_t *kind) {
 void policy_mark(const shmc_pool *pool, entry *e, request_mark request) {
     STORE(e->used, tick(pool));
     STORE(e->kind, request.kind);
-    STORE(e->asker, request.asker);
+    STORE(e->request_hash, request.request_hash);
     STORE(e->mark, MARK_REQUEST);
 }
 
@@ -91,7 +91,7 @@ static void pass_time(const shmc_pool *pool, uint32_t pages) {
     uint32_t after = before + (uint32_t)(policy->fine_ticks >> FINE_BITS);
     if (after != before)
         STORE(policy->tick, after);
-    learn_time_passed(pool, before, after);
+    hit_density_time_passed(pool, before, after);
 }
 
 void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_mark request) {
@@ -99,15 +99,15 @@ void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_
     uint64_t ghost = LOAD(*place);
     uint32_t now = tick(pool);
     if (is_ghost_of(pool, ghost, key)) {
-        learn_reuse(pool, ghost_kind(ghost), ticks_between((uint32_t)ghost, now), false);
-        learn_forget(pool, ghost_kind(ghost), (uint32_t)ghost);
+        hit_density_reuse(pool, ghost_kind(ghost), ticks_between((uint32_t)ghost, now), false);
+        hit_density_forget(pool, ghost_kind(ghost), (uint32_t)ghost);
         STORE(*place, 0);
     }
     policy_mark(pool, e, request);
     STORE(e->mark, MARK_NONE);
     e->seen_kind = request.kind;
     e->seen_used = now;
-    learn_track(pool, request.kind, now);
+    hit_density_track(pool, request.kind, now);
     pass_time(pool, pages_of(e));
 }
 
@@ -118,14 +118,14 @@ void policy_observe(const shmc_pool *pool, entry *e) {
     STORE(e->mark, MARK_NONE);
     uint8_t before = e->seen_kind % KINDS;
     uint32_t used = LOAD(e->used);
-    learn_reuse(pool, before, ticks_between(e->seen_used, used), true);
-    learn_forget(pool, before, e->seen_used);
+    hit_density_reuse(pool, before, ticks_between(e->seen_used, used), true);
+    hit_density_forget(pool, before, e->seen_used);
     /* A bare read tells nothing of a request, so the count of reads stands in for the turn. */
     if (mark == MARK_READ)
         STORE(e->kind, (uint8_t)(next_turn(before) * SIZES + before % SIZES));
     e->seen_kind = LOAD(e->kind) % KINDS;
     e->seen_used = used;
-    learn_track(pool, e->seen_kind, used);
+    hit_density_track(pool, e->seen_kind, used);
 }
 
 void policy_strand(const shmc_pool *pool, entry *e) {
@@ -137,18 +137,18 @@ void policy_dismiss(const shmc_pool *pool, entry *e, bool leave_ghost) {
     policy_observe(pool, e);
     uint64_t kind = e->seen_kind % KINDS;
     if (!leave_ghost) {
-        learn_forget(pool, (uint8_t)kind, e->seen_used);
+        hit_density_forget(pool, (uint8_t)kind, e->seen_used);
         return;
     }
     full_key key = key_of_entry(pool, e);
     _Atomic uint64_t *place = ghost_place(pool, &key);
     uint64_t older = LOAD(*place);
     if (older)
-        learn_forget(pool, ghost_kind(older), (uint32_t)older);
+        hit_density_forget(pool, ghost_kind(older), (uint32_t)older);
     STORE(*place, fingerprint(&key) << FINGERPRINT_SHIFT | kind << KIND_SHIFT | e->seen_used);
 }
 
 double policy_score(const shmc_pool *pool, entry *e) {
     policy_observe(pool, e);
-    return learn_value(pool, e->seen_kind % KINDS, policy_age(pool, e));
+    return hit_density_value(pool, e->seen_kind % KINDS, policy_age(pool, e));
 }

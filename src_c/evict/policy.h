@@ -21,17 +21,17 @@ typedef enum { MARK_NONE, MARK_READ, MARK_REQUEST, MARK_STRANDED } entry_mark;
 
 typedef struct {
     uint8_t kind;
-    uint8_t asker; /* a hash of the request, to know it again in its later calls */
+    uint8_t request_hash; /* a hash of the request, to know it again in its later calls */
 } request_mark;
 
 void policy_format(const shmc_pool *pool);
 
 /* ---- Without the lock ---- */
 
-uint8_t policy_asker(const full_key *last_key);
+uint8_t policy_request_hash(const full_key *last_key);
 /* The kind of a request of `length` chunks, of which the first `known` were seen before. `last`
  * is the mark on the deepest of those. */
-request_mark policy_classify(size_t length, size_t known, request_mark last, uint8_t asker);
+request_mark policy_classify(size_t length, size_t known, request_mark last, uint8_t request_hash);
 request_mark policy_mark_of(const entry *e);
 /* Was this key evicted not long ago? If so, gives the kind that it had. */
 bool policy_recall(const shmc_pool *pool, const full_key *key, uint8_t *kind);

@@ -47,7 +47,7 @@ static bool has_its_file(const shmc_pool *pool) {
     return fstat(pool->fd, &file) == 0 && file.st_dev == pool->device && file.st_ino == pool->inode;
 }
 
-static int lock_and_map(int fd, uint64_t byte, life_token *token) {
+static int lock_and_map(int fd, uint64_t byte, liveness_lock *token) {
     struct flock lock = lock_on(byte);
     struct stat file;
     if (fcntl(fd, F_OFD_SETLK, &lock) != 0)
@@ -62,11 +62,11 @@ static int lock_and_map(int fd, uint64_t byte, life_token *token) {
         munmap(page, length);
         return SHMC_SYSTEM;
     }
-    *token = (life_token){page, length};
+    *token = (liveness_lock){page, length};
     return SHMC_OK;
 }
 
-static int take_token(const shmc_pool *pool, uint64_t byte, life_token *token) {
+static int take_token(const shmc_pool *pool, uint64_t byte, liveness_lock *token) {
     if (!has_its_file(pool)) {
         errno = EBADF;
         return SHMC_SYSTEM;
@@ -84,7 +84,7 @@ static int take_token(const shmc_pool *pool, uint64_t byte, life_token *token) {
     return status;
 }
 
-static void drop_token(life_token *token) {
+static void drop_token(liveness_lock *token) {
     if (token->page)
         munmap(token->page, token->length);
     token->page = NULL;

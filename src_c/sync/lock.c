@@ -27,11 +27,11 @@ static void relax(void) {
 
 static bool seize(shmc_client *client, uint64_t seen) {
     uint64_t mine = client->id << TURN_BITS | ((seen + 1) & TURN_MASK);
-    if (!will_sign(client))
+    if (!robust_futex_arm(client))
         return false;
     if (atomic_compare_exchange_strong(&client->pool->header->lock, &seen, mine))
         return true;
-    will_revoke(client);
+    robust_futex_disarm(client);
     return false;
 }
 
@@ -56,7 +56,7 @@ static bool sleep_for_it(shmc_client *client) {
         uint64_t seen = atomic_load(&header->lock);
         uint64_t holder = seen >> TURN_BITS;
         /* Rule 3: it is taken only from the dead, never from the slow. */
-        bool vacant = !holder || will_is_executed(client->pool, holder) ||
+        bool vacant = !holder || robust_futex_owner_died(client->pool, holder) ||
                       !client_is_alive(client->pool, holder);
         if (vacant && seize(client, seen))
             return true;
@@ -87,5 +87,5 @@ void lock_release(shmc_client *client) {
     if (LOAD(header->stuck_lock))
         STORE(header->stuck_lock, 0);
     atomic_store_explicit(&header->lock, LOAD(header->lock) & TURN_MASK, memory_order_release);
-    will_revoke(client);
+    robust_futex_disarm(client);
 }

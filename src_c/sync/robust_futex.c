@@ -38,7 +38,7 @@ static void name_futex(const thread_facts *thread, _Atomic uint32_t *futex) {
     atomic_signal_fence(memory_order_seq_cst);
 }
 
-bool will_sign(shmc_client *client) {
+bool robust_futex_arm(shmc_client *client) {
     const thread_facts *thread = this_thread(client);
     uint32_t nobody = 0;
     name_futex(thread, &client->slot->will);
@@ -48,12 +48,12 @@ bool will_sign(shmc_client *client) {
     return false;
 }
 
-void will_revoke(shmc_client *client) {
+void robust_futex_disarm(shmc_client *client) {
     atomic_store_explicit(&client->slot->will, 0, memory_order_release);
     name_futex(this_thread(client), NULL);
 }
 
 /* If the slot has passed to another client, this one has gone in any case. */
-bool will_is_executed(const shmc_pool *pool, uint64_t id) {
+bool robust_futex_owner_died(const shmc_pool *pool, uint64_t id) {
     return atomic_load(&pool->clients[id % SHMC_MAX_CLIENTS].will) & FUTEX_OWNER_DIED;
 }

@@ -5,9 +5,9 @@
 #include "pool.h"
 
 /* False if another of the client's threads has signed it, whether that one lives or not. */
-bool will_sign(shmc_client *client);
-void will_revoke(shmc_client *client);
+bool robust_futex_arm(shmc_client *client);
+void robust_futex_disarm(shmc_client *client);
 /* Did a thread of this client die with the will signed? Then none can sign it again. */
-bool will_is_executed(const shmc_pool *pool, uint64_t id);
+bool robust_futex_owner_died(const shmc_pool *pool, uint64_t id);
 
 #endif

@@ -25,7 +25,7 @@ static void link_to_parent(step *s, uint32_t number, uint32_t parent_number) {
     if (!parent->children)
         clock_unlist_leaf(s, parent_number);
     step_add(s, &parent->children, 1);
-    parent->heir = number;
+    parent->last_child = number;
 }
 
 static void unlink_from_parent(step *s, const entry *e) {
@@ -81,7 +81,7 @@ static void fill_entry(shmc_client *client, entry *e, const new_chunk *chunk, ui
     STORE(e->lease, 0);
     STORE(e->owner, client->id);
     e->children = 0;
-    e->heir = NONE;
+    e->last_child = NONE;
     e->depth = chunk->parent ? entry_at(pool, chunk->parent)->depth + 1 : 0;
     e->born = (uint32_t)(chunk->now / SECOND);
 }
@@ -92,12 +92,12 @@ found_entry chunk_add(shmc_client *client, const new_chunk *chunk, uint32_t afte
     uint32_t number = take_entry(&s);
     entry *e = entry_at(pool, number);
     uint64_t word = generation_of(LOAD(e->word)) << GENERATION_SHIFT | WRITING;
-    fill_entry(client, e, chunk, space_end(pool, after));
+    fill_entry(client, e, chunk, extent_end(pool, after));
     policy_admit(pool, e, &chunk->key, chunk->request);
 
     if (chunk->slab != MIXED_SLAB)
         step_set(&s, &pool->header->slab_chunk_pages[chunk->slab], pages_of(e));
-    space_insert(&s, number, after);
+    extent_insert(&s, number, after);
     account(&s, e, +1);
     link_to_parent(&s, number, chunk->parent);
     clock_list_leaf(&s, number);
@@ -111,14 +111,14 @@ found_entry chunk_add(shmc_client *client, const new_chunk *chunk, uint32_t afte
 
 void chunk_finish_removal(const shmc_pool *pool) {
     pool_header *header = pool->header;
-    uint32_t number = LOAD(header->doomed);
+    uint32_t number = LOAD(header->removing);
     entry *e = entry_at(pool, number);
     uint64_t word = LOAD(e->word);
     if (!number || state_of(word) != DYING)
         return;
     step s = {.pool = pool};
     index_remove(&s, e);
-    space_remove(&s, number);
+    extent_remove(&s, number);
     account(&s, e, -1);
     if (e->children)
         header->orphan_watch = entries_used(pool);
@@ -128,7 +128,7 @@ void chunk_finish_removal(const shmc_pool *pool) {
     step_set(&s, &e->address.next, header->free_entries);
     step_set(&s, &header->free_entries, number);
     step_set_wide(&s, &e->word, with_state(word, EMPTY));
-    step_set(&s, &header->doomed, NONE);
+    step_set(&s, &header->removing, NONE);
     step_commit(&s);
 }
 
@@ -147,7 +147,7 @@ bool chunk_evict(const shmc_pool *pool, uint32_t number, uint64_t now) {
     bool was_wanted = !entry_is_garbage(pool, e, word);
     /* The swap races with pins, so it cannot be part of a redo record. Instead the intent is
      * written first, and the entry's state tells a successor whether the swap happened. */
-    atomic_store(&pool->header->doomed, number);
+    atomic_store(&pool->header->removing, number);
     if (!entry_kill(pool, e, word))
         return false;
     uint32_t parent = chunk_parent(pool, e);
@@ -160,7 +160,7 @@ bool chunk_evict(const shmc_pool *pool, uint32_t number, uint64_t now) {
     if (parent)
         clock_offer(pool, parent, now);
     if (e->children)
-        clock_note_if_stranded(pool, e->heir, now);
+        clock_note_if_stranded(pool, e->last_child, now);
     return true;
 }
 

@@ -15,7 +15,7 @@ static void extend(const shmc_pool *pool, _Atomic uint64_t *deadline, uint64_t u
 }
 
 /* As extend, but always changes the deadline, so that a rival about to shorten it fails. */
-static void insist(const shmc_pool *pool, _Atomic uint64_t *deadline, uint64_t until) {
+static void extend_deadline(const shmc_pool *pool, _Atomic uint64_t *deadline, uint64_t until) {
     uint64_t seen = LOAD(*deadline);
     while (!atomic_compare_exchange_weak(deadline, &seen,
                                          is_running(pool, seen, until - 1) ? seen + 1 : until)) {
@@ -57,7 +57,7 @@ bool entry_pin(const shmc_pool *pool, uint32_t number, uint64_t word, uint32_t t
     /* The only pin may shorten the deadline: whoever set it has released. */
     if (pins_of(seen) || deadline <= until ||
         !atomic_compare_exchange_strong(&e->deadline, &deadline, until))
-        insist(pool, &e->deadline, until);
+        extend_deadline(pool, &e->deadline, until);
     pin->entry = number;
     pin->timeout_ms = timeout_ms;
     return true;
@@ -74,7 +74,7 @@ bool entry_renew(const shmc_pool *pool, uint32_t number, uint64_t *pinned_word, 
         bool counted = round_of(seen) == round_of(*pinned_word) || pins_of(seen) == MAX_PINS;
         uint64_t next = counted ? seen : seen + ONE_PIN;
         if (atomic_compare_exchange_weak(&e->word, &seen, next)) {
-            insist(pool, &e->deadline, until);
+            extend_deadline(pool, &e->deadline, until);
             *pinned_word = next;
             return true;
         }

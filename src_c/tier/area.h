@@ -48,7 +48,7 @@ typedef struct {
     _Atomic uint64_t server;  /* the client that runs the tiers */
     _Atomic char folder[SHMC_TIER_PATH];
 
-    alignas(64) _Atomic uint32_t bells[SHMC_TIER_BELLS]; /* futex words */
+    alignas(64) _Atomic uint32_t doorbells[SHMC_TIER_BELLS]; /* futex words */
     _Atomic uint64_t tickets;
     _Atomic uint64_t clears_asked;
     _Atomic uint64_t clears_settled; /* twice the number, plus one if they reached every tier */

@@ -41,7 +41,7 @@ void shmc_tier_note_clear(shmc_pool *pool, uint64_t scope) {
         atomic_store(&area->notes[0], SHMC_TIER_EVERYTHING);
     atomic_fetch_add(&area->clears_asked, 1);
     if (shmc_tier_enabled(pool))
-        shmc_tier_ring_bell(pool, SHMC_TIER_CLEARED);
+        shmc_tier_ring_doorbell(pool, SHMC_TIER_CLEARED);
 }
 
 void tier_cleared(shmc_pool *pool, const namespace_slot *space) {
@@ -84,7 +84,7 @@ uint64_t shmc_tier_clears_settled(const shmc_pool *pool, int *everywhere) {
 void shmc_tier_settle_clears(shmc_pool *pool, uint64_t count, int everywhere) {
     uint64_t settled = count << 1 | (everywhere != 0);
     if (atomic_exchange(&pool->tier->clears_settled, settled) != settled)
-        shmc_tier_ring_bell(pool, SHMC_TIER_ANSWERED);
+        shmc_tier_ring_doorbell(pool, SHMC_TIER_ANSWERED);
 }
 
 void shmc_tier_empty(shmc_pool *pool, uint64_t scope) {

@@ -47,7 +47,7 @@ int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, int i
             STORE(slot->body[w], body.words[w]);
         uint64_t ticket = (ADD(area->tickets, 1) + 1) * TIER_REQUESTS + i;
         atomic_store(&slot->word, word_for(ticket, REQUEST_ASKED));
-        shmc_tier_ring_bell(client->pool, SHMC_TIER_ASKED);
+        shmc_tier_ring_doorbell(client->pool, SHMC_TIER_ASKED);
         return (int64_t)ticket;
     }
     return 0;
@@ -63,7 +63,7 @@ void shmc_tier_finish(shmc_pool *pool, uint64_t ticket) {
     uint64_t seen = atomic_load(word);
     while (seen == word_for(ticket, REQUEST_ASKED) || seen == word_for(ticket, REQUEST_SERVING))
         if (atomic_compare_exchange_weak(word, &seen, REQUEST_FREE)) {
-            shmc_tier_ring_bell(pool, SHMC_TIER_ANSWERED);
+            shmc_tier_ring_doorbell(pool, SHMC_TIER_ANSWERED);
             return;
         }
 }

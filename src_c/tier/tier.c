@@ -1,4 +1,4 @@
-/* The lower tiers' switches and figures, and the bells by which processes wake each other. */
+/* The lower tiers' switches and figures, and the doorbells by which processes wake each other. */
 #include "tier/tier.h"
 
 #include <limits.h>
@@ -82,18 +82,18 @@ int shmc_tier_is_served(const shmc_pool *pool) {
     return shmc_tier_enabled(pool) && client_is_alive(pool, atomic_load(&pool->tier->server));
 }
 
-uint32_t shmc_tier_bell(const shmc_pool *pool, unsigned bell) {
-    return atomic_load(&pool->tier->bells[bell]);
+uint32_t shmc_tier_doorbell(const shmc_pool *pool, unsigned doorbell) {
+    return atomic_load(&pool->tier->doorbells[doorbell]);
 }
 
 /* A futex in a shared file is known by the file, so it works across containers. It keeps no
  * state in the pool, so a death leaves nothing to repair. */
-void shmc_tier_wait(const shmc_pool *pool, unsigned bell, uint32_t seen, uint32_t ms) {
+void shmc_tier_wait(const shmc_pool *pool, unsigned doorbell, uint32_t seen, uint32_t ms) {
     struct timespec timeout = {ms / 1000, (long)(ms % 1000 * MILLISECOND)};
-    syscall(SYS_futex, &pool->tier->bells[bell], FUTEX_WAIT, seen, &timeout, NULL, 0);
+    syscall(SYS_futex, &pool->tier->doorbells[doorbell], FUTEX_WAIT, seen, &timeout, NULL, 0);
 }
 
-void shmc_tier_ring_bell(const shmc_pool *pool, unsigned bell) {
-    atomic_fetch_add(&pool->tier->bells[bell], 1);
-    syscall(SYS_futex, &pool->tier->bells[bell], FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+void shmc_tier_ring_doorbell(const shmc_pool *pool, unsigned doorbell) {
+    atomic_fetch_add(&pool->tier->doorbells[doorbell], 1);
+    syscall(SYS_futex, &pool->tier->doorbells[doorbell], FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }

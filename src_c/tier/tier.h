@@ -13,7 +13,7 @@ enum {
     SHMC_TIER_EVERYTHING = 1
 };
 
-/* ---- Switches, figures and bells (tier/tier.c) ---- */
+/* ---- Switches, figures and doorbells (tier/tier.c) ---- */
 
 enum {
     SHMC_TIER_HITS,
@@ -47,10 +47,10 @@ void shmc_tier_folder(const shmc_pool *pool, char folder[4096]);
 /* Is a tier on, and its daemon alive? */
 int shmc_tier_is_served(const shmc_pool *pool);
 
-/* Read a bell, look for work, then wait: that returns at once if it has rung since. */
-uint32_t shmc_tier_bell(const shmc_pool *pool, unsigned bell);
-void shmc_tier_wait(const shmc_pool *pool, unsigned bell, uint32_t seen, uint32_t ms);
-void shmc_tier_ring_bell(const shmc_pool *pool, unsigned bell);
+/* Read a doorbell, look for work, then wait: that returns at once if it has rung since. */
+uint32_t shmc_tier_doorbell(const shmc_pool *pool, unsigned doorbell);
+void shmc_tier_wait(const shmc_pool *pool, unsigned doorbell, uint32_t seen, uint32_t ms);
+void shmc_tier_ring_doorbell(const shmc_pool *pool, unsigned doorbell);
 
 /* ---- Writing behind (tier/commit_log.c) ---- */
 

@@ -53,7 +53,7 @@ def test_blocks_arrive_unchanged(cache, device, layout):
     table[0, :5] = SKIP
     expected = source.clone()
     expected[:, TABLE[0, :5]] = target[:, TABLE[0, :5]]
-    device.follow(device.mark_compute())
+    device.wait_event(device.record_event())
     assert saver.save(cache, KEYS, TABLE) == loader.load(cache, KEYS, table) == 4
     assert torch.equal(target, expected)
 
@@ -62,10 +62,10 @@ def test_a_save_waits_for_earlier_compute_and_later_compute_waits_for_it(cache, 
     layers, copier = copier_for(device)
     torch.cuda._sleep(SLOW)
     layers.fill_(3)
-    device.follow(device.mark_compute())
+    device.wait_event(device.record_event())
     assert copier.save(cache, KEYS, TABLE) == 4
     layers.fill_(5)
-    device.follow(device.mark_compute())
+    device.wait_event(device.record_event())
     assert copier.load(cache, KEYS, TABLE) == 4
     assert (layers == 3).all()
 

@@ -79,13 +79,13 @@ static void use(shmc_pool *pool) {
     for (uint32_t i = 0; i < stats->client_count; i++)
         REQUIRE((uint32_t)stats->clients[i].space < pool->namespace_count);
 
-    shmc_client *keeper;
+    shmc_client *admin_client;
     char problem[200];
-    if (shmc_attach(pool, NULL, "", &keeper) != SHMC_OK) {
+    if (shmc_attach(pool, NULL, "", &admin_client) != SHMC_OK) {
         outcomes.refused++;
         return;
     }
-    bool passed = shmc_check(keeper, problem, sizeof problem) == SHMC_OK;
+    bool passed = shmc_check(admin_client, problem, sizeof problem) == SHMC_OK;
     *(passed ? &outcomes.passed : &outcomes.damaged) += 1;
     worker w = {.pool = pool, .done = &done, .leaks = true, .damaged = true};
     if (worker_start(&w, pick(UINT64_MAX))) {
@@ -95,9 +95,9 @@ static void use(shmc_pool *pool) {
         sweep(&w.user);
         leave(&w.user);
     }
-    if (passed && shmc_check(keeper, problem, sizeof problem) != SHMC_OK)
+    if (passed && shmc_check(admin_client, problem, sizeof problem) != SHMC_OK)
         fail(__FILE__, __LINE__, problem);
-    shmc_detach(keeper);
+    shmc_detach(admin_client);
 }
 
 /* With pins, leases, a reservation and a dead client in it. */

@@ -39,7 +39,7 @@ inline extend(until) {
     d_step { if :: deadline < until -> set_deadline(until) :: else fi }
 }
 
-inline insist(until) {
+inline extend_deadline(until) {
 #ifdef SHORTENING_GOES_UNNOTICED
     extend(until)
 #else
@@ -75,7 +75,7 @@ inline pin() {
     atomic {
         if
         :: PINS(seen) == 0 && watching[me] -> set_deadline(until)
-        :: else -> insist(until)
+        :: else -> extend_deadline(until)
         fi;
         watching[me] = false; seen = 0; held[me] = mine; held_until[me] = until
     }
@@ -95,7 +95,7 @@ inline renew() {
            :: else -> goto again
            fi
        }
-       atomic { insist(until); held[me] = mine; held_until[me] = until }
+       atomic { extend_deadline(until); held[me] = mine; held_until[me] = until }
        break;
 again: skip
     od;

@@ -196,7 +196,7 @@ static void step_through(const scenario *s, mode how) {
         }
         here->time = *timeline;
         if (changed && s->step_recovery &&
-            (LOAD(pool->header->journal_count) || LOAD(pool->header->doomed)) &&
+            (LOAD(pool->header->journal_count) || LOAD(pool->header->removing)) &&
             half_done_count < MAX_HALF_DONE)
             half_done[half_done_count++] = save(NULL);
         if (how == CRASHES && (changed || !step))

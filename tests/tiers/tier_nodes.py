@@ -20,7 +20,7 @@ def noise(seed, nbytes=64 * KIB):
 
 
 def floats(seed, nbytes=64 * KIB):
-    """Bytes that compress as KV does: bfloat16 drawn from a bell curve."""
+    """Bytes that compress as KV does: bfloat16 drawn from a doorbell curve."""
     wide = np.random.default_rng(seed).standard_normal(nbytes // 2, dtype=np.float32)
     return (wide.view(np.uint32) >> 16).astype(np.uint16).tobytes()
 

@@ -50,10 +50,10 @@ class FakeDevice:
         assert any(start <= address < end for start, end in ranges), "it was unmapped first"
         del self.registered[address]
 
-    def mark_compute(self):
+    def record_event(self):
         return len(self._compute)
 
-    def follow(self, mark):
+    def wait_event(self, mark):
         self._side.append(lambda: self._compute_up_to(mark))
 
     def copy(self, target, source):

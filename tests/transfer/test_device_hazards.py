@@ -165,7 +165,7 @@ def test_a_save_follows_the_compute_that_was_queued_before_its_mark(cache):
     layers, copier = copier_on(device := FakeDevice())
     for layer in layers:
         device.compute(layer.fill_, 7.0)
-    device.follow(device.mark_compute())
+    device.wait_event(device.record_event())
     copier.save(cache, KEYS, TABLE[:1])
     assert (np.frombuffer(cache.get(KEYS[0]), dtype=np.float32) == 7).all()
 

@@ -21,7 +21,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from shmcache._pool.tier_requests import scope_of
 from shmcache._tiers.base import Place
 from shmcache._tiers.chunks import Chunk, Incoming, NoRoom, Outgoing
-from shmcache._tiers.counters import Tally
+from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.disk.folder import MAX_MARKS_BYTES, DiskFolder
 from shmcache._tiers.disk.index import ROOT, DiskIndex, Stored
 from shmcache._tiers.disk.record_file import BLOCK, RecordFile, largest_file, scratch
@@ -44,7 +44,7 @@ def max_records(size: int) -> int:
 class DiskTier:
     readable = True
 
-    def __init__(self, folder: DiskFolder, size: int, tally: Tally) -> None:
+    def __init__(self, folder: DiskFolder, size: int, tally: TierCounters) -> None:
         self.tally = tally
         self.loaded = threading.Event()
         self._folder = folder

@@ -32,7 +32,7 @@ class WrongType:
     """The reply to a command on a key that something else has overwritten."""
 
 
-class Link:
+class RemoteClient:
     def __init__(self, url: RemoteUrl, nodes: set[tuple[str, int]]) -> None:
         """`nodes` is shared by all links: a cluster's members, any of which can let us back in."""
         self._url = url

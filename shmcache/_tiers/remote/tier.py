@@ -28,9 +28,9 @@ from shmcache._pool.tier_requests import EVERYTHING
 from shmcache._tiers import codec
 from shmcache._tiers.base import Place
 from shmcache._tiers.chunks import Outgoing
-from shmcache._tiers.counters import Tally
+from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.record import BadRecord, Header, Space, TierError
-from shmcache._tiers.remote.client import Link, Unreachable, WrongType
+from shmcache._tiers.remote.client import RemoteClient, Unreachable, WrongType
 from shmcache._tiers.remote.stream import Command, ValueStream
 from shmcache._tiers.remote.url import RemoteUrl
 
@@ -52,18 +52,20 @@ class _Batch:
 
 
 class _PerThread(threading.local):
-    def __init__(self, url: RemoteUrl, nodes: set[tuple[str, int]], links: list[Link]) -> None:
-        self.link = Link(url, nodes)
+    def __init__(
+        self, url: RemoteUrl, nodes: set[tuple[str, int]], links: list[RemoteClient]
+    ) -> None:
+        self.link = RemoteClient(url, nodes)
         self.codec = codec.Codec()
         self.packed = memoryview(bytearray(codec.MAX_PACKED_BYTES))
         links.append(self.link)
 
 
 class RemoteTier:
-    def __init__(self, url: RemoteUrl, tally: Tally) -> None:
+    def __init__(self, url: RemoteUrl, tally: TierCounters) -> None:
         self.tally = tally
         self._url = url
-        self._links: list[Link] = []
+        self._links: list[RemoteClient] = []
         self._thread = _PerThread(url, set(), self._links)
         self._sender = ThreadPoolExecutor(1, "shmcache-remote-write")
         self._packed = [
@@ -268,7 +270,7 @@ class RemoteTier:
             return link.run(commands)
 
     @contextlib.contextmanager
-    def _link(self) -> Iterator[Link]:
+    def _link(self) -> Iterator[RemoteClient]:
         try:
             yield self._thread.link
         except Unreachable:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from shmcache import Cache
 from shmcache._pool.keys import Key
-from shmcache.integrations._common.connection import FAULTS, Link
+from shmcache.integrations._common.connection import FAULTS, ReconnectingCache
 from shmcache.integrations._common.identity import (
     MODEL_READ_LIMIT,
     digest_files,
@@ -51,7 +51,7 @@ class Connection:
             for name, value in identity.items()
             if isinstance(value, str | int | tuple)
         }
-        self._link = Link(pool, self.namespace, engine, size=size, fields=notes)
+        self._link = ReconnectingCache(pool, self.namespace, engine, size=size, fields=notes)
         self._warned: set[object] = set()
 
     def attempt(self, work: Callable[[Cache], T], miss: T) -> T:

@@ -23,7 +23,7 @@ _CREATE_RETRY_SECONDS = 30.0  # a failed creation may have touched gigabytes
 _LOGGER = logging.getLogger("shmcache")
 
 
-class Link:
+class ReconnectingCache:
     """Gives an attached Cache, or None while there is none to be had.
 
     A thread follows the pool, so the engine never waits for one to be made, and an idle engine
@@ -118,7 +118,7 @@ class Link:
         return cache
 
 
-def _follow(reference: weakref.ref[Link]) -> None:
+def _follow(reference: weakref.ref[ReconnectingCache]) -> None:
     """Runs until the link is closed or forgotten."""
     while True:
         time.sleep(_POLL_SECONDS)

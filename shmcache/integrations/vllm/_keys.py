@@ -15,12 +15,12 @@ from collections.abc import Sequence
 import torch
 from vllm.v1.request import Request
 
-from shmcache.integrations.vllm._messages import Lane
+from shmcache.integrations.vllm._messages import ShardGroup
 
 _DIGEST_BYTES = 28  # with the lane that makes 32, which the pool keeps without hashing again
 
 
-def lane_keys(digests: Sequence[bytes], lane: Lane) -> list[bytes]:
+def shard_group_keys(digests: Sequence[bytes], lane: ShardGroup) -> list[bytes]:
     suffix = struct.pack("<HH", *lane)
     return [digest + suffix for digest in digests]
 

@@ -14,14 +14,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from shmcache._transfer.pages import BlockTable
 
 
-class Lane(NamedTuple):
+class ShardGroup(NamedTuple):
     """One cache group on one shard of the model. Each has its own chunk for the same tokens."""
 
     shard: int
     group: int
 
 
-class Ticket(NamedTuple):
+class PoolEpoch(NamedTuple):
     """The pool and epoch at a request's admission. Its KV is stored in no other."""
 
     pool_id: int
@@ -29,11 +29,11 @@ class Ticket(NamedTuple):
 
 
 @dataclass
-class Greeting(KVConnectorHandshakeMetadata):
+class HandshakeMetadata(KVConnectorHandshakeMetadata):
     """What a worker learns at start-up, and the scheduler cannot see."""
 
     node: str
-    lanes: list[Lane]
+    lanes: list[ShardGroup]
     fields: dict[str, str]
 
 
@@ -50,7 +50,7 @@ class Job:
     """A load or a save for one request. `digests` start at the request's first chunk."""
 
     request_id: str
-    ticket: Ticket | None  # a load without one fails
+    pool_epoch: PoolEpoch | None  # a load without one fails
     digests: list[bytes]
     rows: dict[int, Rows]  # by group
 
@@ -59,7 +59,7 @@ class Job:
 
 
 @dataclass
-class Plan(KVConnectorMetadata):
+class ConnectorMetadata(KVConnectorMetadata):
     """One step's work."""
 
     pool: str  # a worker that Ray has started may lack the scheduler's environment
@@ -71,7 +71,7 @@ class Plan(KVConnectorMetadata):
 
 
 @dataclass
-class Report(KVConnectorWorkerMetadata):
+class WorkerMetadata(KVConnectorWorkerMetadata):
     """What has gone wrong since the last step, as a chunk's number by request."""
 
     lost: dict[str, int] = field(default_factory=dict)
@@ -80,8 +80,8 @@ class Report(KVConnectorWorkerMetadata):
     #: The weights are no longer those that the namespace stands for.
     reloaded: bool = False
 
-    def aggregate(self, other: Report) -> Report:
-        return Report(
+    def aggregate(self, other: WorkerMetadata) -> WorkerMetadata:
+        return WorkerMetadata(
             _least(self.lost, other.lost),
             _least(self.unsaved, other.unsaved),
             self.busy or other.busy,

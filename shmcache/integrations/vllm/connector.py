@@ -24,7 +24,11 @@ from vllm.v1.request import Request
 
 from shmcache.integrations.vllm._groups.groups import describe_groups, refusal, refuse_unsupported
 from shmcache.integrations.vllm._identity.fingerprint import worker_fields
-from shmcache.integrations.vllm._messages import Greeting, Plan, Report
+from shmcache.integrations.vllm._messages import (
+    ConnectorMetadata,
+    HandshakeMetadata,
+    WorkerMetadata,
+)
 from shmcache.integrations.vllm._metrics import Counters, PromMetrics, Stats
 from shmcache.integrations.vllm._options import Options
 from shmcache.integrations.vllm._scheduler.scheduler import SchedulerSide
@@ -54,7 +58,7 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
         refuse_unsupported(vllm_config, kv_cache_config)
         self._groups = describe_groups(kv_cache_config, self._options.chunk_tokens)
         self._counters = Counters()
-        self._greeting: Greeting | None = None
+        self._handshake: HandshakeMetadata | None = None
         self._handled: BaseException | None = None
         if role == KVConnectorRole.SCHEDULER and transfer.kv_load_failure_policy != "recompute":
             logger.warning(
@@ -95,8 +99,8 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
     # The scheduler
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
-        greetings = [metadata[rank] for rank in sorted(metadata)]
-        if any(greeting.node != _node() for greeting in greetings):
+        handshakes = [metadata[rank] for rank in sorted(metadata)]
+        if any(handshake.node != _node() for handshake in handshakes):
             raise refusal("ranks on other nodes")
         if not hasattr(self, "_scheduler"):  # vLLM may repeat the handshake
             self._scheduler = SchedulerSide(
@@ -104,7 +108,7 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
                 self._options,
                 self._groups,
                 self._kv_cache_manager,
-                greetings,
+                handshakes,
                 self._counters,
             )
 
@@ -119,11 +123,11 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         self._scheduler.admit(request, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Plan:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> ConnectorMetadata:
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.hear(connector_output)
+        self._scheduler.update_from_output(connector_output)
 
     def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -153,16 +157,16 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
             config, kv_config, self._options, self._groups, kv_caches, self._counters
         )
         fields = worker_fields(config, kv_config, kv_caches)
-        self._greeting = Greeting(_node(), list(self._worker.lanes), fields)
+        self._handshake = HandshakeMetadata(_node(), list(self._worker.lanes), fields)
 
-    def get_handshake_metadata(self) -> Greeting | None:
-        return self._greeting
+    def get_handshake_metadata(self) -> HandshakeMetadata | None:
+        return self._handshake
 
     def unregister_kv_caches(self) -> None:
         if hasattr(self, "_worker"):
             self._worker.drain()
 
-    def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
+    def handle_preemptions(self, kv_connector_metadata: ConnectorMetadata) -> None:
         self._handled = sys.exc_info()[1]
         self._worker.fence(kv_connector_metadata)
 
@@ -185,5 +189,5 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self._worker.results()
 
-    def build_connector_worker_meta(self) -> Report | None:
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
         return self._worker.report()

@@ -8,7 +8,7 @@ import pytest
 from support import eventually
 
 import shmcache
-from shmcache.integrations._common.connection import Link
+from shmcache.integrations._common.connection import ReconnectingCache
 
 
 def is_mapped(pool_name):
@@ -16,7 +16,7 @@ def is_mapped(pool_name):
 
 
 def test_a_link_attaches_when_the_pool_appears_and_complains_once_until_then(pool_name, caplog):
-    link = Link(pool_name, "model", "engine", fields={"dtype": "float32"})
+    link = ReconnectingCache(pool_name, "model", "engine", fields={"dtype": "float32"})
     link.refresh()
     assert link.cache() is None
     assert caplog.text.count("runs uncached") == 1
@@ -31,7 +31,7 @@ def test_a_link_attaches_when_the_pool_appears_and_complains_once_until_then(poo
 
 def test_an_idle_link_lets_go_of_a_destroyed_pool(pool_name):
     shmcache.create(pool_name, size="16MiB").close()
-    link = Link(pool_name, "model", "engine")
+    link = ReconnectingCache(pool_name, "model", "engine")
     assert is_mapped(pool_name)
     shmcache.destroy(pool_name)
     eventually(lambda: not is_mapped(pool_name))
@@ -39,7 +39,7 @@ def test_an_idle_link_lets_go_of_a_destroyed_pool(pool_name):
 
 
 def test_a_link_with_a_size_makes_the_pool_again(pool_name):
-    link = Link(pool_name, "model", "engine", size="16MiB")
+    link = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
     old = link.cache()
     old.put("key", b"value")
     shmcache.destroy(pool_name)
@@ -57,7 +57,7 @@ def test_a_failed_creation_is_not_repeated_at_once(pool_name, monkeypatch):
         raise shmcache.NotEnoughMemory("no room")
 
     monkeypatch.setattr(shmcache, "create", fail)
-    link = Link(pool_name, "model", "engine", size="16MiB")
+    link = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
     link.refresh()
     assert (link.cache(), attempts) == (None, [1])
     link.close()
@@ -66,7 +66,7 @@ def test_a_failed_creation_is_not_repeated_at_once(pool_name, monkeypatch):
 def test_a_link_outlives_any_error_in_attaching(pool_name, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr(shmcache, "attach", lambda *_, **__: 1 / 0)
-        link = Link(pool_name, "model", "engine", size="16MiB")
+        link = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
         assert link.cache() is None and "division by zero" in caplog.text
     eventually(link.cache)
     link.close()
@@ -74,7 +74,7 @@ def test_a_link_outlives_any_error_in_attaching(pool_name, monkeypatch, caplog):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_attaches_for_itself(pool_name):
-    link = Link(pool_name, "model", "engine", size="16MiB")
+    link = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
     if not (child := os.fork()):
         try:
             link.cache().put("key", b"from the child")
@@ -87,7 +87,7 @@ def test_a_forked_child_attaches_for_itself(pool_name):
 
 def test_a_forgotten_link_ends_its_thread(pool_name):
     before = set(threading.enumerate())
-    link = Link(pool_name, "model", "engine")
+    link = ReconnectingCache(pool_name, "model", "engine")
     (thread,) = set(threading.enumerate()) - before
     del link
     eventually(lambda: not thread.is_alive())

@@ -4,13 +4,17 @@ import inspect
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
 
-from shmcache.integrations.vllm._messages import Greeting, Plan, Report
+from shmcache.integrations.vllm._messages import (
+    ConnectorMetadata,
+    HandshakeMetadata,
+    WorkerMetadata,
+)
 from shmcache.integrations.vllm._metrics import PromMetrics, Stats
 from shmcache.integrations.vllm.connector import ShmCacheConnector
 
 PAIRS = [
     (ShmCacheConnector, (base.KVConnectorBase_V1, base.SupportsHMA)),
-    (Report, (base.KVConnectorWorkerMetadata,)),
+    (WorkerMetadata, (base.KVConnectorWorkerMetadata,)),
     (Stats, (metrics.KVConnectorStats,)),
     (PromMetrics, (metrics.KVConnectorPromMetrics,)),
 ]
@@ -25,7 +29,7 @@ def form(owner, name):
 
 
 def test_no_abstract_method_is_left():
-    for ours in (ShmCacheConnector, Greeting, Plan, Report):
+    for ours in (ShmCacheConnector, HandshakeMetadata, ConnectorMetadata, WorkerMetadata):
         assert not inspect.isabstract(ours)
 
 

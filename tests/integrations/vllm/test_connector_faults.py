@@ -14,8 +14,8 @@ from support import eventually
 from tiny_models import prompt
 
 import shmcache
-from shmcache.integrations.vllm._keys import lane_keys
-from shmcache.integrations.vllm._messages import Lane
+from shmcache.integrations.vllm._keys import shard_group_keys
+from shmcache.integrations.vllm._messages import ShardGroup
 from shmcache.integrations.vllm._scheduler import scheduler
 from shmcache.integrations.vllm._worker import worker
 
@@ -51,7 +51,7 @@ def loads_of(sim, action=lambda load: None):
 def test_a_chunk_that_one_rank_loses_is_recomputed_and_not_offered_again(simulate, shape):
     sim = simulate(shape)
     sim.run(TOKENS)
-    copier = sim.workers[1].side.lanes[Lane(1, 0)]._copier
+    copier = sim.workers[1].side.lanes[ShardGroup(1, 0)]._copier
     load = copier.load  # the chunk stays in the pool, so only the report can stop another offer
     copier.load = lambda cache, keys, table: min(2, load(cache, keys, table))
     lengths = loads_of(sim)
@@ -63,7 +63,9 @@ def test_a_chunk_that_one_rank_loses_is_recomputed_and_not_offered_again(simulat
 def test_a_failed_load_that_vllm_has_no_room_to_retry_is_recomputed(simulate):
     sim = simulate(Shape(blocks=12))
     sim.run(TOKENS)
-    lengths = loads_of(sim, lambda job: pool_of(sim).delete(lane_keys(job.digests, Lane(0, 0))[3]))
+    lengths = loads_of(
+        sim, lambda job: pool_of(sim).delete(shard_group_keys(job.digests, ShardGroup(0, 0))[3])
+    )
     assert sim.scheduler.reset_prefix_cache()
     sim.add(TOKENS)
     for _ in range(10):
@@ -77,7 +79,7 @@ def test_a_hit_needs_every_rank(simulate):
     digests = []
     loads_of(sim, lambda load: digests.extend(load.digests))
     assert sim.run(TOKENS) == ALL
-    pool_of(sim).delete(lane_keys(digests, Lane(3, 0))[3])
+    pool_of(sim).delete(shard_group_keys(digests, ShardGroup(3, 0))[3])
     assert sim.run(TOKENS) == 3 * CHUNK
     assert not sim.counts["failed_loads"]
 
@@ -92,7 +94,7 @@ def test_mla_is_stored_once_and_loaded_by_every_rank(simulate):
 def test_a_worker_whose_copies_raise_gives_misses(simulate):
     sim = simulate(late=False)
     sim.run(TOKENS)
-    copier = sim.workers[0].side.lanes[Lane(0, 0)]._copier
+    copier = sim.workers[0].side.lanes[ShardGroup(0, 0)]._copier
     copier.load = copier.save = lambda *_, **__: 1 / 0
     assert sim.run(TOKENS) == 0
     assert sim.counts["length"] == 2
@@ -154,7 +156,7 @@ def test_a_save_whose_parent_was_evicted_repairs_the_prefix(simulate):
     sim.after_schedule = lambda plan: [keys.extend(job.digests) for job in plan.saves]
     chat = sim.add(TOKENS, 3 * CHUNK)
     sim.step(release=9)
-    pool_of(sim).delete(lane_keys(keys, Lane(0, 0))[3])
+    pool_of(sim).delete(shard_group_keys(keys, ShardGroup(0, 0))[3])
     sim.drain()
     assert sim.counts["dropped_no_parent"]
     assert sim.run(chat) == 7 * CHUNK

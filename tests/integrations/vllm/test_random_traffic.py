@@ -14,7 +14,7 @@ from simulation import Shape
 from tiny_models import VOCABULARY
 from vllm.v1.request import RequestStatus
 
-from shmcache.integrations.vllm._keys import lane_keys
+from shmcache.integrations.vllm._keys import shard_group_keys
 
 SHAPES = {
     "dense": Shape(),
@@ -41,7 +41,7 @@ def drive(sim, requests):
     def lose_a_chunk(plan):
         for load in plan.loads:
             if rng.random() < 0.15:
-                cache.delete(rng.choice(lane_keys(load.digests, rng.choice(lanes))))
+                cache.delete(rng.choice(shard_group_keys(load.digests, rng.choice(lanes))))
 
     sim.after_schedule = lose_a_chunk
     for _ in range(requests):

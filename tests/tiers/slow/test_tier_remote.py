@@ -17,7 +17,7 @@ from tier_servers import Cluster, eventually, free_port
 
 from shmcache._tiers.chunks import Loader
 from shmcache._tiers.remote import connections
-from shmcache._tiers.remote.client import Link, Unreachable
+from shmcache._tiers.remote.client import RemoteClient, Unreachable
 from shmcache._tiers.remote.stream import ValueStream
 from shmcache._tiers.remote.url import RemoteUrl
 
@@ -185,7 +185,9 @@ def test_server_that_trickles_or_talks_nonsense_is_given_up(monkeypatch, opening
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=trickle, daemon=True).start()
-        link = Link(RemoteUrl.parse(f"valkey://127.0.0.1:{listener.getsockname()[1]}"), set())
+        link = RemoteClient(
+            RemoteUrl.parse(f"valkey://127.0.0.1:{listener.getsockname()[1]}"), set()
+        )
         with pytest.raises(Unreachable):
             link.run([("PING",)])
 
@@ -239,7 +241,7 @@ def test_overwritten_table_of_marks_is_replaced(boot, serve):
 def test_chunk_recycled_while_it_is_sent_is_never_published(boot, serve, monkeypatch):
     server = serve()
     node = boot(remote=server.url, size=16 * MIB, pin_timeout=0.1)
-    run = Link.run
+    run = RemoteClient.run
 
     def run_after_the_pin_has_run_out(link, commands):
         if commands and commands[0][0] == "HSET":
@@ -247,7 +249,7 @@ def test_chunk_recycled_while_it_is_sent_is_never_published(boot, serve, monkeyp
             eventually(lambda: node.cache.put("usurper", noise(2, 10 * MIB)))
         return run(link, commands)
 
-    monkeypatch.setattr(Link, "run", run_after_the_pin_has_run_out)
+    monkeypatch.setattr(RemoteClient, "run", run_after_the_pin_has_run_out)
     node.store(["victim"], [noise(1, 10 * MIB)])
     assert node.tier("remote")["skipped"] >= 1
     assert node.reboot().fetch(["victim"], [None]) == 0

@@ -23,7 +23,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from shmcache.integrations.vllm._groups.specs import GroupSpec
 from shmcache.integrations.vllm._identity.weights import UnknownWeights, identify_model
-from shmcache.integrations.vllm._messages import Greeting
+from shmcache.integrations.vllm._messages import HandshakeMetadata
 from shmcache.integrations.vllm._options import Options
 
 #: Raise it with any change to how keys are made or to the order of bytes in a chunk.
@@ -54,7 +54,7 @@ def namespace_of(config: VllmConfig, fields: Mapping[str, str]) -> str:
 
 
 def engine_fields(
-    config: VllmConfig, options: Options, greetings: Sequence[Greeting]
+    config: VllmConfig, options: Options, handshakes: Sequence[HandshakeMetadata]
 ) -> dict[str, str]:
     model, load, parallel = config.model_config, config.load_config, config.parallel_config
     fields = {
@@ -72,8 +72,8 @@ def engine_fields(
         "chunk_tokens": options.chunk_tokens,
         "drafter": _drafter(config, options),
     }
-    for name in greetings[0].fields:
-        values = [greeting.fields[name] for greeting in greetings]
+    for name in handshakes[0].fields:
+        values = [handshake.fields[name] for handshake in handshakes]
         fields[name] = values[0] if len(set(values)) == 1 else values
     return {name: short(value) for name, value in fields.items()}
 

@@ -23,12 +23,18 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from shmcache import Cache
-from shmcache.integrations._common.connection import FAULTS, Link
+from shmcache.integrations._common.connection import FAULTS, ReconnectingCache
 from shmcache.integrations.vllm._groups.groups import Group
 from shmcache.integrations.vllm._identity import fingerprint
 from shmcache.integrations.vllm._identity.weights import Adapters
 from shmcache.integrations.vllm._keys import Digests
-from shmcache.integrations.vllm._messages import Greeting, Job, Plan, Report, Ticket
+from shmcache.integrations.vllm._messages import (
+    ConnectorMetadata,
+    HandshakeMetadata,
+    Job,
+    PoolEpoch,
+    WorkerMetadata,
+)
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
 from shmcache.integrations.vllm._scheduler.search import AHEAD, Search, has_tiers
@@ -52,7 +58,7 @@ class _Tracked:
     local_tokens: int | None = None  # set from a lookup until the admission that follows it
     loading_tokens: int = 0
     prefetch: Iterator[None] | None = None
-    ticket: Ticket | None = None
+    pool_epoch: PoolEpoch | None = None
     saved: int = 0  # the next save begins here
     planned: int = 0  # and is due once the request is past here
 
@@ -64,7 +70,7 @@ class SchedulerSide:
         options: Options,
         groups: Sequence[Group],
         manager: Any,
-        greetings: Sequence[Greeting],
+        handshakes: Sequence[HandshakeMetadata],
         counters: Counters,
     ) -> None:
         self._config, self._options, self._groups = config, options, groups
@@ -72,7 +78,7 @@ class SchedulerSide:
         self._chunk_tokens = options.chunk_tokens
         self._loads = config.kv_transfer_config.is_kv_consumer
         self._saves = config.kv_transfer_config.is_kv_producer
-        lanes = sorted({lane for greeting in greetings for lane in greeting.lanes})
+        lanes = sorted({lane for handshake in handshakes for lane in handshake.lanes})
         managers = manager.coordinator.single_type_managers
         self._search = Search(groups, lanes, managers, options.chunk_tokens)
         self._adapters = Adapters(fingerprint.started_ns(config))
@@ -80,12 +86,12 @@ class SchedulerSide:
         self._clear_owed = False
         self.workers_busy = False
 
-        fields = fingerprint.engine_fields(config, options, greetings)
+        fields = fingerprint.engine_fields(config, options, handshakes)
         self.namespace = fingerprint.namespace_of(config, fields)
-        self._link = Link(
+        self._link = ReconnectingCache(
             options.pool, self.namespace, "vllm scheduler", options.size, fields, logger
         )
-        self._plan = Plan(self._link.pool, self.namespace)
+        self._plan = ConnectorMetadata(self._link.pool, self.namespace)
 
     def lookup(self, request: Request, local_tokens: int) -> int | None:
         """Tokens that a load can add to the local hit, or None while a prefetch runs."""
@@ -120,11 +126,11 @@ class SchedulerSide:
         if tracked is None or tracked.local_tokens is None:  # or it is back from its load
             return
         local_tokens, tracked.local_tokens = tracked.local_tokens, None
-        tracked.ticket, tracked.prefetch = None, None
+        tracked.pool_epoch, tracked.prefetch = None, None
         tracked.saved = tracked.planned = tracked.hit
         if (cache := self._cache()) is not None:
             try:
-                tracked.ticket = Ticket(cache._pool.id, cache.epoch)
+                tracked.pool_epoch = PoolEpoch(cache._pool.id, cache.epoch)
                 self._search.mark(cache, tracked.digests, tracked.hit, loading=external_tokens > 0)
             except FAULTS as fault:
                 logger.debug("shmcache: a prefix was not marked: %s", fault)
@@ -132,10 +138,10 @@ class SchedulerSide:
             tracked.loading_tokens = external_tokens
             self._plan.loads.append(self._load(tracked, local_tokens, external_tokens))
         if local_tokens and tracked.adapter and self._adapters.was_replaced(request.lora_request):
-            tracked.ticket = None
+            tracked.pool_epoch = None
 
-    def plan(self, output: SchedulerOutput) -> Plan:
-        plan, self._plan = self._plan, Plan(self._link.pool, self.namespace)
+    def plan(self, output: SchedulerOutput) -> ConnectorMetadata:
+        plan, self._plan = self._plan, ConnectorMetadata(self._link.pool, self.namespace)
         self.workers_busy = False  # until this step's report says otherwise
         plan.reused = self._reused_blocks(output)
         # So far the saves are those of requests that have ended, and whose blocks are free.
@@ -150,9 +156,9 @@ class SchedulerSide:
                     plan.saves += self._save(tracked, computed)
         return plan
 
-    def hear(self, output: KVConnectorOutput) -> None:
+    def update_from_output(self, output: KVConnectorOutput) -> None:
         report = output.kv_connector_worker_meta
-        if isinstance(report, Report):
+        if isinstance(report, WorkerMetadata):
             self.workers_busy = report.busy
             if report.reloaded:
                 self.close()
@@ -177,7 +183,7 @@ class SchedulerSide:
         """Empty the namespace. If that fails, nothing is read or stored until a retry works."""
         self._clear_owed = True
         for tracked in self._tracked.values():
-            tracked.ticket = None
+            tracked.pool_epoch = None
         self._plan.saves.clear()
         cache = self._link.cache()
         return cache is None or cache.replaced() or self._cache() is not None
@@ -235,8 +241,8 @@ class SchedulerSide:
         # vLLM may take less than was offered, and so need blocks that a short window never stored.
         whole = local_tokens + external_tokens == self._hit_tokens(request, end)
         servable = whole or all(group.stored == group.span for group in self._groups)
-        ticket = tracked.ticket if servable else None
-        return Job(request.request_id, ticket, tracked.digests.get(0, end), rows)
+        pool_epoch = tracked.pool_epoch if servable else None
+        return Job(request.request_id, pool_epoch, tracked.digests.get(0, end), rows)
 
     def _save(self, tracked: _Tracked, computed_tokens: int) -> list[Job]:
         request, first = tracked.request, tracked.saved
@@ -245,8 +251,8 @@ class SchedulerSide:
             return []
         new, tracked.saved, tracked.planned = end - tracked.planned, end, end
         if tracked.adapter and self._adapter(request) != tracked.adapter:
-            tracked.ticket = None
-        if tracked.ticket is None:
+            tracked.pool_epoch = None
+        if tracked.pool_epoch is None:
             self._counters.drop("no_pool" if self._link.cache() is None else "stale", new)
             return []
         tables = self._manager.get_blocks(request.request_id).blocks
@@ -255,7 +261,7 @@ class SchedulerSide:
             for index, (group, blocks) in enumerate(zip(self._groups, tables, strict=True))
         }
         digests = tracked.digests.get(0, max(end, first + AHEAD))
-        return [Job(request.request_id, tracked.ticket, digests, rows)]
+        return [Job(request.request_id, tracked.pool_epoch, digests, rows)]
 
     def _reused_blocks(self, output: SchedulerOutput) -> set[int]:
         """Blocks handed out in this step, other than to loads, which queue behind saves."""

@@ -10,8 +10,8 @@ from typing import Any
 from shmcache import Cache
 from shmcache._pool.native import lib
 from shmcache.integrations.vllm._groups.groups import Group
-from shmcache.integrations.vllm._keys import Digests, lane_keys
-from shmcache.integrations.vllm._messages import Lane
+from shmcache.integrations.vllm._keys import Digests, shard_group_keys
+from shmcache.integrations.vllm._messages import ShardGroup
 
 #: The pool's eviction tells requests apart by their new chunks, up to this many. Keys further
 #: ahead would teach it nothing, and would cost a long prompt milliseconds in one step.
@@ -26,7 +26,11 @@ def has_tiers(cache: Cache) -> bool:
 
 class Search:
     def __init__(
-        self, groups: Sequence[Group], lanes: Sequence[Lane], managers: Sequence[Any], tokens: int
+        self,
+        groups: Sequence[Group],
+        lanes: Sequence[ShardGroup],
+        managers: Sequence[Any],
+        tokens: int,
     ) -> None:
         self._managers, self._chunk_tokens = managers, tokens
         self._chained = [lane for lane in lanes if groups[lane.group].chained]
@@ -62,10 +66,10 @@ class Search:
         """Tell the pool that the prefix is in use, even if the engine's own cache served it."""
         lease = _LEASE if loading else 0.0
         for lane in self._chained:
-            cache.lookup(lane_keys(digests.get(0, hit + AHEAD), lane), lease=lease)
+            cache.lookup(shard_group_keys(digests.get(0, hit + AHEAD), lane), lease=lease)
         for lane in self._windowed if hit else ():
             window = digests.get(self._window_start(lane, hit), hit)
-            cache.lookup(lane_keys(window, lane), lease=lease)
+            cache.lookup(shard_group_keys(window, lane), lease=lease)
 
     def prefetch(
         self, cache: Cache, digests: Digests, found: int, timeout: float
@@ -82,21 +86,25 @@ class Search:
         # One chunk first: most prompts are in no tier, and then none of the rest is hashed.
         for end in (found + 1, digests.known()):
             if found < end <= digests.known():
-                yield from fetch([lane_keys(digests.get(0, end), lane) for lane in self._chained])
+                yield from fetch(
+                    [shard_group_keys(digests.get(0, end), lane) for lane in self._chained]
+                )
                 if (found := self.chain(cache, digests, found)) < end:
                     break
         yield from fetch(
             [
-                lane_keys(digests.get(self._window_start(lane, found), found), lane)
+                shard_group_keys(digests.get(self._window_start(lane, found), found), lane)
                 for lane in (self._windowed if found else ())
             ]
         )
 
-    def _window_start(self, lane: Lane, hit: int) -> int:
+    def _window_start(self, lane: ShardGroup, hit: int) -> int:
         # Less one token, because a hit that covers a whole prompt gives its last token back.
         skipped = self._managers[lane.group].get_num_skipped_tokens(hit * self._chunk_tokens - 1)
         return int(skipped) // self._chunk_tokens
 
-    def _present(self, cache: Cache, digests: Digests, chunk: int, lanes: Sequence[Lane]) -> bool:
+    def _present(
+        self, cache: Cache, digests: Digests, chunk: int, lanes: Sequence[ShardGroup]
+    ) -> bool:
         digest = digests.get(chunk, chunk + 1)
-        return all(lane_keys(digest, lane)[0] in cache for lane in lanes)
+        return all(shard_group_keys(digest, lane)[0] in cache for lane in lanes)

@@ -9,23 +9,23 @@ from shmcache import Cache
 from shmcache._transfer.host import HostCopier
 from shmcache._transfer.pages import SKIP, BlockTable
 from shmcache._transfer.staged import StagedCopier
-from shmcache.integrations.vllm._keys import lane_keys
-from shmcache.integrations.vllm._messages import Job, Lane
+from shmcache.integrations.vllm._keys import shard_group_keys
+from shmcache.integrations.vllm._messages import Job, ShardGroup
 from shmcache.integrations.vllm._metrics import Counters
 
 _BATCH_BYTES = 128 << 20
 
 
-class LaneCopier:
+class ShardGroupCopier:
     """`load` and `save` return the first chunk that they could not move, or None."""
 
     def __init__(
-        self, lane: Lane, chained: bool, copier: HostCopier | StagedCopier, counters: Counters
+        self, lane: ShardGroup, chained: bool, copier: HostCopier | StagedCopier, counters: Counters
     ) -> None:
         self._lane, self._chained, self._copier, self._counters = lane, chained, copier, counters
 
     def load(self, cache: Cache, job: Job, cancelled: threading.Event) -> int | None:
-        keys, end = lane_keys(job.digests, self._lane), self._end(job)
+        keys, end = shard_group_keys(job.digests, self._lane), self._end(job)
         for first, table in self._batches(job):
             began = time.perf_counter()
             batch = keys[first : first + len(table)]
@@ -37,8 +37,12 @@ class LaneCopier:
         return None
 
     def save(self, cache: Cache, job: Job, cancelled: threading.Event) -> int | None:
-        assert job.ticket is not None
-        keys, end, epoch = lane_keys(job.digests, self._lane), self._end(job), job.ticket.epoch
+        assert job.pool_epoch is not None
+        keys, end, epoch = (
+            shard_group_keys(job.digests, self._lane),
+            self._end(job),
+            job.pool_epoch.epoch,
+        )
         for first, table in self._batches(job, at_most=None if self._chained else 1):
             if cancelled.is_set() or cache.epoch != epoch:
                 self._counters.drop("reused" if cancelled.is_set() else "stale", end - first)

@@ -24,13 +24,13 @@ from shmcache._device.cuda import CudaDevice, Device
 from shmcache._transfer.host import HostCopier
 from shmcache._transfer.pages import PagedKV
 from shmcache._transfer.staged import StagedCopier, Staging
-from shmcache.integrations._common.connection import FAULTS, Link
+from shmcache.integrations._common.connection import FAULTS, ReconnectingCache
 from shmcache.integrations.vllm._groups.groups import Group, refusal
 from shmcache.integrations.vllm._identity.weights import ReloadWatch
-from shmcache.integrations.vllm._messages import Job, Lane, Plan, Report
+from shmcache.integrations.vllm._messages import ConnectorMetadata, Job, ShardGroup, WorkerMetadata
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
-from shmcache.integrations.vllm._worker.copier import LaneCopier
+from shmcache.integrations.vllm._worker.copier import ShardGroupCopier
 
 _MAX_SAVES = 1024  # waiting at once
 _FENCE_SECONDS = 2.0  # after this a save is cut short, not finished
@@ -75,30 +75,30 @@ class WorkerSide:
         self._stores = shard == self._rank
         self._device = open_device(next(iter(kv_caches.values())).device)
         staging = self._device and Staging(self._device, options.staging_size)
-        self.lanes: dict[Lane, LaneCopier] = {}
+        self.lanes: dict[ShardGroup, ShardGroupCopier] = {}
         for index, group in enumerate(kv_config.kv_cache_groups):
             # Layers that share their KV have one tensor between them.
             layers = list({id(kv_caches[n]): kv_caches[n] for n in group.layer_names}.values())
             if layers:  # a pipeline stage may have none of a group
                 kv = PagedKV([group_kernel_blocks(t, kv_config.num_blocks) for t in layers])
                 copier = StagedCopier(kv, staging) if staging else HostCopier(kv)
-                lane = Lane(shard, index)
-                self.lanes[lane] = LaneCopier(lane, groups[index].chained, copier, counters)
+                lane = ShardGroup(shard, index)
+                self.lanes[lane] = ShardGroupCopier(lane, groups[index].chained, copier, counters)
         # An engine that is set up for new weights shares with no other, and resets its own KV.
         modules = config.compilation_config.static_forward_context.values()
         self._weights = ReloadWatch(() if config.weight_transfer_config else modules)
         self._reloaded = False
-        self._link: Link | None = None
+        self._link: ReconnectingCache | None = None
         self._queue: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._tasks: deque[_Task] = deque()  # not yet reported; only the engine's thread uses it
-        self._report = Report()
+        self._report = WorkerMetadata()
         self._thread = threading.Thread(target=self._serve, name="shmcache-copy", daemon=True)
 
-    def fence(self, plan: Plan) -> None:
+    def fence(self, plan: ConnectorMetadata) -> None:
         """Return once no save will read a block that this step overwrites."""
         if self._link is None:
             name = f"vllm worker {self._rank}"
-            self._link = Link(plan.pool, plan.namespace, name, logger=logger)
+            self._link = ReconnectingCache(plan.pool, plan.namespace, name, logger=logger)
             self._thread.start()
         if not self._reloaded and self._weights.reloaded():
             logger.warning("shmcache: the weights were reloaded; restart to use the cache again")
@@ -108,12 +108,12 @@ class WorkerSide:
         if plan.reused:
             self._end([task for task in self._tasks if not task.blocks.isdisjoint(plan.reused)])
 
-    def start_loads(self, plan: Plan) -> None:
+    def start_loads(self, plan: ConnectorMetadata) -> None:
         tasks = self._submit(plan.loads, is_load=True)
         if tasks and self._options.synchronous:
             tasks[-1].done.wait(_FENCE_SECONDS)  # or else a later step reports it
 
-    def start_saves(self, plan: Plan) -> None:
+    def start_saves(self, plan: ConnectorMetadata) -> None:
         if not plan.saves or not self._stores:
             return
         room = max(0, _MAX_SAVES - len(self._tasks))
@@ -138,10 +138,10 @@ class WorkerSide:
                 trouble[request_id] = min(chunk, trouble.get(request_id, chunk))
         return results
 
-    def report(self) -> Report | None:
-        report, self._report = self._report, Report()
+    def report(self) -> WorkerMetadata | None:
+        report, self._report = self._report, WorkerMetadata()
         report.busy = bool(self._tasks)
-        return None if report == Report() else report
+        return None if report == WorkerMetadata() else report
 
     def drain(self) -> None:
         """Return once nothing touches the KV tensors."""
@@ -156,7 +156,7 @@ class WorkerSide:
             self._link.close()
 
     def _submit(self, jobs: Sequence[Job], *, is_load: bool) -> list[_Task]:
-        mark = self._device.mark_compute() if self._device and jobs else None
+        mark = self._device.record_event() if self._device and jobs else None
         tasks = [_Task(job, is_load, mark, set() if is_load else job.blocks()) for job in jobs]
         for task in tasks:
             self._tasks.append(task)
@@ -177,7 +177,7 @@ class WorkerSide:
         while task := self._queue.get():
             self._run(task, self._link)
 
-    def _run(self, task: _Task, link: Link) -> None:
+    def _run(self, task: _Task, link: ReconnectingCache) -> None:
         job = task.job
         stops: list[int | None] = [0]
         try:
@@ -189,7 +189,7 @@ class WorkerSide:
                 return
             with task.copying:
                 if self._device:
-                    self._device.follow(task.mark)
+                    self._device.wait_event(task.mark)
                 stops = [
                     (copier.load if task.is_load else copier.save)(cache, job, task.cancelled)
                     for copier in self.lanes.values()
@@ -204,7 +204,7 @@ class WorkerSide:
             task.done.set()
 
     @staticmethod
-    def _cache_for(job: Job, link: Link) -> Cache | None:
+    def _cache_for(job: Job, link: ReconnectingCache) -> Cache | None:
         cache = link.cache()
-        right = cache is not None and job.ticket and cache._pool.id == job.ticket.pool_id
+        right = cache is not None and job.pool_epoch and cache._pool.id == job.pool_epoch.pool_id
         return cache if right else None
