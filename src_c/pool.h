@@ -2,6 +2,7 @@
 #ifndef SHMC_POOL_H
 #define SHMC_POOL_H
 
+#include "api/chunks.h"
 #include "layout.h"
 
 #define LOAD(field) atomic_load_explicit(&(field), memory_order_relaxed)

@@ -13,10 +13,7 @@ torch = pytest.importorskip("torch")
 from fake_device import FakeDevice  # noqa: E402
 
 import shmcache  # noqa: E402
-from shmcache._device import (
-    registration,
-    tensors,
-)
+from shmcache._device import registration, tensors  # noqa: E402
 from shmcache._device.cuda import host_bytes  # noqa: E402
 from shmcache._device.registration import Registration  # noqa: E402
 from shmcache._transfer.pages import PagedKV  # noqa: E402
