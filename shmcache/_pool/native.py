@@ -67,6 +67,10 @@ def require_ok(status: int) -> None:
         raise error_for(status)
 
 
+def tiers_are_served(pool_handle: Any) -> bool:
+    return bool(lib.shmc_tier_is_served(pool_handle))
+
+
 def text_of(field: Any, size: int) -> str:
     """Text that another process wrote, and so may be anything."""
     raw: bytes = ffi.string(field, size)
