@@ -71,7 +71,7 @@ class Channel:
         doorbell = lib.shmc_tier_doorbell(handle, lib.SHMC_TIER_ASKED)
         if stopping():
             return None
-        ticket = lib.shmc_tier_take(handle, body)
+        ticket = lib.shmc_tier_take(handle, body, ffi.new("unsigned *"))
         if not ticket:
             lib.shmc_tier_wait(handle, lib.SHMC_TIER_ASKED, doorbell, _IDLE_MS)
             return None

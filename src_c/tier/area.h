@@ -17,7 +17,7 @@
 
 #include "tier/tier.h"
 
-enum { TIER_AREA_BYTES = 384 * 1024, TIER_RING = 16384, TIER_REQUESTS = 48 };
+enum { TIER_AREA_BYTES = 384 * 1024, TIER_RING = 16384, TIER_REQUESTS = 48, TIER_REPLIES = 256 };
 
 /* A request's word is a state in its low two bits, and above them who or what it is about.
  *
@@ -28,8 +28,8 @@ enum { TIER_AREA_BYTES = 384 * 1024, TIER_RING = 16384, TIER_REQUESTS = 48 };
  *     +------------------+-----------------------+---------------+
  *                                        answered, or withdrawn
  *
- * Tickets are never reused, so an unchanged word vouches for a copy of the body. There is no
- * reply: the client looks in the pool. */
+ * Tickets are never reused, so an unchanged word vouches for a copy of the body. The client
+ * learns what arrived by looking in the pool, so the daemon's reply is only a hint. */
 typedef enum { REQUEST_FREE, REQUEST_FILLING, REQUEST_ASKED, REQUEST_SERVING } request_state;
 
 typedef struct {
@@ -59,10 +59,15 @@ typedef struct {
     request_slot requests[TIER_REQUESTS];
     _Atomic uint64_t notes[1 + SHMC_TIER_NOTES]; /* the first is kept for SHMC_TIER_EVERYTHING */
     _Atomic uint64_t marks[SHMC_TIER_MARKS][3];  /* scope or 0, value, published */
+
+    /* Version 0.1 neither reads nor writes the fields below. Each word names the request that it
+     * belongs to, so one that is left over from an earlier request is ignored. */
+    _Atomic uint64_t options[TIER_REQUESTS]; /* by slot: the ticket, and then 8 bits of options */
+    _Atomic uint64_t replies[TIER_REPLIES];  /* a ring, because a slot is reused at once */
 } tier_area;
 
 static_assert(sizeof(shmc_tier_request) % 8 == 0, "a request is copied in words");
-static_assert(sizeof(tier_area) == 386432, "the format changed");
+static_assert(offsetof(tier_area, options) == 386376, "the format changed");
 static_assert(sizeof(tier_area) <= TIER_AREA_BYTES, "the format changed");
 
 #endif

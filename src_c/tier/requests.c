@@ -1,10 +1,9 @@
 /* The queue of requests to the daemon. tier/area.h has a slot's states. */
 #include <string.h>
 
-#include "api/prefix.h"
 #include "sync/liveness.h"
 
-enum { BODY_WORDS = sizeof(shmc_tier_request) / 8 };
+enum { BODY_WORDS = sizeof(shmc_tier_request) / 8, OPTION_BITS = 8, REPLY_BITS = 24 };
 
 typedef union {
     shmc_tier_request request;
@@ -18,19 +17,13 @@ static request_slot *slot_of(const shmc_pool *pool, uint64_t ticket) {
     return &pool->tier->requests[ticket % TIER_REQUESTS];
 }
 
-int64_t shmc_tier_present(shmc_client *client, const char *keys, size_t count) {
-    prefix p;
-    int status = prefix_open(&p, client, keys, count, SHMC_ANY_EPOCH);
-    return status == SHMC_OK ? (int64_t)prefix_find(&p, 0, count, FIND_LIVE, NULL) : status;
-}
-
-int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, int is_delete) {
+int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, unsigned options) {
     int status = client_ready(client);
     if (status != SHMC_OK)
         return status;
     if (!count || count > SHMC_TIER_WINDOW)
         return SHMC_BAD_KEY;
-    request_body body = {.request = {.count = count, .is_delete = (uint32_t)is_delete}};
+    request_body body = {.request = {.count = count, .is_delete = !!(options & SHMC_TIER_DELETE)}};
     text_load(body.request.space, client->space->name, sizeof body.request.space);
     memcpy(body.request.keys, keys, count * sizeof(shmc_key));
 
@@ -46,6 +39,7 @@ int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, int i
         for (size_t w = 0; w < BODY_WORDS; w++)
             STORE(slot->body[w], body.words[w]);
         uint64_t ticket = (ADD(area->tickets, 1) + 1) * TIER_REQUESTS + i;
+        STORE(area->options[i], ticket << OPTION_BITS | (uint8_t)options);
         atomic_store(&slot->word, word_for(ticket, REQUEST_ASKED));
         shmc_tier_ring_doorbell(client->pool, SHMC_TIER_ASKED);
         return (int64_t)ticket;
@@ -80,22 +74,39 @@ static request_slot *oldest_asked(const shmc_pool *pool, uint64_t *its_word) {
     return oldest;
 }
 
-uint64_t shmc_tier_take(shmc_pool *pool, shmc_tier_request *request) {
+uint64_t shmc_tier_take(shmc_pool *pool, shmc_tier_request *request, unsigned *options) {
     uint64_t word = 0;
     for (request_slot *slot; (slot = oldest_asked(pool, &word));) {
         request_body body;
         for (size_t w = 0; w < BODY_WORDS; w++)
             body.words[w] = LOAD(slot->body[w]);
-        atomic_thread_fence(memory_order_acquire);
         uint64_t ticket = word >> 2;
+        uint64_t tagged_options = LOAD(pool->tier->options[slot - pool->tier->requests]);
+        atomic_thread_fence(memory_order_acquire);
         if (!atomic_compare_exchange_strong(&slot->word, &word, word_for(ticket, REQUEST_SERVING)))
             continue;
         *request = body.request;
         request->count = MIN(request->count, SHMC_TIER_WINDOW);
         request->space[sizeof request->space - 1] = '\0';
+        *options = tagged_options >> OPTION_BITS == ticket ? (uint8_t)tagged_options : 0;
         return ticket;
     }
     return 0;
+}
+
+static _Atomic uint64_t *reply_word(const shmc_pool *pool, uint64_t ticket) {
+    return &pool->tier->replies[ticket / TIER_REQUESTS % TIER_REPLIES];
+}
+
+void shmc_tier_set_reply(shmc_pool *pool, uint64_t ticket, const shmc_tier_reply *reply) {
+    uint64_t fields = (uint64_t)(reply->outcome << 16 | reply->reached << 8 | reply->before_remote);
+    atomic_store(reply_word(pool, ticket), ticket << REPLY_BITS | fields);
+}
+
+int shmc_tier_get_reply(const shmc_pool *pool, uint64_t ticket, shmc_tier_reply *reply) {
+    uint64_t word = atomic_load(reply_word(pool, ticket));
+    *reply = (shmc_tier_reply){(uint8_t)word, (uint8_t)(word >> 8), (uint8_t)(word >> 16)};
+    return (word ^ ticket << REPLY_BITS) >> REPLY_BITS == 0;
 }
 
 void shmc_tier_sweep(shmc_pool *pool) {

@@ -89,18 +89,45 @@ typedef struct {
     shmc_key keys[110];
 } shmc_tier_request;
 
-/* How many leading keys are present, or an error. Counts nothing and marks nothing. */
-int64_t shmc_tier_present(shmc_client *client, const char *keys, size_t count);
+/* A request's options. The lowest SHMC_TIERS bits name the tiers that must not be read. */
+enum { SHMC_TIER_DELETE = 4, SHMC_TIER_READS_REPLY = 8 };
+
+/* Why the daemon stopped reading. */
+enum { SHMC_TIER_EXHAUSTED, SHMC_TIER_NO_ROOM, SHMC_TIER_DEFERRED };
+
+/* The two counts are of the request's leading keys. */
+typedef struct {
+    uint8_t before_remote; /* were present before the remote tier was asked */
+    uint8_t reached;       /* were present when the daemon answered */
+    uint8_t outcome;
+} shmc_tier_reply;
+
 /* Asks for up to SHMC_TIER_WINDOW keys. A ticket; 0 if the queue is full; or an error. */
-int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, int is_delete);
+int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, unsigned options);
 /* Is the request neither answered nor withdrawn? */
 int shmc_tier_is_open(const shmc_pool *pool, uint64_t ticket);
 /* Answers or withdraws it. */
 void shmc_tier_finish(shmc_pool *pool, uint64_t ticket);
 /* Takes the oldest request that nobody serves. Its ticket, or 0. */
-uint64_t shmc_tier_take(shmc_pool *pool, shmc_tier_request *request);
+uint64_t shmc_tier_take(shmc_pool *pool, shmc_tier_request *request, unsigned *options);
+void shmc_tier_set_reply(shmc_pool *pool, uint64_t ticket, const shmc_tier_reply *reply);
+/* False if the request has no reply, or a later one has overwritten it. */
+int shmc_tier_get_reply(const shmc_pool *pool, uint64_t ticket, shmc_tier_reply *reply);
 /* Frees the slots that dead clients were filling. */
 void shmc_tier_sweep(shmc_pool *pool);
+
+/* ---- Reading ahead (tier/read_ahead.c). Nothing here counts or marks a hit. ---- */
+
+/* How many leading keys are present, or an error. */
+int64_t shmc_tier_present(shmc_client *client, const char *keys, size_t count);
+/* Pins each present leading key whose element of `pins` is not yet a pin. Returns how many leading
+ * keys are present, or an error. */
+int64_t shmc_tier_pin_prefix(shmc_client *client, const char *keys, size_t count, shmc_hold *pins);
+/* A pin whose chunk was recycled is released instead of renewed. */
+void shmc_tier_renew_pins(shmc_client *client, shmc_hold *pins, size_t count);
+void shmc_tier_release_pins(shmc_client *client, shmc_hold *pins, size_t count);
+/* The most bytes that the client's namespace can hold, or an error. */
+int64_t shmc_tier_capacity(const shmc_client *client);
 
 /* ---- Clears (tier/clears.c; shmcache/tiers/clears.py says why they hold) ---- */
 
