@@ -18,7 +18,7 @@ from shmcache._pool.native import lib
 from shmcache._tiers import TierConfig
 from shmcache._util import procfs
 from shmcache._util.sizes import KIB, MIB, Share, parse_large_size, parse_pool_request, squeeze
-from shmcache.cli.options import Parsed, parse_seconds, pool_option
+from shmcache.cli.options import SECONDS, Parsed, pool_option
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -92,7 +92,7 @@ def _flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Comman
 @_flag(
     "pin-timeout",
     "How long a pin, lease or reservation may last.",
-    type=Parsed("seconds", parse_seconds),
+    type=SECONDS,
     default="30",
 )
 @_flag(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,17 +10,7 @@ import click
 
 from shmcache._pool.location import Location
 from shmcache._sizing.model_config import parse_dtype
-from shmcache._util.sizes import squeeze
-
-_SECONDS = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
-
-
-def parse_seconds(text: str) -> float:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+)([a-z]*)", squeeze(text))
-    seconds = float(match[1]) * _SECONDS.get(match[2], 0) if match else 0
-    if not 0 < seconds <= 86400:
-        raise ValueError(f"{text!r} is not a time above 0 and up to a day, like 30, 0.5 or 2m.")
-    return seconds
+from shmcache._util.durations import parse_seconds
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -42,6 +31,8 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
                 raise click.BadParameter(str(error), param_hint=f"${param.envvar}") from None
             self.fail(str(error), param, ctx)
 
+
+SECONDS = Parsed("seconds", lambda text: parse_seconds(text, most=86400, allow_zero=False))
 
 pool_option = click.option(
     "--pool",

@@ -16,7 +16,7 @@ from rich.live import Live
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import Pool
 from shmcache._pool.stats import Stats
-from shmcache.cli.options import Parsed, json_option, parse_seconds, pool_option, print_json
+from shmcache.cli.options import SECONDS, json_option, pool_option, print_json
 from shmcache.cli.pools import open_pool
 from shmcache.cli.screen import console, paragraph, show
 from shmcache.cli.stats_view import Earlier, view
@@ -31,7 +31,7 @@ Sample = tuple[Stats | None, Earlier | None]
 @click.option("--watch", is_flag=True, help="Keep showing it, with rates, until Ctrl-C.")
 @click.option(
     "--interval",
-    type=Parsed("seconds", parse_seconds),
+    type=SECONDS,
     default="1",
     show_default=True,
     help="How often --watch looks.",
