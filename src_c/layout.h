@@ -14,7 +14,9 @@
  *
  * Spare fields are zero in a new pool, and nothing reads, writes or checks them. So a later release
  * may give one a meaning within this version, if zero means "absent" and clients that ignore it do
- * no harm. An entry has none, as there may be millions. */
+ * no harm. Such a field is called an extension. A client of the first release does not reset the
+ * extensions of a slot that it takes over, so each slot records whose they are. An entry has no
+ * spare field, because there may be millions of entries. */
 #ifndef SHMC_LAYOUT_H
 #define SHMC_LAYOUT_H
 
@@ -45,6 +47,8 @@ enum {
     KINDS = 24,
     AGES = 18,
     LAPS = 512,
+    CLIENT_ID_BITS = 44,
+    LOCK_TURN_BITS = 64 - CLIENT_ID_BITS,
 };
 
 /* ---- Entries ---- */
@@ -152,22 +156,31 @@ typedef struct {
     _Atomic uint64_t writing_pages;
     /* Never reset, so the sum over all slots covers clients that have gone. */
     _Atomic uint64_t counters[COUNTERS];
-    uint64_t spare[4];
+    /* Extensions. `copy_method` counts only while `extended_id` equals `id`. */
+    _Atomic uint64_t extended_id;
+    _Atomic uint64_t copy_method; /* up to 8 ASCII bytes */
+    uint64_t spare[2];
     alignas(CACHE_LINE) _Atomic char name[SHMC_CLIENT_NAME];
 } client_slot;
+
+enum { TOKEN_COUNTERS = sizeof(shmc_tokens) / 8 };
 
 typedef enum { NAMESPACE_FREE, NAMESPACE_NAMED, NAMESPACE_CONTESTED } namespace_state;
 
 typedef struct {
     alignas(CACHE_LINE) _Atomic uint64_t hits;
     _Atomic uint64_t misses;
+    _Atomic uint64_t tokens[TOKEN_COUNTERS]; /* an extension */
 } counter_stripe;
 
 typedef struct {
     alignas(CACHE_LINE) _Atomic uint32_t state;
     _Atomic uint32_t epoch; /* only grows, also when the slot gets another name */
     _Atomic uint32_t quota_pages;
-    uint32_t spare[13];
+    /* Extensions. Those of the slot and its stripes count only while `extended_name` is the hash
+     * of `name`. */
+    _Atomic uint32_t extended_name;
+    uint32_t spare[12];
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];
@@ -188,6 +201,16 @@ typedef struct {
     uint64_t place; /* an offset in the file; odd if the value is 64 bits wide, not 32 */
     uint64_t value;
 } journal_write;
+
+/* Who asked for one clear. It is advisory, and `serial` is 0 while the rest is being written. */
+typedef struct {
+    _Atomic uint64_t serial;
+    _Atomic uint32_t unix_time;
+    _Atomic uint32_t pid;
+    _Atomic char client[48];
+    _Atomic char reason[64];
+    _Atomic char namespace_name[128]; /* empty if every namespace was cleared */
+} clear_record;
 
 typedef struct {
     _Atomic uint64_t magic;
@@ -226,7 +249,12 @@ typedef struct {
     uint32_t quota_count;
     shmc_quota quotas[SHMC_MAX_QUOTAS];
 
-    alignas(CACHE_LINE) uint64_t spare[456];
+    /* Extensions, all advisory. */
+    alignas(CACHE_LINE) _Atomic uint64_t tokens[TOKEN_COUNTERS];
+    _Atomic uint64_t clear_count;
+    clear_record clears[SHMC_RECENT_CLEARS]; /* indexed by serial, modulo their number */
+
+    alignas(CACHE_LINE) uint64_t spare[192];
 } pool_header;
 
 typedef struct {

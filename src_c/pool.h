@@ -3,6 +3,7 @@
 #define SHMC_POOL_H
 
 #include "api/chunks.h"
+#include "debug.h"
 #include "layout.h"
 
 #define LOAD(field) atomic_load_explicit(&(field), memory_order_relaxed)
@@ -55,9 +56,15 @@ struct shmc_client {
     uint16_t space_number;
     unsigned forks; /* how many forks lay behind this process when it attached */
     _Atomic bool retired;
+    bool loads_from_tier; /* its commits are chunks that the daemon read from a tier */
     liveness_lock token;
     liveness_lock daemon_token;
 };
+
+/* For assertions in functions that need the writer lock. It does not say which client holds it. */
+static inline bool writer_lock_is_taken(const shmc_pool *pool) {
+    return LOAD(pool->header->lock) >> LOCK_TURN_BITS != 0;
+}
 
 /* Nanoseconds on a clock that all time namespaces share. */
 uint64_t pool_now(const shmc_pool *pool);

@@ -35,6 +35,7 @@ enum {
     SHMC_KEY = 32,
     SHMC_DIGEST = 255,
     SHMC_AGE_BUCKETS = 32,
+    SHMC_RECENT_CLEARS = 8,
     SHMC_ANY_EPOCH = -1
 };
 
@@ -136,14 +137,15 @@ void shmc_retire(shmc_client *client);
 void shmc_detach(shmc_client *client);
 /* SHMC_OK, SHMC_CLOSED or SHMC_FORKED. */
 int shmc_usable(const shmc_client *client);
-/* Records the client's device registrations, and that DMA may briefly outlive it. */
-int shmc_note_device(shmc_client *client, uint64_t registered_bytes, uint64_t failures);
 /* Makes this client the daemon until it detaches or dies; SHMC_EXISTS if there is one. */
 int shmc_claim_daemon(shmc_client *client);
 
 int64_t shmc_epoch(const shmc_client *client);
 /* Empties the client's namespace, or all of them if it has none. Takes no lock. */
 int shmc_clear(shmc_client *client);
+/* Like shmc_clear, and records `reason` beside who asked. Unless `name` is NULL, it empties the
+ * namespace of that name instead, which the pool need not know: the tiers may still hold it. */
+int shmc_clear_for(shmc_client *client, const char *name, const char *reason);
 int shmc_describe(shmc_client *client, const char *notes);
 
 typedef struct {
@@ -153,6 +155,24 @@ typedef struct {
 
 /* Replaces the quotas. A namespace gets the first whose glob matches its name. */
 int shmc_set_quotas(shmc_client *client, const shmc_quota *quotas, size_t count);
+
+/* ---- What engines report (api/reports.c) ---- */
+
+/* Records the client's device registrations and its copy method, of up to 8 ASCII bytes. Any
+ * method but "host" also records that DMA may briefly outlive the client. */
+int shmc_note_device(shmc_client *client, uint64_t registered_bytes, uint64_t failures,
+                     const char *method);
+
+/* Prompt tokens that an engine's own cache missed: those that the pool served, and the rest by the
+ * reason that it did not. */
+typedef struct {
+    uint64_t served, never_seen, evicted, too_short, skipped, too_late;
+} shmc_tokens;
+
+int shmc_report_tokens(shmc_client *client, const shmc_tokens *tokens);
+/* Given the keys of a prefix from its first miss on, returns how many leading ones missed because
+ * of a recent eviction, or an error. It changes nothing. `keys` is an array of shmc_key. */
+int64_t shmc_count_evicted(shmc_client *client, const char *keys, size_t count);
 
 /* ---- Copying (copy/copy.c, copy/kernels.c) ---- */
 
@@ -179,10 +199,12 @@ typedef struct {
     uint64_t id, pid, pins, writing_bytes, device_registered_bytes, device_failures;
     int32_t space; /* its position in `namespaces` */
     char name[64];
+    char copy_method[8]; /* padded with NULs */
 } shmc_client_stats;
 
 typedef struct {
     uint64_t chunks, bytes, hits, misses, quota_bytes;
+    shmc_tokens tokens;
     char name[256];    /* empty for an unused position */
     const char *notes; /* in the pool, so it may be torn and lack its NUL */
 } shmc_namespace_stats;
@@ -192,11 +214,19 @@ typedef struct {
 } shmc_slab_stats;
 
 typedef struct {
+    uint64_t serial, unix_time, pid; /* serial is 0 for an unused or half-written record */
+    char client[48], reason[64], namespace_name[128];
+} shmc_clear_stats;
+
+typedef struct {
     uint64_t size_bytes, capacity_bytes, huge_page_bytes, min_chunk_bytes, pin_timeout_ms;
     uint64_t evictable_bytes, pinned_bytes, writing_bytes;
     uint64_t chunks, evictions, expired_pins, dead_clients, daemon_alive;
     uint64_t eviction_ages[32]; /* bucket b: stored under 2^b seconds before its eviction */
     shmc_counters counters;
+    shmc_tokens tokens;
+    uint64_t clears;
+    shmc_clear_stats recent_clears[8];
     uint32_t client_count, namespace_count;
     shmc_client_stats clients[1024];
     shmc_namespace_stats namespaces[1024];

@@ -314,7 +314,7 @@ class Cache:
         return reservation
 
     def _note_device(self, registered_bytes: int, failures: int) -> None:
-        require_ok(lib.shmc_note_device(self._client, registered_bytes, failures))
+        require_ok(lib.shmc_note_device(self._client, registered_bytes, failures, b""))
 
     def _put_from_device(
         self, key: Key, source: Value, parent: Key | None, epoch: int

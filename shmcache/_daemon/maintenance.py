@@ -6,7 +6,7 @@ import logging
 import time
 from collections import deque
 
-from shmcache._diagnostics.health import describe
+from shmcache._diagnostics.health import describe, describe_clear
 from shmcache._pool.mapping import Pool
 from shmcache._pool.stats import ClientStats, Stats, read_stats
 from shmcache.errors import PoolInvalid, PoolNotFound
@@ -47,6 +47,24 @@ class LeakWatch:
         return [client for client in worst if client.pins * _FAR_FEWER >= worst[0].pins]
 
 
+class ClearLog:
+    """Logs each clear once, from the records that the pool keeps of the last few."""
+
+    def __init__(self, stats: Stats) -> None:
+        self._logged = self._begun = stats.clears
+
+    def follow(self, stats: Stats) -> None:
+        records = {clear.serial: clear for clear in stats.recent_clears}
+        # A clear that began in this round may still be writing its record, so it gets one more.
+        last = max([self._begun, *records])
+        fresh = [clear for serial, clear in records.items() if serial > self._logged]
+        if (lost := last - self._logged - len(fresh)) > 0:
+            log.warning("clears that came too fast for the pool to record who asked: %d", lost)
+        for clear in fresh:
+            log.warning("%s", describe_clear(clear))
+        self._logged, self._begun = last, stats.clears
+
+
 class Maintenance:
     """Clients do the same clean-up under pressure. This makes it prompt, and says who leaks."""
 
@@ -55,6 +73,7 @@ class Maintenance:
         self._leaks = LeakWatch()
         self._last = figures(pool)
         self._orphaned = False
+        self._clears = ClearLog(self._last)
 
     def step(self) -> None:
         """One round. Raises once there is nothing left to look after."""
@@ -66,6 +85,7 @@ class Maintenance:
             )
         stats = figures(self._pool)
         self._report(self._last, stats)
+        self._clears.follow(stats)
         self._leaks.note(stats, time.monotonic())
         self._last = stats
         if self._orphaned and not stats.clients:

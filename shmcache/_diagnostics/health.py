@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shmcache._pool.stats import ClientStats, Stats
+from shmcache._pool.stats import ClearStats, ClientStats, Stats
 from shmcache._util.text import counted
 
 _TOO_SMALL_SHARE = 0.2
@@ -22,6 +22,12 @@ class Symptom:
 
 def describe(client: ClientStats) -> str:
     return f"'{client.name}' (pid {client.pid})"
+
+
+def describe_clear(clear: ClearStats) -> str:
+    what = "every namespace" if clear.namespace is None else f"the namespace '{clear.namespace}'"
+    why = f": {clear.reason}" if clear.reason else ""
+    return f"client '{clear.client}' (pid {clear.pid}) cleared {what}{why}"
 
 
 def leak(holders: Iterable[ClientStats]) -> Symptom:
@@ -51,17 +57,38 @@ def _refusals(stats: Stats) -> Iterator[Symptom]:
         )
 
 
+def _some(clients: Sequence[ClientStats]) -> str:
+    others = f" and {counted(len(clients) - 1, 'other')}" if clients[1:] else ""
+    return f"The client {describe(clients[0])}{others}"
+
+
+def _devices(clients: Sequence[ClientStats]) -> Iterator[Symptom]:
+    if failed := [client for client in clients if client.device_failures]:
+        yield Symptom(
+            "CUDA",
+            f"{_some(failed)} could not register all of the pool with CUDA, so copies to and from "
+            "the GPU are slower.",
+            "The engine's log has the driver's reason. A smaller pool or huge pages may help.",
+        )
+    if staged := [client for client in clients if client.copy_method == "staged"]:
+        yield Symptom(
+            "GPU copies",
+            f"{_some(staged)} can only copy KV through a staging buffer, which is the slowest way.",
+            "The engine's log says why each faster method was rejected.",
+        )
+    if unable := [client for client in clients if client.copy_method == "none"]:
+        yield Symptom(
+            "GPU copies",
+            f"{_some(unable)} found no working way to copy KV to and from the GPU, so nothing is "
+            "loaded or saved there.",
+            "The engine's log says why each method was rejected.",
+        )
+
+
 def symptoms(stats: Stats) -> Iterator[Symptom]:
     if stats.expired_pins and any(client.pins for client in stats.clients):
         yield leak(stats.clients)
-    if failed := [client for client in stats.clients if client.device_failures]:
-        others = f" and {counted(len(failed) - 1, 'other')}" if failed[1:] else ""
-        yield Symptom(
-            "CUDA",
-            f"The client {describe(failed[0])}{others} could not register all of the pool with "
-            "CUDA, so copies to and from the GPU are slower.",
-            "The engine's log has the driver's reason. A smaller pool or huge pages may help.",
-        )
+    yield from _devices(stats.clients)
     if stats.recently_evicted_misses >= max(_TOO_SMALL_MISSES, _TOO_SMALL_SHARE * stats.misses):
         yield Symptom(
             "size",

@@ -16,6 +16,7 @@ from shmcache._pool.tier_requests import follow_clear
 from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
 
 _SWEEP_STRIDE = 4096  # entries between two looks at the time
+_CLIENT_SWEEP_SECONDS = 0.05  # what a clear has not freed by then, the daemon or later stores free
 _LOCK_PATIENCE = 2.0  # upkeep can wait for the writer lock longer than a store can
 
 
@@ -68,7 +69,7 @@ class Pool:
     @functools.cached_property
     def admin_client(self) -> Any:
         """The client that does this mapping's upkeep. Stats do not list it."""
-        return self.new_client(None, "")
+        return self.new_client(None, "shmcache")
 
     def replaced(self) -> bool:
         """Has the pool's name been removed, or passed to another file?"""
@@ -89,12 +90,16 @@ class Pool:
         ):
             raise _damaged(self.location, text_of(problem, len(problem)))
 
-    def clear(self, namespace: str | None = None) -> None:
-        """Empty one namespace, or all of them."""
-        client = self.admin_client if namespace is None else self.new_client(namespace, "clear")
-        require_ok(lib.shmc_clear(client))
+    def clear(self, namespace: str | None = None, *, client: Any = None, reason: str = "") -> None:
+        """Empty one namespace, or all of them, in every tier. The pool records who asked.
+
+        A namespace that the pool does not know is cleared in the tiers, and gets no slot.
+        """
+        name = NULL if namespace is None else encode_namespace(namespace)
+        asker = self.admin_client if client is None else client
+        require_ok(lib.shmc_clear_for(asker, name, reason.encode(errors="replace")))
         follow_clear(self, namespace)
-        self.sweep(1.0)
+        self.sweep(1.0 if client is None else _CLIENT_SWEEP_SECONDS, client)
 
     def sweep(self, seconds: float, client: Any = None) -> bool:
         """Expire leaks and free what the dead left, for one pass or `seconds` at most.

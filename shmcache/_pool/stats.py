@@ -38,6 +38,28 @@ class ClientStats:
     writing_bytes: int
     device_registered_bytes: int
     device_failures: int
+    copy_method: str | None = None
+
+
+@dataclass(frozen=True)
+class TokenStats:
+    missed_by_engines: int = 0
+    served: int = 0
+    new: int = 0
+    evicted: int = 0
+    too_short: int = 0
+    skipped: int = 0
+    too_late: int = 0
+
+
+@dataclass(frozen=True)
+class ClearStats:
+    serial: int
+    unix_time: int
+    client: str
+    pid: int
+    namespace: str | None
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -49,6 +71,7 @@ class NamespaceStats:
     misses: int
     quota_bytes: int | None
     fields: dict[str, str]
+    tokens: TokenStats = TokenStats()
 
 
 @dataclass(frozen=True)
@@ -111,6 +134,9 @@ class Stats:
     namespaces: tuple[NamespaceStats, ...]
     slabs: tuple[SlabStats, ...]
     tiers: tuple[TierStats, ...]
+    tokens: TokenStats = TokenStats()
+    clears: int = 0
+    recent_clears: tuple[ClearStats, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
         """What `shmcache stats --json` prints."""
@@ -127,8 +153,12 @@ def _record(kind: type[_Record], raw: Any, **given: Any) -> _Record:
     return kind(**{name: getattr(raw, name) for name in names if name not in given}, **given)
 
 
+def _text(array: Any) -> str:
+    return text_of(array, len(array))
+
+
 def _name(raw: Any) -> str:
-    return text_of(raw.name, len(raw.name))
+    return _text(raw.name)
 
 
 def _fields(notes: Any) -> dict[str, str]:
@@ -141,7 +171,26 @@ def _fields(notes: Any) -> dict[str, str]:
 
 def _namespace(raw: Any, with_fields: bool) -> NamespaceStats:
     quota, fields = raw.quota_bytes or None, _fields(raw.notes) if with_fields else {}
-    return _record(NamespaceStats, raw, name=_name(raw), quota_bytes=quota, fields=fields)
+    return _record(
+        NamespaceStats,
+        raw,
+        name=_name(raw),
+        quota_bytes=quota,
+        fields=fields,
+        tokens=_tokens(raw.tokens),
+    )
+
+
+def _tokens(raw: Any) -> TokenStats:
+    parts = raw.served, raw.never_seen, raw.evicted, raw.too_short, raw.skipped, raw.too_late
+    return TokenStats(sum(parts), *parts)
+
+
+def _clear(raw: Any) -> ClearStats:
+    namespace = _text(raw.namespace_name) or None
+    return _record(
+        ClearStats, raw, client=_text(raw.client), namespace=namespace, reason=_text(raw.reason)
+    )
 
 
 def _tiers(handle: Any) -> tuple[TierStats, ...]:
@@ -184,6 +233,7 @@ def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
                 client,
                 name=_name(client),
                 namespace=_name(raw.namespaces[client.space]),
+                copy_method=_text(client.copy_method) or None,
             )
             for client in raw.clients[0 : raw.client_count]
         ),
@@ -198,4 +248,10 @@ def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
             if slab.chunks
         ),
         tiers=_tiers(handle),
+        tokens=_tokens(raw.tokens),
+        recent_clears=tuple(
+            _clear(clear)
+            for clear in sorted(raw.recent_clears, key=lambda clear: clear.serial)
+            if clear.serial
+        ),
     )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import os
 
 import click
 
-from shmcache._pool.location import Location
+from shmcache._pool.location import Location, user_name
 from shmcache._pool.mapping import encode_namespace
 from shmcache._util.sizes import format_size
 from shmcache._util.text import counted, plain
@@ -27,7 +28,7 @@ def clear(location: Location, namespace: str | None) -> None:
     spaces = pool.stats().namespaces
     chosen = [space for space in spaces if namespace in (None, space.name)]
     # A namespace that the pool does not know may still be in a tier, so it is cleared all the same.
-    pool.clear(namespace)
+    pool.clear(namespace, reason=f"`shmcache clear`, run by {user_name(os.geteuid())}")
     what = f"the pool '{pool.name}'" if namespace is None else f"the namespace '{namespace}'"
     chunks = counted(sum(space.chunks for space in chosen), "chunk")
     size = format_size(sum(space.bytes for space in chosen))

@@ -192,6 +192,7 @@ def _clients(stats: Stats, spaces: Sequence[NamespaceStats]) -> Iterator[Rendera
         return
     numbers = {space.name: f"#{number}" for number, space in enumerate(spaces, 1)}
     devices = any(c.device_registered_bytes or c.device_failures for c in stats.clients)
+    methods = any(client.copy_method for client in stats.clients)
     rows = [
         [
             client.name,
@@ -200,11 +201,12 @@ def _clients(stats: Stats, spaces: Sequence[NamespaceStats]) -> Iterator[Rendera
             f"{client.pins:,}",
             format_size(client.writing_bytes),
             *([format_size(client.device_registered_bytes)] if devices else []),
+            *([client.copy_method or "-"] if methods else []),
         ]
         for client in sorted(stats.clients, key=lambda client: (-client.pins, client.id))[:_ROWS]
     ]
     headings = ["client", "pid", "namespace", "pins", "writing", *(["CUDA"] if devices else [])]
-    yield table(headings, rows, text=(0, 2))
+    yield table([*headings, *(["copies"] if methods else [])], rows, text=(0, 2))
     yield from _cut_short(len(stats.clients))
 
 

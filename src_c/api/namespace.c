@@ -11,7 +11,6 @@
 
 #include "sync/liveness.h"
 #include "sync/lock.h"
-#include "tier/hooks.h"
 
 static bool has_name(const namespace_slot *space, const char *name) {
     char its_name[SHMC_NAMESPACE_NAME];
@@ -19,13 +18,36 @@ static bool has_name(const namespace_slot *space, const char *name) {
     return strcmp(its_name, name) == 0;
 }
 
-static namespace_slot *find(const shmc_pool *pool, const char *name) {
+namespace_slot *namespace_find(const shmc_pool *pool, const char *name) {
     for (uint32_t i = 0; i < pool->namespace_count; i++) {
         namespace_slot *space = &pool->namespaces[i];
         if (atomic_load(&space->state) != NAMESPACE_FREE && has_name(space, name))
             return space;
     }
     return NULL;
+}
+
+/* FNV-1a, but never zero. */
+static uint32_t hash_of(const char *name) {
+    uint32_t hash = 0x811c9dc5;
+    for (; *name; name++)
+        hash = (hash ^ (uint8_t)*name) * 0x01000193;
+    return MAX(hash, 1);
+}
+
+bool namespace_has_extensions(const namespace_slot *space, const char *name) {
+    return atomic_load(&space->extended_name) == hash_of(name);
+}
+
+/* Resets what an earlier name left in the extensions. If two clients do so at once, a request's
+ * worth of counts may be lost. */
+static void claim_extensions(namespace_slot *space, const char *name) {
+    if (namespace_has_extensions(space, name))
+        return;
+    for (size_t stripe = 0; stripe < STRIPES; stripe++)
+        for (size_t i = 0; i < TOKEN_COUNTERS; i++)
+            STORE(space->stripes[stripe].tokens[i], 0);
+    atomic_store(&space->extended_name, hash_of(name));
 }
 
 static bool enter(shmc_client *client, namespace_slot *space, const char *name) {
@@ -35,6 +57,7 @@ static bool enter(shmc_client *client, namespace_slot *space, const char *name) 
         atomic_store(&client->slot->space, 0);
         return false;
     }
+    claim_extensions(space, name);
     client->space = space;
     client->space_number = (uint16_t)number;
     client->stripe = &space->stripes[client->id % STRIPES];
@@ -104,12 +127,12 @@ static void assign_name(const shmc_pool *pool, namespace_slot *space, const char
 
 int namespace_join(shmc_client *client, const char *name) {
     const shmc_pool *pool = client->pool;
-    namespace_slot *space = find(pool, name);
+    namespace_slot *space = namespace_find(pool, name);
     if (space && enter(client, space, name))
         return SHMC_OK;
     if (!lock_acquire(client))
         return SHMC_BUSY;
-    space = find(pool, name);
+    space = namespace_find(pool, name);
     if (!space && (space = reclaim_slot(pool)))
         assign_name(pool, space, name);
     if (space) /* this also ends a contest whose renamer died */
@@ -122,28 +145,6 @@ int namespace_join(shmc_client *client, const char *name) {
 int64_t shmc_epoch(const shmc_client *client) {
     int status = client_ready(client);
     return status == SHMC_OK ? (int64_t)atomic_load(&client->space->epoch) : status;
-}
-
-static void raise_epochs(const shmc_client *client) {
-    const shmc_pool *pool = client->pool;
-    if (client->space) {
-        atomic_fetch_add(&client->space->epoch, 1);
-        return;
-    }
-    for (uint32_t i = 0; i < pool->namespace_count; i++)
-        if (atomic_load(&pool->namespaces[i].state) != NAMESPACE_FREE)
-            atomic_fetch_add(&pool->namespaces[i].epoch, 1);
-}
-
-int shmc_clear(shmc_client *client) {
-    int status = shmc_usable(client);
-    if (status != SHMC_OK)
-        return status;
-    raise_epochs(client);
-    tier_cleared(client->pool, client->space);
-    /* A prefetch that began between the two steps above would bring the old chunks back. */
-    raise_epochs(client);
-    return SHMC_OK;
 }
 
 int shmc_describe(shmc_client *client, const char *notes) {

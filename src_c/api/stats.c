@@ -1,6 +1,7 @@
 /* Stats, gathered without the lock. While others work, the figures are not all of one instant. */
 #include <string.h>
 
+#include "api/namespace.h"
 #include "sync/liveness.h"
 #include "table/entry.h"
 
@@ -55,8 +56,34 @@ static void add_clients(const shmc_pool *pool, shmc_stats *stats) {
         client->device_failures = LOAD(slot->device_failures);
         client->space = (int32_t)((LOAD(slot->space) - 1) % pool->namespace_count);
         text_load(client->name, slot->name, sizeof client->name);
+        uint64_t method = atomic_load(&slot->extended_id) == id ? LOAD(slot->copy_method) : 0;
+        memcpy(client->copy_method, &method, sizeof method);
     }
     memcpy(&stats->counters, totals, sizeof totals);
+}
+
+static void add_tokens(shmc_tokens *total, const _Atomic uint64_t *counters) {
+    uint64_t sums[TOKEN_COUNTERS];
+    memcpy(sums, total, sizeof sums);
+    for (size_t i = 0; i < TOKEN_COUNTERS; i++)
+        sums[i] += LOAD(counters[i]);
+    memcpy(total, sums, sizeof sums);
+}
+
+static void add_clears(const pool_header *header, shmc_stats *stats) {
+    for (size_t i = 0; i < SHMC_RECENT_CLEARS; i++) {
+        const clear_record *record = &header->clears[i];
+        shmc_clear_stats *clear = &stats->recent_clears[i];
+        uint64_t serial = atomic_load(&record->serial);
+        clear->unix_time = LOAD(record->unix_time);
+        clear->pid = LOAD(record->pid);
+        text_load(clear->client, record->client, sizeof clear->client);
+        text_load(clear->reason, record->reason, sizeof clear->reason);
+        text_load(clear->namespace_name, record->namespace_name, sizeof clear->namespace_name);
+        atomic_thread_fence(memory_order_acquire);
+        clear->serial = LOAD(record->serial) == serial ? serial : 0;
+    }
+    stats->clears = LOAD(header->clear_count);
 }
 
 static void add_namespaces(const shmc_pool *pool, shmc_stats *stats) {
@@ -69,7 +96,10 @@ static void add_namespaces(const shmc_pool *pool, shmc_stats *stats) {
         text_load(space->name, slot->name, sizeof space->name);
         space->notes = (const char *)slot->notes;
         space->quota_bytes = (uint64_t)LOAD(slot->quota_pages) * SHMC_PAGE;
+        bool has_tokens = namespace_has_extensions(slot, space->name);
         for (size_t stripe = 0; stripe < STRIPES; stripe++) {
+            if (has_tokens)
+                add_tokens(&space->tokens, slot->stripes[stripe].tokens);
             space->hits += LOAD(slot->stripes[stripe].hits);
             space->misses += LOAD(slot->stripes[stripe].misses);
         }
@@ -90,6 +120,8 @@ void shmc_read_stats(const shmc_pool *pool, shmc_stats *stats) {
     stats->daemon_alive = client_is_alive(pool, DAEMON_BYTE);
     for (size_t bucket = 0; bucket < SHMC_AGE_BUCKETS; bucket++)
         stats->eviction_ages[bucket] = LOAD(header->eviction_ages[bucket]);
+    add_tokens(&stats->tokens, header->tokens);
+    add_clears(header, stats);
     add_chunks(pool, stats);
     add_clients(pool, stats);
     add_namespaces(pool, stats);

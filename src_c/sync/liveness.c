@@ -226,16 +226,6 @@ void shmc_detach(shmc_client *client) {
     free(client);
 }
 
-int shmc_note_device(shmc_client *client, uint64_t registered_bytes, uint64_t failures) {
-    int status = shmc_usable(client);
-    if (status != SHMC_OK)
-        return status;
-    atomic_store(&client->slot->uses_dma, 1);
-    STORE(client->slot->device_registered_bytes, registered_bytes);
-    STORE(client->slot->device_failures, failures);
-    return SHMC_OK;
-}
-
 int shmc_claim_daemon(shmc_client *client) {
     int status = shmc_usable(client);
     return status == SHMC_OK ? take_token(client->pool, DAEMON_BYTE, &client->daemon_token)

@@ -4,7 +4,7 @@
 
 #include "pool.h"
 
-enum { DAEMON_BYTE = 1, CLIENT_ID_BITS = 44 };
+enum { DAEMON_BYTE = 1 };
 
 /* Asks the kernel whether the owner of this id, or of DAEMON_BYTE, still has an address space. */
 bool client_is_alive(const shmc_pool *pool, uint64_t id);

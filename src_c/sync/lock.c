@@ -11,8 +11,7 @@
 #include "sync/robust_futex.h"
 #include "table/chunk.h"
 
-#define TURN_BITS (64 - CLIENT_ID_BITS)
-#define TURN_MASK ((UINT64_C(1) << TURN_BITS) - 1)
+#define TURN_MASK ((UINT64_C(1) << LOCK_TURN_BITS) - 1)
 #define PATIENCE (100 * MILLISECOND)
 
 enum { SPINS = 400, FIRST_NAP_NS = 20000, LONGEST_NAP_NS = 1000000 };
@@ -26,7 +25,7 @@ static void relax(void) {
 }
 
 static bool seize(shmc_client *client, uint64_t seen) {
-    uint64_t mine = client->id << TURN_BITS | ((seen + 1) & TURN_MASK);
+    uint64_t mine = client->id << LOCK_TURN_BITS | ((seen + 1) & TURN_MASK);
     if (!robust_futex_arm(client))
         return false;
     if (atomic_compare_exchange_strong(&client->pool->header->lock, &seen, mine))
@@ -39,7 +38,7 @@ static bool spin(shmc_client *client) {
     pool_header *header = client->pool->header;
     for (int i = 0; i < SPINS; i++) {
         uint64_t seen = LOAD(header->lock);
-        if (seen >> TURN_BITS == 0 && seize(client, seen))
+        if (seen >> LOCK_TURN_BITS == 0 && seize(client, seen))
             return true;
         if (seen == LOAD(header->stuck_lock))
             break;
@@ -54,7 +53,7 @@ static bool sleep_for_it(shmc_client *client) {
     uint64_t give_up = pool_now(client->pool) + PATIENCE;
     for (long nap = FIRST_NAP_NS;; nap = MIN(nap * 2, LONGEST_NAP_NS)) {
         uint64_t seen = atomic_load(&header->lock);
-        uint64_t holder = seen >> TURN_BITS;
+        uint64_t holder = seen >> LOCK_TURN_BITS;
         /* Rule 3: it is taken only from the dead, never from the slow. */
         bool vacant = !holder || robust_futex_owner_died(client->pool, holder) ||
                       !client_is_alive(client->pool, holder);

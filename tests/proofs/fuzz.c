@@ -143,6 +143,9 @@ static void report_signal(int signal) { fail(__FILE__, __LINE__, strsignal(signa
 
 int main(int argc, char **argv) {
     REQUIRE(argc == 3);
+#ifdef SHMC_DEBUG
+    assertions_enabled = false; /* they hold only for an undamaged pool */
+#endif
     uint64_t first = strtoull(argv[1], NULL, 10), cases = strtoull(argv[2], NULL, 10);
     signal(SIGALRM, report_signal);
     signal(SIGABRT, report_signal);

@@ -23,12 +23,13 @@ PROGRAMS = {
     "copies": ["copies.c"],
 }
 COMMON = ["-std=gnu11", "-D_GNU_SOURCE", "-pthread", "-Wall", "-Wextra", "-iquote", SOURCES]
+DEBUG = ["gcc", "-O1", "-DSHMC_DEBUG"]
 FLAVOURS = {
     # As CMakeLists.txt builds it, and as a library, so that none of it is inlined into a test.
     "release": ["gcc", "-O3", "-DNDEBUG", "-flto", "-fPIC", "-fno-semantic-interposition"],
-    "plain": ["gcc", "-O1"],
-    "asan": ["gcc", "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
-    "tsan": ["gcc", "-O1", "-g", "-fsanitize=thread", "-Wno-tsan"],
+    "plain": DEBUG,
+    "asan": [*DEBUG, "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    "tsan": [*DEBUG, "-g", "-fsanitize=thread", "-Wno-tsan"],
     "arm64": ["aarch64-linux-gnu-gcc", "-O3", "-static", "-Werror"],
 }
 # A single step through `rep movsb` moves one byte.
@@ -40,6 +41,11 @@ ENVIRONMENT = {
     "TSAN_OPTIONS": "halt_on_error=1",
 }
 CANNOT_RUN_HERE = 77
+
+
+def pool_sources():
+    """The C of the pool itself, without the Python extension that wraps it."""
+    return sorted(set(SOURCES.rglob("*.[ch]")) - set(SOURCES.glob("python/**/*")))
 
 
 def need(tool):
@@ -56,7 +62,7 @@ def call(*command, cwd=None):
 @functools.cache
 def _folder(flavour):
     digest = hashlib.sha256()
-    for path in sorted([*SOURCES.rglob("*.[ch]"), *HERE.glob("*.[ch]"), Path(__file__)]):
+    for path in sorted([*pool_sources(), *HERE.glob("*.[ch]"), Path(__file__)]):
         digest.update(path.read_bytes())
     folder = ROOT / "build" / "proofs" / flavour / digest.hexdigest()[:12]
     for stale in set(folder.parent.glob("*")) - {folder}:
@@ -70,7 +76,7 @@ def _library(flavour):
     library = folder / ("pool.so" if flavour == "release" else "pool.a")
     if library.exists():
         return library
-    sources = sorted(SOURCES.rglob("*.c"))
+    sources = [path for path in pool_sources() if path.suffix == ".c"]
     if flavour == "release":
         call(*compiler, "-shared", "-Wl,-z,now", *sources, "-lm", "-o", library)
     else:

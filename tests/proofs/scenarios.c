@@ -53,7 +53,7 @@ static void let_a_client_die(user *u, bool uses_device) {
         user dead;
         shmc_hold hold;
         REQUIRE(join(&dead, u->client->pool, "main", 7) == SHMC_OK);
-        REQUIRE(!uses_device || shmc_note_device(dead.client, 1, 0) == SHMC_OK);
+        REQUIRE(!uses_device || shmc_note_device(dead.client, 1, 0, "batch") == SHMC_OK);
         REQUIRE(reserve(&dead, NEW, SMALL(4), &hold) == SHMC_OK);
         _exit(pin(&dead, SMALL(1), 1, &hold));
     }
@@ -124,7 +124,7 @@ static void store(user *u) { store_under(u, NO_KEY); }
 static void store_child(user *u) { store_under(u, SMALL(2)); }
 
 static void store_from_device(user *u) {
-    REQUIRE(shmc_note_device(u->client, 1, 0) == SHMC_OK);
+    REQUIRE(shmc_note_device(u->client, 1, 0, "batch") == SHMC_OK);
     store_child(u);
 }
 

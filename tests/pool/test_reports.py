@@ -1,0 +1,86 @@
+"""What engines report about their devices, requests and clears, as stats show it."""
+
+import os
+
+import pytest
+from support import MIB, chain
+
+import shmcache
+from shmcache._daemon.maintenance import ClearLog
+from shmcache._diagnostics.health import symptoms
+from shmcache._engine import reports
+from shmcache._pool.reports import note_device
+from shmcache._pool.stats import TokenStats
+
+
+@pytest.mark.parametrize("method", ["host", "batch", "kernel", "staged", "none", "12345678"])
+def test_copy_method_is_shown_and_a_slow_one_is_a_symptom(cache, method):
+    note_device(cache._client, MIB, 0, method)
+    assert [client.copy_method for client in cache.stats().clients] == [method]
+    topics = [symptom.topic for symptom in symptoms(cache.stats())]
+    assert topics == (["GPU copies"] if method in ("staged", "none") else [])
+
+
+def test_copy_method_does_not_pass_to_the_next_client_of_the_slot(cache, pool_name):
+    with shmcache.attach(pool_name) as first:
+        note_device(first._client, MIB, 0, "staged")
+    with shmcache.attach(pool_name):
+        assert [client.copy_method for client in cache.stats().clients] == [None, None]
+
+
+def test_tokens_add_up_for_the_pool_and_for_each_namespace(cache, pool_name):
+    reports.report_request(cache, missed=100, served=50, evicted=20, too_short=4, too_late=16)
+    with shmcache.attach(pool_name, namespace="other") as other:
+        reports.report_request(other, missed=10, skipped=10, too_short=2, evicted=-1)
+    stats = cache.stats()
+    assert stats.tokens == TokenStats(110, 50, 10, 20, 4, 10, 16)
+    assert [space.tokens for space in stats.namespaces] == [
+        TokenStats(100, served=50, new=10, evicted=20, too_short=4, too_late=16),
+        TokenStats(10, skipped=10),
+    ]
+
+
+def test_tokens_do_not_pass_to_the_next_name_of_the_slot(cache, pool_name):
+    for number in range(140):
+        with shmcache.attach(pool_name, namespace=f"name {number}") as engine:
+            reports.report_request(engine, missed=1)
+    stats = cache.stats()
+    assert stats.tokens.new == 140
+    assert max(space.tokens.new for space in stats.namespaces) == 1
+
+
+def test_evicted_keys_are_told_from_new_ones(cache):
+    keys = chain(0, 12)
+    cache.put_prefix(keys[:8], [bytes(MIB)] * 8)
+    assert reports.count_evicted(cache, keys[8:]) == 0
+    cache.reserve("everything", cache.stats().capacity_bytes).abort()
+    before = cache.stats()
+    assert reports.count_evicted(cache, keys) == 8
+    assert cache.stats() == before
+
+
+def test_each_clear_is_logged_once_with_who_asked(cache, pool_name, caplog):
+    log = ClearLog(cache.stats())
+    with shmcache.attach(pool_name, namespace="model", name="engine") as engine:
+        engine.put("key", b"value")
+        reports.clear(engine, "it was put to sleep")
+        assert "key" not in engine
+        engine.clear()
+    cache._pool.clear()
+    log.follow(cache.stats())
+    log.follow(cache.stats())
+    assert caplog.messages == [
+        "clearing the namespace 'model' for every engine: it was put to sleep",
+        f"client 'engine' (pid {os.getpid()}) cleared the namespace 'model': it was put to sleep",
+        f"client 'engine' (pid {os.getpid()}) cleared the namespace 'model'",
+        f"client 'shmcache' (pid {os.getpid()}) cleared every namespace",
+    ]
+
+
+def test_clears_whose_records_were_overwritten_are_counted(cache, caplog):
+    log = ClearLog(cache.stats())
+    for _ in range(11):
+        cache.clear()
+    log.follow(cache.stats())
+    assert caplog.messages[0].endswith("who asked: 3")
+    assert len(caplog.messages) == 9
