@@ -40,11 +40,49 @@ void shmc_abort(shmc_client *client, shmc_hold *reservation);
 int shmc_put(shmc_client *client, const char *key, size_t length, const char *parent,
              size_t parent_length, const void *data, size_t nbytes, size_t span_count,
              const char *label);
-/* Stores values[i] under keys[start + i]. How many leading keys are now present or being
- * written, or an error. */
-int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count, size_t start,
-                        const shmc_value *values, size_t value_count, int64_t epoch);
+/* As shmc_put, but SHMC_BUSY if the namespace's epoch is no longer `epoch`. */
+int shmc_put_in_epoch(shmc_client *client, const char *key, size_t length, const char *parent,
+                      size_t parent_length, const void *data, size_t nbytes, size_t span_count,
+                      const char *label, int64_t epoch);
 /* SHMC_OK or SHMC_MISS. */
 int shmc_delete(shmc_client *client, const char *key, size_t length);
+
+/* ---- Storing a prefix (api/prefix_store.c) ----
+ *
+ * Every prefix is stored in the same steps, wherever its bytes come from: begin; then, for each
+ * batch, reserve, write the bytes and commit; and finally count. */
+
+enum { SHMC_STORE_BATCH = 64 }; /* the most chunks that one hold of the writer lock reserves */
+
+typedef struct {
+    const char *keys; /* an array of shmc_key, which must outlive the store */
+    size_t key_count;
+    size_t start;   /* the first position that the caller has bytes for */
+    size_t present; /* leading keys that were present or being written when the store began */
+    uint32_t epoch;
+    uint8_t kind, request_hash; /* how the eviction policy classified the prompt */
+} shmc_prefix_store;
+
+/* Marks the prompt as used, classifies it and fixes the epoch. SHMC_OK or an error. */
+int shmc_store_begin(shmc_client *client, const char *keys, size_t key_count, size_t start,
+                     int64_t epoch, shmc_prefix_store *store);
+/* Reserves room for values[i] under keys[first + i]. Only the values' sizes and labels are read.
+ * `*taken` is the number of leading values that were dealt with; a chunk that exists gets a hold
+ * of zeros. The result is the refusal that ended the batch, or an error, or SHMC_OK if
+ * the batch ended at `count` or at its size limit. */
+int shmc_store_reserve(shmc_client *client, const shmc_prefix_store *store, size_t first,
+                       const shmc_value *values, size_t count, shmc_hold *holds, size_t *taken);
+/* Commits the holds in order, up to the first that fails. Returns how many leading ones are done,
+ * which includes those with no reservation. */
+size_t shmc_commit_batch(shmc_client *client, shmc_hold *holds, size_t count);
+/* Aborts every hold that is still open. */
+void shmc_abort_batch(shmc_client *client, shmc_hold *holds, size_t count);
+/* How many leading keys are now present or being written, or an error. */
+int64_t shmc_store_count(shmc_client *client, const shmc_prefix_store *store);
+
+/* All of the steps above, for values in host memory. Stores values[i] under keys[start + i], and
+ * returns the final count. */
+int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count, size_t start,
+                        const shmc_value *values, size_t value_count, int64_t epoch);
 
 #endif

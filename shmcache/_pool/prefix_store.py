@@ -1,0 +1,146 @@
+"""Storing a prefix whose bytes the caller writes in place, as a device or a lower tier does.
+
+These are the steps that `Cache.put_prefix` takes in C, so eviction treats both alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+from shmcache._pool.keys import RECORD
+from shmcache._pool.mapping import Pool
+from shmcache._pool.native import (
+    ANY_EPOCH,
+    NULL,
+    OK,
+    PUT_RESULTS,
+    error_for,
+    ffi,
+    lib,
+    require_ok,
+)
+from shmcache._pool.values import Fields
+from shmcache.errors import PutResult
+
+#: The most chunks in one batch.
+MAX_BATCH: int = lib.SHMC_STORE_BATCH
+
+_HOLDS, _VALUES = ffi.typeof("shmc_hold[]"), ffi.typeof("shmc_value[]")
+
+
+class PrefixStore:
+    """One store of a prompt, from position `start` on. `keys` come from `pack_keys`.
+
+    Making it marks the prompt as used and fixes the epoch. It holds nothing in the pool.
+    """
+
+    def __init__(
+        self, pool: Pool, client: Any, keys: bytes, *, start: int = 0, epoch: int | None = None
+    ) -> None:
+        self.length = len(keys) // RECORD
+        if not 0 <= start <= self.length:
+            raise ValueError(f"position {start} is not within {self.length} keys")
+        self.start = start
+        self._pool, self._client, self._keys = pool, client, ffi.from_buffer(keys)
+        self._state = ffi.new("shmc_prefix_store *")
+        since = ANY_EPOCH if epoch is None else epoch
+        require_ok(lib.shmc_store_begin(client, self._keys, self.length, start, since, self._state))
+        #: How many leading keys were present or being written when the store began.
+        self.present: int = self._state.present
+
+    def reserve(
+        self, first: int, count: int, nbytes: int, label: bytes | None = None
+    ) -> ReservedBatch:
+        """Reserve one batch of up to `count` equal chunks, from position `first`."""
+        kept = NULL if label is None else ffi.from_buffer(label)
+        return self._reserve(first, [(NULL, nbytes, 0, kept)] * min(count, MAX_BATCH))
+
+    def reserve_each(self, first: int, chunks: Sequence[tuple[int, bytes | None]]) -> ReservedBatch:
+        """As `reserve`, for chunks that each have their own size and label."""
+        values = [
+            (NULL, nbytes, 0, NULL if label is None else ffi.from_buffer(label))
+            for nbytes, label in chunks[:MAX_BATCH]
+        ]
+        return self._reserve(first, values)
+
+    def count(self) -> int:
+        """How many leading keys are now present or being written. It is 0 after a clear."""
+        count: int = lib.shmc_store_count(self._client, self._state)
+        if count < 0:
+            raise error_for(count)
+        return count
+
+    def _reserve(self, first: int, values: list[Fields]) -> ReservedBatch:
+        count = len(values)
+        if not self.start <= first <= self.length - count:
+            raise ValueError(
+                f"{count} chunks from position {first} are not within "
+                f"positions {self.start} to {self.length}"
+            )
+        return ReservedBatch(self._pool, self._client, self._state, first, values)
+
+
+class ReservedBatch:
+    """Room for the chunks from position `first` up to `end` that the pool does not have yet.
+
+    Aborting the batch, or dropping the last reference to it, gives its bytes back at once. So
+    keep it until nothing, a device included, can still write to them. For one thread at a time.
+    """
+
+    def __init__(
+        self, pool: Pool, client: Any, store: Any, first: int, values: list[Fields]
+    ) -> None:
+        self._pool, self._client = pool, client
+        count, taken = len(values), ffi.new("size_t *")
+        #: An array of shmc_hold, with the hold for position `first + i` at index `i`.
+        self.holds = holds = ffi.new(_HOLDS, count)
+        # The destructor is in place first, so that an interrupt cannot leak the reservations.
+        self._abort_when_dropped = ffi.gc(
+            holds, lambda _: lib.shmc_abort_batch(client, holds, count)
+        )
+        status = lib.shmc_store_reserve(
+            client, store, first, ffi.new(_VALUES, values), count, holds, taken
+        )
+        if status < 0:
+            raise error_for(status)
+        self.first = first
+        self.end: int = first + taken[0]
+        #: Why the chunk at `end` was refused. None means that the next batch may start there.
+        self.refusal: PutResult | None = None if status == OK else PUT_RESULTS[status]
+        base, offsets = pool.address, [holds[i].offset for i in range(taken[0])]
+        #: The positions that must be written, and the address of each one's bytes.
+        self.positions: list[int] = [first + i for i, offset in enumerate(offsets) if offset]
+        self.addresses: list[int] = [base + offset for offset in offsets if offset]
+
+    def view(self, position: int) -> memoryview:
+        """The bytes for one of `positions`, to be written before the commit and never after."""
+        hold = self.holds[position - self.first]
+        return self._pool.writable[hold.offset : hold.offset + hold.nbytes]
+
+    def commit(self, end: int | None = None) -> int:
+        """Publish the chunks before position `end`, in order, and abort the others.
+
+        Returns the position reached, which falls short if a clear, the pin timeout or the
+        client's close overtook the batch.
+        """
+        end = self.end if end is None else max(self.first, min(end, self.end))
+        done: int = lib.shmc_commit_batch(self._client, self.holds, end - self.first)
+        self.abort()
+        return self.first + done
+
+    def abort(self) -> None:
+        """Give back the room of every chunk that was not committed."""
+        lib.shmc_abort_batch(self._client, self.holds, len(self.holds))
+
+    def __enter__(self) -> ReservedBatch:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.abort()

@@ -1,0 +1,155 @@
+/* Storing a prefix, in steps that host memory, devices and the lower tiers all use. */
+#include "api/prefix.h"
+#include "api/reservation.h"
+#include "copy/copy.h"
+#include "sync/liveness.h"
+#include "sync/lock.h"
+
+/* Chunks that are being written cannot be evicted, so a batch takes at most this fraction of the
+ * pool's bytes and entries. A single chunk may be larger. */
+enum { BATCHES_PER_POOL = 8 };
+
+static_assert((int)SHMC_STORE_BATCH <= (int)COPY_BATCH, "one copy must cover a batch");
+
+static prefix prefix_of(shmc_client *client, const shmc_prefix_store *store) {
+    return (prefix){client, (const shmc_key *)store->keys, store->key_count, store->epoch};
+}
+
+static bool was_cleared(const prefix *p) {
+    return p->epoch != atomic_load(&p->client->space->epoch);
+}
+
+int shmc_store_begin(shmc_client *client, const char *keys, size_t key_count, size_t start,
+                     int64_t epoch, shmc_prefix_store *store) {
+    prefix p;
+    int status = prefix_open(&p, client, keys, key_count, epoch);
+    if (status != SHMC_OK)
+        return status;
+    if (start > key_count)
+        return SHMC_BAD_KEY;
+    prefix_use use = was_cleared(&p) ? (prefix_use){0} : prefix_mark(&p, FOR_STORE, 0);
+    *store = (shmc_prefix_store){.keys = keys,
+                                 .key_count = key_count,
+                                 .start = start,
+                                 .present = use.present,
+                                 .epoch = p.epoch,
+                                 .kind = use.request.kind,
+                                 .request_hash = use.request.request_hash};
+    return SHMC_OK;
+}
+
+/* How many leading values fit in one batch. That is at least one, unless there are none. */
+static size_t batch_size(const shmc_pool *pool, const shmc_value *values, size_t count) {
+    size_t most = 1 + MIN(pool->capacity, pool->entry_count) / BATCHES_PER_POOL;
+    uint64_t limit = (uint64_t)pool->capacity * SHMC_PAGE / BATCHES_PER_POOL, bytes = 0;
+    size_t size = 0;
+    for (; size < MIN(count, MIN(most, SHMC_STORE_BATCH)); size++) {
+        bytes += values[size].nbytes;
+        if (size && bytes > limit)
+            break;
+    }
+    return size;
+}
+
+/* Needs the writer lock. The arguments and the result are those of shmc_store_reserve. */
+static int reserve_locked(const prefix *p, request_mark request, size_t first,
+                          const shmc_value *values, size_t count, shmc_hold *holds, size_t *taken) {
+    full_key parent = prefix_key(p, first ? first - 1 : 0);
+    for (size_t i = 0; i < count; i++) {
+        full_key key = prefix_key(p, first + i);
+        holds[i] = (shmc_hold){0};
+        int status = reservation_make(p->client, &key, first + i ? &parent : NULL, &values[i],
+                                      &request, &holds[i]);
+        if (status != SHMC_OK && status != SHMC_EXISTS)
+            return status;
+        *taken = i + 1;
+        parent = key;
+    }
+    return SHMC_OK;
+}
+
+int shmc_store_reserve(shmc_client *client, const shmc_prefix_store *store, size_t first,
+                       const shmc_value *values, size_t count, shmc_hold *holds, size_t *taken) {
+    *taken = 0;
+    int status = client_ready(client);
+    if (status != SHMC_OK)
+        return status;
+    if (first < store->start || first > store->key_count || count > store->key_count - first)
+        return SHMC_BAD_KEY;
+    if (!count)
+        return SHMC_OK;
+    prefix p = prefix_of(client, store);
+    if (was_cleared(&p))
+        return SHMC_BUSY;
+    if (store->present < store->start)
+        return count_refusal(client, SHMC_NO_PARENT);
+    if (!lock_acquire(client))
+        return count_refusal(client, SHMC_BUSY);
+    status = reserve_locked(&p, (request_mark){store->kind, store->request_hash}, first, values,
+                            batch_size(client->pool, values, count), holds, taken);
+    lock_release(client);
+    return count_refusal(client, status);
+}
+
+size_t shmc_commit_batch(shmc_client *client, shmc_hold *holds, size_t count) {
+    size_t done = 0;
+    while (done < count && (!holds[done].offset || shmc_commit(client, &holds[done]) == SHMC_OK))
+        done++;
+    return done;
+}
+
+void shmc_abort_batch(shmc_client *client, shmc_hold *holds, size_t count) {
+    /* The last goes first, so that no chunk loses its parent. */
+    while (count--)
+        shmc_abort(client, &holds[count]);
+}
+
+int64_t shmc_store_count(shmc_client *client, const shmc_prefix_store *store) {
+    int status = client_ready(client);
+    if (status != SHMC_OK)
+        return status;
+    prefix p = prefix_of(client, store);
+    if (was_cleared(&p))
+        return 0;
+    if (store->present < store->start)
+        return (int64_t)store->present;
+    return (int64_t)prefix_find(&p, store->start, p.length, FIND_LIVE_OR_WRITING, NULL);
+}
+
+/* Copies each value that has a reservation into it. */
+static void copy_into_holds(const shmc_pool *pool, const shmc_hold *holds, const shmc_value *values,
+                            size_t count) {
+    uint8_t *chunks[SHMC_STORE_BATCH];
+    shmc_value sources[SHMC_STORE_BATCH];
+    size_t reserved = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!holds[i].entry)
+            continue;
+        chunks[reserved] = pool->base + holds[i].offset;
+        sources[reserved++] = values[i];
+    }
+    if (reserved)
+        copy_batch(chunks, sources, reserved, INTO_POOL);
+}
+
+int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count, size_t start,
+                        const shmc_value *values, size_t value_count, int64_t epoch) {
+    if (start > key_count || value_count > key_count - start)
+        return SHMC_BAD_KEY;
+    shmc_prefix_store store;
+    int status = shmc_store_begin(client, keys, key_count, start, epoch, &store);
+    if (status != SHMC_OK)
+        return status;
+    for (size_t done = 0, taken; done < value_count && status == SHMC_OK; done += taken) {
+        shmc_hold holds[SHMC_STORE_BATCH];
+        size_t size = copy_batch_size(values + done, value_count - done, UINT64_MAX);
+        status =
+            shmc_store_reserve(client, &store, start + done, values + done, size, holds, &taken);
+        copy_into_holds(client->pool, holds, values + done, taken);
+        if (shmc_commit_batch(client, holds, taken) < taken) {
+            shmc_abort_batch(client, holds, taken);
+            break;
+        }
+    }
+    return shmc_store_count(client, &store);
+}
