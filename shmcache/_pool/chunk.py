@@ -189,5 +189,21 @@ class Reservation:
             self.abort()
 
 
+def adopt_pin(pool: Pool, client: Any, hold: Any) -> Pin:
+    """Return a Pin that owns a `shmc_hold *`, which C has filled."""
+    pin = Pin()
+    pin._pool, pin._client, pin._hold = pool, client, hold
+    pin.data = pool.readable[hold.offset : hold.offset + hold.nbytes]
+    return pin
+
+
+def adopt_reservation(pool: Pool, client: Any, hold: Any, owner: object = None) -> Reservation:
+    """Return a Reservation that owns a `shmc_hold *`, which C has filled.
+
+    If the hold is an element of an array, `owner` is that array.
+    """
+    return Reservation(pool, client, ffi.gc(hold, lambda _: owner))
+
+
 def _keep_until_now(mapping: memoryview, claim: object) -> None:
     """Being this function's arguments is what kept them alive."""
