@@ -76,7 +76,7 @@ def test_room_that_is_not_committed_is_given_back(cache, ending):
     else:
         assert batch.commit(1) == 1
     stats = cache.stats()
-    assert (stats.chunks, stats.writing_bytes) == (ending == "commit one", 0)
+    assert (stats.chunks, stats.clients[0].writing_bytes) == (ending == "commit one", 0)
 
 
 def test_store_overtaken_by_a_clear_publishes_nothing(cache):
