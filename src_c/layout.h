@@ -69,7 +69,7 @@ typedef struct {
     _Atomic uint32_t page;
     _Atomic uint32_t nbytes;
     _Atomic uint32_t used; /* advisory: the tick of the last hit */
-    _Atomic uint16_t space;
+    _Atomic uint16_t namespace_id;
     _Atomic uint8_t key_length;
     _Atomic uint8_t slab;
     _Atomic uint8_t mark; /* advisory, as are the next three: see evict/policy.h */
@@ -150,8 +150,8 @@ typedef struct {
     _Atomic uint64_t device_failures;
     _Atomic uint32_t uses_dma;
     _Atomic uint32_t pid;
-    _Atomic uint32_t space; /* one more than its namespace's position, or 0 */
-    _Atomic uint32_t will;  /* see sync/robust_futex.c */
+    _Atomic uint32_t joined_namespace; /* one more than its namespace's position, or 0 */
+    _Atomic uint32_t robust_futex;     /* see sync/robust_futex.c */
     alignas(CACHE_LINE) _Atomic uint64_t pins;
     _Atomic uint64_t writing_pages;
     /* Never reset, so the sum over all slots covers clients that have gone. */
@@ -184,7 +184,7 @@ typedef struct {
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];
-    _Atomic char notes[SHMC_NAMESPACE_NOTES];
+    _Atomic char description[SHMC_NAMESPACE_NOTES];
 } namespace_slot;
 
 /* ---- The header ---- */

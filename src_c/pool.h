@@ -50,15 +50,15 @@ typedef struct {
 struct shmc_client {
     shmc_pool *pool;
     client_slot *slot;
-    namespace_slot *space; /* NULL for a client that only maintains the pool */
+    namespace_slot *ns; /* NULL for a client that only maintains the pool */
     counter_stripe *stripe;
     uint64_t id;
-    uint16_t space_number;
+    uint16_t namespace_id;
     unsigned forks; /* how many forks lay behind this process when it attached */
     _Atomic bool retired;
     bool loads_from_tier; /* its commits are chunks that the daemon read from a tier */
-    liveness_lock token;
-    liveness_lock daemon_token;
+    liveness_lock own_lock;
+    liveness_lock daemon_lock;
 };
 
 /* For assertions in functions that need the writer lock. It does not say which client holds it. */
@@ -96,7 +96,7 @@ static inline uint32_t entries_used(const shmc_pool *pool) {
 }
 
 static inline namespace_slot *namespace_of(const shmc_pool *pool, const entry *e) {
-    return &pool->namespaces[LOAD(e->space) & (pool->namespace_count - 1)];
+    return &pool->namespaces[LOAD(e->namespace_id) & (pool->namespace_count - 1)];
 }
 
 static inline chunk_group *slab_of(const shmc_pool *pool, const entry *e) {
@@ -109,7 +109,7 @@ static inline uint32_t pages_for(uint64_t nbytes) {
 
 static inline uint32_t pages_of(const entry *e) { return pages_for(LOAD(e->nbytes)); }
 
-static inline void tally(shmc_client *client, counter_id counter, uint64_t amount) {
+static inline void count_event(shmc_client *client, counter_id counter, uint64_t amount) {
     if (amount)
         ADD(client->slot->counters[counter], amount);
 }

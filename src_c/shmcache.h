@@ -130,7 +130,8 @@ void shmc_set_pin_timeout(shmc_pool *pool, uint32_t ms);
 /* ---- Clients and namespaces (sync/liveness.c, api/namespace.c) ---- */
 
 /* With a NULL namespace the client may only maintain the pool, and stats do not list it. */
-int shmc_attach(shmc_pool *pool, const char *space, const char *name, shmc_client **client);
+int shmc_attach(shmc_pool *pool, const char *namespace_name, const char *name,
+                shmc_client **client);
 /* Refuses new work. What is under way, and pins already held, may still finish. */
 void shmc_retire(shmc_client *client);
 /* Frees the client. No call on it may be running. */
@@ -146,7 +147,7 @@ int shmc_clear(shmc_client *client);
 /* Like shmc_clear, and records `reason` beside who asked. Unless `name` is NULL, it empties the
  * namespace of that name instead, which the pool need not know: the tiers may still hold it. */
 int shmc_clear_for(shmc_client *client, const char *name, const char *reason);
-int shmc_describe(shmc_client *client, const char *notes);
+int shmc_describe(shmc_client *client, const char *description);
 
 typedef struct {
     uint64_t bytes;
@@ -197,7 +198,7 @@ typedef struct {
 
 typedef struct {
     uint64_t id, pid, pins, writing_bytes, device_registered_bytes, device_failures;
-    int32_t space; /* its position in `namespaces` */
+    int32_t namespace_id; /* its position in `namespaces` */
     char name[64];
     char copy_method[8]; /* padded with NULs */
 } shmc_client_stats;
@@ -205,8 +206,8 @@ typedef struct {
 typedef struct {
     uint64_t chunks, bytes, hits, misses, quota_bytes;
     shmc_tokens tokens;
-    char name[256];    /* empty for an unused position */
-    const char *notes; /* in the pool, so it may be torn and lack its NUL */
+    char name[256];          /* empty for an unused position */
+    const char *description; /* in the pool, so it may be torn and lack its NUL */
 } shmc_namespace_stats;
 
 typedef struct {

@@ -161,16 +161,16 @@ def _name(raw: Any) -> str:
     return _text(raw.name)
 
 
-def _fields(notes: Any) -> dict[str, str]:
+def _fields(description: Any) -> dict[str, str]:
     try:
-        fields = json.loads(text_of(notes, lib.SHMC_NAMESPACE_NOTES) or "{}")
+        fields = json.loads(text_of(description, lib.SHMC_NAMESPACE_NOTES) or "{}")
     except (ValueError, RecursionError):
         return {}  # a client is writing them at this moment
     return {key: str(value) for key, value in fields.items()} if isinstance(fields, dict) else {}
 
 
 def _namespace(raw: Any, with_fields: bool) -> NamespaceStats:
-    quota, fields = raw.quota_bytes or None, _fields(raw.notes) if with_fields else {}
+    quota, fields = raw.quota_bytes or None, _fields(raw.description) if with_fields else {}
     return _record(
         NamespaceStats,
         raw,
@@ -232,7 +232,7 @@ def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
                 ClientStats,
                 client,
                 name=_name(client),
-                namespace=_name(raw.namespaces[client.space]),
+                namespace=_name(raw.namespaces[client.namespace_id]),
                 copy_method=_text(client.copy_method) or None,
             )
             for client in raw.clients[0 : raw.client_count]

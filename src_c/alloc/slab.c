@@ -54,7 +54,7 @@ static bool may_clear(const shmc_pool *pool, const new_chunk *chunk, uint32_t nu
     if (!e->children || policy_is_useless(pool, e, word))
         return true;
     bool maybe_ancestor = chunk->parent && LOAD(e->request_hash) == chunk->request.request_hash &&
-                          LOAD(e->space) == chunk->key.space;
+                          LOAD(e->namespace_id) == chunk->key.namespace_id;
     return !is_own_size(chunk, e) && !maybe_ancestor;
 }
 
@@ -189,8 +189,8 @@ static bool free_entry(const shmc_pool *pool, const new_chunk *chunk) {
 }
 
 static bool fit_quota(shmc_client *client, const new_chunk *chunk) {
-    chunk_group *group = &client->space->group;
-    uint32_t quota = LOAD(client->space->quota_pages), pages = pages_for(chunk->nbytes);
+    chunk_group *group = &client->ns->group;
+    uint32_t quota = LOAD(client->ns->quota_pages), pages = pages_for(chunk->nbytes);
     if (!quota)
         return true;
     if (pages > quota)

@@ -66,15 +66,15 @@ static bool entries_are_well_formed(audit *a) {
             continue;
         if (!is_chunk(a, number))
             return fail(a, "entry %u is in an impossible state", number);
-        uint32_t slab = LOAD(e->slab), space = LOAD(e->space);
-        if (slab >= SHMC_MAX_SLABS || space >= pool->namespace_count ||
+        uint32_t slab = LOAD(e->slab), namespace_id = LOAD(e->namespace_id);
+        if (slab >= SHMC_MAX_SLABS || namespace_id >= pool->namespace_count ||
             LOAD(e->nbytes) > SHMC_MAX_CHUNK || !key_length_is_valid(LOAD(e->key_length)))
             return fail(a, "entry %u has a field out of range", number);
         if (slab != MIXED_SLAB && pages_of(e) != LOAD(pool->header->slab_chunk_pages[slab]))
             return fail(a, "entry %u is not of its slab class's size", number);
         a->chunks++;
         add_to(&a->slabs[slab], e);
-        add_to(&a->namespaces[space], e);
+        add_to(&a->namespaces[namespace_id], e);
     }
     return true;
 }

@@ -27,9 +27,9 @@ static void record_clear(const shmc_client *client, const char *name, const char
 /* If the slot is renamed just after it was found, the new name loses chunks, which is safe. */
 static void raise_epochs(const shmc_pool *pool, const char *name) {
     if (name) {
-        namespace_slot *space = namespace_find(pool, name);
-        if (space)
-            atomic_fetch_add(&space->epoch, 1);
+        namespace_slot *ns = namespace_find(pool, name);
+        if (ns)
+            atomic_fetch_add(&ns->epoch, 1);
         return;
     }
     for (uint32_t i = 0; i < pool->namespace_count; i++)
@@ -42,8 +42,8 @@ int shmc_clear_for(shmc_client *client, const char *name, const char *reason) {
     if (status != SHMC_OK)
         return status;
     char own_name[SHMC_NAMESPACE_NAME];
-    if (!name && client->space) {
-        text_load(own_name, client->space->name, sizeof own_name);
+    if (!name && client->ns) {
+        text_load(own_name, client->ns->name, sizeof own_name);
         name = own_name;
     }
     /* The record comes first, so that a clear whose author dies half way is still explained. */

@@ -12,17 +12,17 @@
 #include "sync/liveness.h"
 #include "sync/lock.h"
 
-static bool has_name(const namespace_slot *space, const char *name) {
+static bool has_name(const namespace_slot *ns, const char *name) {
     char its_name[SHMC_NAMESPACE_NAME];
-    text_load(its_name, space->name, sizeof its_name);
+    text_load(its_name, ns->name, sizeof its_name);
     return strcmp(its_name, name) == 0;
 }
 
 namespace_slot *namespace_find(const shmc_pool *pool, const char *name) {
     for (uint32_t i = 0; i < pool->namespace_count; i++) {
-        namespace_slot *space = &pool->namespaces[i];
-        if (atomic_load(&space->state) != NAMESPACE_FREE && has_name(space, name))
-            return space;
+        namespace_slot *ns = &pool->namespaces[i];
+        if (atomic_load(&ns->state) != NAMESPACE_FREE && has_name(ns, name))
+            return ns;
     }
     return NULL;
 }
@@ -35,40 +35,40 @@ static uint32_t hash_of(const char *name) {
     return MAX(hash, 1);
 }
 
-bool namespace_has_extensions(const namespace_slot *space, const char *name) {
-    return atomic_load(&space->extended_name) == hash_of(name);
+bool namespace_has_extensions(const namespace_slot *ns, const char *name) {
+    return atomic_load(&ns->extended_name) == hash_of(name);
 }
 
 /* Resets what an earlier name left in the extensions. If two clients do so at once, a request's
  * worth of counts may be lost. */
-static void claim_extensions(namespace_slot *space, const char *name) {
-    if (namespace_has_extensions(space, name))
+static void claim_extensions(namespace_slot *ns, const char *name) {
+    if (namespace_has_extensions(ns, name))
         return;
     for (size_t stripe = 0; stripe < STRIPES; stripe++)
         for (size_t i = 0; i < TOKEN_COUNTERS; i++)
-            STORE(space->stripes[stripe].tokens[i], 0);
-    atomic_store(&space->extended_name, hash_of(name));
+            STORE(ns->stripes[stripe].tokens[i], 0);
+    atomic_store(&ns->extended_name, hash_of(name));
 }
 
-static bool enter(shmc_client *client, namespace_slot *space, const char *name) {
-    uint32_t number = (uint32_t)(space - client->pool->namespaces);
-    atomic_store(&client->slot->space, number + 1);
-    if (atomic_load(&space->state) != NAMESPACE_NAMED || !has_name(space, name)) {
-        atomic_store(&client->slot->space, 0);
+static bool enter(shmc_client *client, namespace_slot *ns, const char *name) {
+    uint32_t number = (uint32_t)(ns - client->pool->namespaces);
+    atomic_store(&client->slot->joined_namespace, number + 1);
+    if (atomic_load(&ns->state) != NAMESPACE_NAMED || !has_name(ns, name)) {
+        atomic_store(&client->slot->joined_namespace, 0);
         return false;
     }
-    claim_extensions(space, name);
-    client->space = space;
-    client->space_number = (uint16_t)number;
-    client->stripe = &space->stripes[client->id % STRIPES];
+    claim_extensions(ns, name);
+    client->ns = ns;
+    client->namespace_id = (uint16_t)number;
+    client->stripe = &ns->stripes[client->id % STRIPES];
     return true;
 }
 
 static void find_occupied(const shmc_pool *pool, bool occupied[SHMC_MAX_NAMESPACES]) {
     for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++) {
-        uint32_t space = atomic_load(&pool->clients[i].space);
-        if (space && space <= pool->namespace_count && atomic_load(&pool->clients[i].id))
-            occupied[space - 1] = true;
+        uint32_t joined = atomic_load(&pool->clients[i].joined_namespace);
+        if (joined && joined <= pool->namespace_count && atomic_load(&pool->clients[i].id))
+            occupied[joined - 1] = true;
     }
 }
 
@@ -84,9 +84,9 @@ static namespace_slot *reclaim_slot(const shmc_pool *pool) {
     for (;;) {
         namespace_slot *least = NULL;
         for (uint32_t i = 0; i < pool->namespace_count; i++) {
-            namespace_slot *space = &pool->namespaces[i];
-            if (!occupied[i] && (!least || space->group.pages < least->group.pages))
-                least = space;
+            namespace_slot *ns = &pool->namespaces[i];
+            if (!occupied[i] && (!least || ns->group.pages < least->group.pages))
+                least = ns;
         }
         if (!least)
             return NULL;
@@ -100,9 +100,9 @@ static namespace_slot *reclaim_slot(const shmc_pool *pool) {
     }
 }
 
-static void apply_quotas(const pool_header *header, namespace_slot *space) {
+static void apply_quotas(const pool_header *header, namespace_slot *ns) {
     char name[SHMC_NAMESPACE_NAME];
-    text_load(name, space->name, sizeof name);
+    text_load(name, ns->name, sizeof name);
     uint64_t pages = 0;
     for (uint32_t i = 0; !pages && i < MIN(header->quota_count, SHMC_MAX_QUOTAS); i++) {
         shmc_quota quota = header->quotas[i];
@@ -110,47 +110,47 @@ static void apply_quotas(const pool_header *header, namespace_slot *space) {
         if (strcmp(quota.pattern, name) == 0 || fnmatch(quota.pattern, name, 0) == 0)
             pages = MAX(quota.bytes / SHMC_PAGE, 1);
     }
-    STORE(space->quota_pages, (uint32_t)MIN(pages, UINT32_MAX));
+    STORE(ns->quota_pages, (uint32_t)MIN(pages, UINT32_MAX));
 }
 
 /* The slot is FREE until the caller's one store, so a crash in here needs no redo. */
-static void assign_name(const shmc_pool *pool, namespace_slot *space, const char *name) {
-    atomic_fetch_add(&space->epoch, 1); /* the last name's chunks must not show under this one */
-    text_store(space->name, name, SHMC_NAMESPACE_NAME);
-    text_store(space->notes, "", SHMC_NAMESPACE_NOTES);
+static void assign_name(const shmc_pool *pool, namespace_slot *ns, const char *name) {
+    atomic_fetch_add(&ns->epoch, 1); /* the last name's chunks must not show under this one */
+    text_store(ns->name, name, SHMC_NAMESPACE_NAME);
+    text_store(ns->description, "", SHMC_NAMESPACE_NOTES);
     for (size_t i = 0; i < STRIPES; i++) {
-        STORE(space->stripes[i].hits, 0);
-        STORE(space->stripes[i].misses, 0);
+        STORE(ns->stripes[i].hits, 0);
+        STORE(ns->stripes[i].misses, 0);
     }
-    apply_quotas(pool->header, space);
+    apply_quotas(pool->header, ns);
 }
 
 int namespace_join(shmc_client *client, const char *name) {
     const shmc_pool *pool = client->pool;
-    namespace_slot *space = namespace_find(pool, name);
-    if (space && enter(client, space, name))
+    namespace_slot *ns = namespace_find(pool, name);
+    if (ns && enter(client, ns, name))
         return SHMC_OK;
     if (!lock_acquire(client))
         return SHMC_BUSY;
-    space = namespace_find(pool, name);
-    if (!space && (space = reclaim_slot(pool)))
-        assign_name(pool, space, name);
-    if (space) /* this also ends a contest whose renamer died */
-        atomic_store(&space->state, NAMESPACE_NAMED);
-    bool entered = space && enter(client, space, name);
+    ns = namespace_find(pool, name);
+    if (!ns && (ns = reclaim_slot(pool)))
+        assign_name(pool, ns, name);
+    if (ns) /* this also ends a contest whose renamer died */
+        atomic_store(&ns->state, NAMESPACE_NAMED);
+    bool entered = ns && enter(client, ns, name);
     lock_release(client);
     return entered ? SHMC_OK : SHMC_NO_NAMESPACE;
 }
 
 int64_t shmc_epoch(const shmc_client *client) {
     int status = client_ready(client);
-    return status == SHMC_OK ? (int64_t)atomic_load(&client->space->epoch) : status;
+    return status == SHMC_OK ? (int64_t)atomic_load(&client->ns->epoch) : status;
 }
 
-int shmc_describe(shmc_client *client, const char *notes) {
+int shmc_describe(shmc_client *client, const char *description) {
     int status = client_ready(client);
     if (status == SHMC_OK)
-        text_store(client->space->notes, notes, SHMC_NAMESPACE_NOTES);
+        text_store(client->ns->description, description, SHMC_NAMESPACE_NOTES);
     return status;
 }
 

@@ -9,6 +9,6 @@ int namespace_join(shmc_client *client, const char *name);
 /* The slot that has this name, or NULL. Without the lock, it may be renamed at any moment. */
 namespace_slot *namespace_find(const shmc_pool *pool, const char *name);
 /* Do the slot's extensions belong to this name, and not to an earlier one? */
-bool namespace_has_extensions(const namespace_slot *space, const char *name);
+bool namespace_has_extensions(const namespace_slot *ns, const char *name);
 
 #endif

@@ -10,7 +10,7 @@ enum {
 };
 
 static uint32_t epoch_or_current(const shmc_client *client, int64_t epoch) {
-    return epoch == SHMC_ANY_EPOCH ? atomic_load(&client->space->epoch) : (uint32_t)epoch;
+    return epoch == SHMC_ANY_EPOCH ? atomic_load(&client->ns->epoch) : (uint32_t)epoch;
 }
 
 int key_open(full_key *key, shmc_client *client, const char *bytes, size_t length, int64_t epoch) {

@@ -15,9 +15,7 @@ static prefix prefix_of(shmc_client *client, const shmc_prefix_store *store) {
     return (prefix){client, (const shmc_key *)store->keys, store->key_count, store->epoch};
 }
 
-static bool was_cleared(const prefix *p) {
-    return p->epoch != atomic_load(&p->client->space->epoch);
-}
+static bool was_cleared(const prefix *p) { return p->epoch != atomic_load(&p->client->ns->epoch); }
 
 int shmc_store_begin(shmc_client *client, const char *keys, size_t key_count, size_t start,
                      int64_t epoch, shmc_prefix_store *store) {

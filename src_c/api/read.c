@@ -7,13 +7,13 @@
 #include "table/entry.h"
 
 static void count_hits(shmc_client *client, counter_id counter, uint64_t hits) {
-    tally(client, counter, hits);
+    count_event(client, counter, hits);
     if (hits)
         ADD(client->stripe->hits, hits);
 }
 
 static void count_misses(shmc_client *client, counter_id counter, uint64_t misses) {
-    tally(client, counter, misses);
+    count_event(client, counter, misses);
     if (misses)
         ADD(client->stripe->misses, misses);
 }
@@ -33,7 +33,7 @@ int64_t shmc_lookup(shmc_client *client, const char *keys, size_t count, uint32_
     prefix_use use = prefix_mark(&p, FOR_LOOKUP, lease);
     count_hits(client, COUNT_LOOKUP_HITS, use.present);
     count_misses(client, COUNT_LOOKUP_MISSES, count - use.present);
-    tally(client, COUNT_RECENTLY_EVICTED, use.evicted);
+    count_event(client, COUNT_RECENTLY_EVICTED, use.evicted);
     return (int64_t)use.present;
 }
 
@@ -45,7 +45,7 @@ static bool pin_key(shmc_client *client, const full_key *key, uint32_t timeout_m
         return true;
     }
     uint8_t kind;
-    tally(client, COUNT_RECENTLY_EVICTED, policy_recall(pool, key, &kind));
+    count_event(client, COUNT_RECENTLY_EVICTED, policy_recall(pool, key, &kind));
     return false;
 }
 

@@ -105,7 +105,7 @@ int shmc_commit(shmc_client *client, shmc_hold *reservation) {
         !entry_move(e, reservation->word, WRITING, LIVE))
         return SHMC_EXPIRED;
     SUBTRACT(client->slot->writing_pages, pages_for(reservation->nbytes));
-    tally(client, COUNT_STORES, 1);
+    count_event(client, COUNT_STORES, 1);
     if (LOAD(pool->tier->enabled))
         tier_committed(client, reservation->entry, with_state(reservation->word, LIVE));
     reservation->entry = NONE;

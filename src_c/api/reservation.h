@@ -12,7 +12,7 @@ int reservation_make(shmc_client *client, const full_key *key, const full_key *p
 /* Adds to the client's counter for `result`, if that is a refusal. Returns `result`. */
 static inline int count_refusal(shmc_client *client, int result) {
     if (result >= SHMC_FULL && result <= SHMC_NO_PARENT)
-        tally(client, (counter_id)(COUNT_FULL + result - SHMC_FULL), 1);
+        count_event(client, (counter_id)(COUNT_FULL + result - SHMC_FULL), 1);
     return result;
 }
 

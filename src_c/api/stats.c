@@ -25,11 +25,11 @@ static void add_chunks(const shmc_pool *pool, shmc_stats *stats) {
             stats->evictable_bytes += bytes;
         if (entry_is_garbage(pool, e, word))
             continue;
-        shmc_namespace_stats *space = &stats->namespaces[namespace_of(pool, e) - pool->namespaces];
+        shmc_namespace_stats *ns = &stats->namespaces[namespace_of(pool, e) - pool->namespaces];
         shmc_slab_stats *slab = &stats->slabs[LOAD(e->slab) % SHMC_MAX_SLABS];
         stats->chunks++;
-        space->chunks++;
-        space->bytes += bytes;
+        ns->chunks++;
+        ns->bytes += bytes;
         slab->chunks++;
         slab->bytes += bytes;
     }
@@ -54,7 +54,8 @@ static void add_clients(const shmc_pool *pool, shmc_stats *stats) {
         client->writing_bytes = LOAD(slot->writing_pages) * SHMC_PAGE;
         client->device_registered_bytes = LOAD(slot->device_registered_bytes);
         client->device_failures = LOAD(slot->device_failures);
-        client->space = (int32_t)((LOAD(slot->space) - 1) % pool->namespace_count);
+        client->namespace_id =
+            (int32_t)((LOAD(slot->joined_namespace) - 1) % pool->namespace_count);
         text_load(client->name, slot->name, sizeof client->name);
         uint64_t method = atomic_load(&slot->extended_id) == id ? LOAD(slot->copy_method) : 0;
         memcpy(client->copy_method, &method, sizeof method);
@@ -91,17 +92,17 @@ static void add_namespaces(const shmc_pool *pool, shmc_stats *stats) {
         const namespace_slot *slot = &pool->namespaces[i];
         if (atomic_load(&slot->state) == NAMESPACE_FREE)
             continue;
-        shmc_namespace_stats *space = &stats->namespaces[i];
+        shmc_namespace_stats *ns = &stats->namespaces[i];
         stats->namespace_count = i + 1;
-        text_load(space->name, slot->name, sizeof space->name);
-        space->notes = (const char *)slot->notes;
-        space->quota_bytes = (uint64_t)LOAD(slot->quota_pages) * SHMC_PAGE;
-        bool has_tokens = namespace_has_extensions(slot, space->name);
+        text_load(ns->name, slot->name, sizeof ns->name);
+        ns->description = (const char *)slot->description;
+        ns->quota_bytes = (uint64_t)LOAD(slot->quota_pages) * SHMC_PAGE;
+        bool has_tokens = namespace_has_extensions(slot, ns->name);
         for (size_t stripe = 0; stripe < STRIPES; stripe++) {
             if (has_tokens)
-                add_tokens(&space->tokens, slot->stripes[stripe].tokens);
-            space->hits += LOAD(slot->stripes[stripe].hits);
-            space->misses += LOAD(slot->stripes[stripe].misses);
+                add_tokens(&ns->tokens, slot->stripes[stripe].tokens);
+            ns->hits += LOAD(slot->stripes[stripe].hits);
+            ns->misses += LOAD(slot->stripes[stripe].misses);
         }
     }
 }

@@ -47,7 +47,7 @@ static bool has_its_file(const shmc_pool *pool) {
     return fstat(pool->fd, &file) == 0 && file.st_dev == pool->device && file.st_ino == pool->inode;
 }
 
-static int lock_and_map(int fd, uint64_t byte, liveness_lock *token) {
+static int lock_and_map(int fd, uint64_t byte, liveness_lock *held) {
     struct flock lock = lock_on(byte);
     struct stat file;
     if (fcntl(fd, F_OFD_SETLK, &lock) != 0)
@@ -62,11 +62,11 @@ static int lock_and_map(int fd, uint64_t byte, liveness_lock *token) {
         munmap(page, length);
         return SHMC_SYSTEM;
     }
-    *token = (liveness_lock){page, length};
+    *held = (liveness_lock){page, length};
     return SHMC_OK;
 }
 
-static int take_token(const shmc_pool *pool, uint64_t byte, liveness_lock *token) {
+static int take_liveness_lock(const shmc_pool *pool, uint64_t byte, liveness_lock *held) {
     if (!has_its_file(pool)) {
         errno = EBADF;
         return SHMC_SYSTEM;
@@ -75,7 +75,7 @@ static int take_token(const shmc_pool *pool, uint64_t byte, liveness_lock *token
     snprintf(path, sizeof path, "/proc/self/fd/%d", pool->fd);
     close_gate();
     int fd = open(path, O_RDWR | O_CLOEXEC);
-    int status = fd < 0 ? SHMC_SYSTEM : lock_and_map(fd, byte, token);
+    int status = fd < 0 ? SHMC_SYSTEM : lock_and_map(fd, byte, held);
     int cause = errno;
     if (fd >= 0)
         close(fd);
@@ -84,10 +84,10 @@ static int take_token(const shmc_pool *pool, uint64_t byte, liveness_lock *token
     return status;
 }
 
-static void drop_token(liveness_lock *token) {
-    if (token->page)
-        munmap(token->page, token->length);
-    token->page = NULL;
+static void drop_liveness_lock(liveness_lock *held) {
+    if (held->page)
+        munmap(held->page, held->length);
+    held->page = NULL;
 }
 
 bool client_is_alive(const shmc_pool *pool, uint64_t id) {
@@ -139,7 +139,7 @@ static int claim_slot(shmc_client *client) {
         uint64_t serial = ADD(pool->header->attachments, 1);
         serial = serial % ((UINT64_C(1) << CLIENT_ID_BITS) / SHMC_MAX_CLIENTS - 1) + 1;
         client->id = serial * SHMC_MAX_CLIENTS + i;
-        int status = take_token(pool, client->id, &client->token);
+        int status = take_liveness_lock(pool, client->id, &client->own_lock);
         if (status == SHMC_SYSTEM)
             return status;
         if (status == SHMC_OK &&
@@ -147,14 +147,14 @@ static int claim_slot(shmc_client *client) {
             client->slot = &pool->clients[i];
             return SHMC_OK;
         }
-        drop_token(&client->token);
+        drop_liveness_lock(&client->own_lock);
     }
     return SHMC_NO_SLOT;
 }
 
 static void reset_slot(client_slot *slot, const char *name) {
-    STORE(slot->space, 0);
-    STORE(slot->will, 0);
+    STORE(slot->joined_namespace, 0);
+    STORE(slot->robust_futex, 0);
     STORE(slot->uses_dma, 0);
     STORE(slot->found_dead_at, 0);
     STORE(slot->device_registered_bytes, 0);
@@ -165,7 +165,8 @@ static void reset_slot(client_slot *slot, const char *name) {
     text_store(slot->name, name, SHMC_CLIENT_NAME);
 }
 
-int shmc_attach(shmc_pool *pool, const char *space, const char *name, shmc_client **attached) {
+int shmc_attach(shmc_pool *pool, const char *namespace_name, const char *name,
+                shmc_client **attached) {
     shmc_client *client = calloc(1, sizeof *client);
     if (!client)
         return SHMC_SYSTEM;
@@ -179,8 +180,8 @@ int shmc_attach(shmc_pool *pool, const char *space, const char *name, shmc_clien
     }
     if (status == SHMC_OK) {
         reset_slot(client->slot, name);
-        if (space)
-            status = namespace_join(client, space);
+        if (namespace_name)
+            status = namespace_join(client, namespace_name);
     }
     if (status != SHMC_OK) {
         int cause = errno;
@@ -188,7 +189,7 @@ int shmc_attach(shmc_pool *pool, const char *space, const char *name, shmc_clien
         errno = cause;
         return status;
     }
-    if (space)
+    if (namespace_name)
         atomic_store(&client->slot->listed, client->id);
     *attached = client;
     return SHMC_OK;
@@ -204,7 +205,7 @@ int shmc_usable(const shmc_client *client) {
 
 int client_ready(const shmc_client *client) {
     int status = shmc_usable(client);
-    return status == SHMC_OK && !client->space ? SHMC_NO_NAMESPACE : status;
+    return status == SHMC_OK && !client->ns ? SHMC_NO_NAMESPACE : status;
 }
 
 void shmc_retire(shmc_client *client) {
@@ -219,8 +220,8 @@ void shmc_detach(shmc_client *client) {
     if (!client_is_forked(client)) {
         if (client->slot)
             atomic_store(&client->slot->id, 0);
-        drop_token(&client->daemon_token);
-        drop_token(&client->token);
+        drop_liveness_lock(&client->daemon_lock);
+        drop_liveness_lock(&client->own_lock);
     }
     shmc_close(client->pool);
     free(client);
@@ -228,6 +229,6 @@ void shmc_detach(shmc_client *client) {
 
 int shmc_claim_daemon(shmc_client *client) {
     int status = shmc_usable(client);
-    return status == SHMC_OK ? take_token(client->pool, DAEMON_BYTE, &client->daemon_token)
+    return status == SHMC_OK ? take_liveness_lock(client->pool, DAEMON_BYTE, &client->daemon_lock)
                              : status;
 }

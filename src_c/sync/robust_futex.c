@@ -41,19 +41,19 @@ static void name_futex(const thread_facts *thread, _Atomic uint32_t *futex) {
 bool robust_futex_arm(shmc_client *client) {
     const thread_facts *thread = this_thread(client);
     uint32_t nobody = 0;
-    name_futex(thread, &client->slot->will);
-    if (atomic_compare_exchange_strong(&client->slot->will, &nobody, thread->id))
+    name_futex(thread, &client->slot->robust_futex);
+    if (atomic_compare_exchange_strong(&client->slot->robust_futex, &nobody, thread->id))
         return true;
     name_futex(thread, NULL);
     return false;
 }
 
 void robust_futex_disarm(shmc_client *client) {
-    atomic_store_explicit(&client->slot->will, 0, memory_order_release);
+    atomic_store_explicit(&client->slot->robust_futex, 0, memory_order_release);
     name_futex(this_thread(client), NULL);
 }
 
 /* If the slot has passed to another client, this one has gone in any case. */
 bool robust_futex_owner_died(const shmc_pool *pool, uint64_t id) {
-    return atomic_load(&pool->clients[id % SHMC_MAX_CLIENTS].will) & FUTEX_OWNER_DIED;
+    return atomic_load(&pool->clients[id % SHMC_MAX_CLIENTS].robust_futex) & FUTEX_OWNER_DIED;
 }

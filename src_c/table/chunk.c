@@ -73,7 +73,7 @@ static void fill_entry(shmc_client *client, entry *e, const new_chunk *chunk, ui
         STORE(e->key[i], chunk->key.words[i]);
     STORE(e->key_length, chunk->key.length);
     STORE(e->epoch, chunk->key.epoch);
-    STORE(e->space, chunk->key.space);
+    STORE(e->namespace_id, chunk->key.namespace_id);
     STORE(e->page, page);
     STORE(e->nbytes, chunk->nbytes);
     STORE(e->slab, (uint8_t)chunk->slab);

@@ -9,8 +9,9 @@ enum { ROOMY = 5 };
 enum { GROUP = 32 };
 
 full_key key_of_entry(const shmc_pool *pool, const entry *e) {
-    full_key key = {
-        .epoch = LOAD(e->epoch), .space = LOAD(e->space), .length = LOAD(e->key_length)};
+    full_key key = {.epoch = LOAD(e->epoch),
+                    .namespace_id = LOAD(e->namespace_id),
+                    .length = LOAD(e->key_length)};
     for (size_t i = 0; i < SHMC_KEY / 8; i++)
         key.words[i] = LOAD(e->key[i]);
     key.hash = key_hash(pool, &key);
@@ -27,8 +28,8 @@ static inline bool has_key(const entry *e, const full_key *key) {
     uint64_t difference = 0;
     for (size_t i = 0; i < SHMC_KEY / 8; i++)
         difference |= LOAD(e->key[i]) ^ key->words[i];
-    return !difference && LOAD(e->epoch) == key->epoch && LOAD(e->space) == key->space &&
-           LOAD(e->key_length) == key->length;
+    return !difference && LOAD(e->epoch) == key->epoch &&
+           LOAD(e->namespace_id) == key->namespace_id && LOAD(e->key_length) == key->length;
 }
 
 static bool is_wanted(uint64_t word, search wanted) {

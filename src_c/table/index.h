@@ -14,7 +14,7 @@ typedef struct {
     uint64_t words[SHMC_KEY / 8]; /* padded with zeros */
     uint64_t hash;
     uint32_t epoch;
-    uint16_t space;
+    uint16_t namespace_id;
     uint8_t length;
 } full_key;
 
@@ -32,7 +32,7 @@ static inline bool key_length_is_valid(size_t length) {
 
 static inline uint64_t key_hash(const shmc_pool *pool, const full_key *key) {
     uint64_t seed = pool->seed;
-    uint64_t scope = (uint64_t)key->epoch << 32 | (uint64_t)key->space << 8 | key->length;
+    uint64_t scope = (uint64_t)key->epoch << 32 | (uint64_t)key->namespace_id << 8 | key->length;
     uint64_t low = mix(key->words[0] ^ seed, key->words[1] ^ seed * UINT64_C(0xd1b54a32d192ed03));
     uint64_t high = mix(key->words[2] ^ ~seed, key->words[3] ^ seed * UINT64_C(0xaef17502108ef2d9));
     return mix(low ^ scope ^ UINT64_C(0x9e3779b97f4a7c15), high ^ (seed | 1));
@@ -44,7 +44,8 @@ static inline full_key key_from_bytes(const shmc_client *client, uint32_t epoch,
     uint8_t padded[SHMC_KEY];
     if (length < SHMC_KEY)
         bytes = memcpy(memset(padded, 0, SHMC_KEY), bytes, length);
-    full_key key = {.epoch = epoch, .space = client->space_number, .length = (uint8_t)length};
+    full_key key = {
+        .epoch = epoch, .namespace_id = client->namespace_id, .length = (uint8_t)length};
     for (size_t i = 0; i < SHMC_KEY / 8; i++)
         memcpy(&key.words[i], (const uint8_t *)bytes + 8 * i, 8);
     key.hash = key_hash(client->pool, &key);

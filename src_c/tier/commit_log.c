@@ -88,7 +88,7 @@ static void find_parent(const shmc_pool *pool, const entry *child, shmc_tier_chu
     uint64_t word = entry_word(e);
     shmc_key key = key_of(pool, e);
     if (number && holds_chunk(word) && (uint32_t)generation_of(word) == generation &&
-        LOAD(e->space) == LOAD(child->space) && entry_is_unchanged(e, word)) {
+        LOAD(e->namespace_id) == LOAD(child->namespace_id) && entry_is_unchanged(e, word)) {
         chunk->parent = key;
         chunk->parent_handle = handle_of(number, word);
     }

@@ -42,6 +42,6 @@ int64_t shmc_tier_capacity(const shmc_client *client) {
     int status = client_ready(client);
     if (status != SHMC_OK)
         return status;
-    uint32_t quota = LOAD(client->space->quota_pages), pages = client->pool->capacity;
+    uint32_t quota = LOAD(client->ns->quota_pages), pages = client->pool->capacity;
     return (int64_t)(quota ? MIN(quota, pages) : pages) * SHMC_PAGE;
 }

@@ -24,7 +24,7 @@ int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, unsig
     if (!count || count > SHMC_TIER_WINDOW)
         return SHMC_BAD_KEY;
     request_body body = {.request = {.count = count, .is_delete = !!(options & SHMC_TIER_DELETE)}};
-    text_load(body.request.space, client->space->name, sizeof body.request.space);
+    text_load(body.request.space, client->ns->name, sizeof body.request.space);
     memcpy(body.request.keys, keys, count * sizeof(shmc_key));
 
     tier_area *area = client->pool->tier;

@@ -68,9 +68,9 @@ shmc_key packed(test_key key) {
     return result;
 }
 
-int join(user *u, shmc_pool *pool, const char *space, uint64_t seed) {
-    *u = (user){.space = shmc_tier_scope(space), .random = mix(seed + 1, GOLDEN)};
-    int status = shmc_attach(pool, space, "proof", &u->client);
+int join(user *u, shmc_pool *pool, const char *name, uint64_t seed) {
+    *u = (user){.scope = shmc_tier_scope(name), .random = mix(seed + 1, GOLDEN)};
+    int status = shmc_attach(pool, name, "proof", &u->client);
     if (status == SHMC_OK)
         REQUIRE(u->buffer = malloc(MAX_VALUE));
     return status;
@@ -83,7 +83,7 @@ void leave(user *u) {
 }
 
 static uint64_t stride_of(const user *u, test_key key, uint64_t nonce) {
-    return mix(u->space ^ key, nonce | 1) | 1;
+    return mix(u->scope ^ key, nonce | 1) | 1;
 }
 
 void fill(user *u, test_key key, void *to) {

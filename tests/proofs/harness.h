@@ -36,12 +36,12 @@ shmc_key packed(test_key key);
  * another key's bytes, half a chunk, or a blend of two stores of one key are all caught. */
 typedef struct {
     shmc_client *client;
-    uint64_t space;
+    uint64_t scope;
     uint64_t random;
     uint64_t *buffer; /* MAX_VALUE bytes */
 } user;
 
-int join(user *u, shmc_pool *pool, const char *space, uint64_t seed);
+int join(user *u, shmc_pool *pool, const char *name, uint64_t seed);
 void leave(user *u);
 void fill(user *u, test_key key, void *to);
 bool is_payload(const user *u, test_key key, const void *bytes);

@@ -172,8 +172,8 @@ static void leak_a_short_pin(user *u) {
     pin(u, key, SHORT_MS, &hold);
 }
 
-static void attach_to(user *u, const char *space) {
-    int status = join(&guest, u->client->pool, space, 9);
+static void attach_to(user *u, const char *name) {
+    int status = join(&guest, u->client->pool, name, 9);
     REQUIRE(status == SHMC_OK || status == SHMC_BUSY);
 }
 

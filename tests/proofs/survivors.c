@@ -64,9 +64,9 @@ void recover_by_storing(shmc_pool *copy, test_key key, const key_set *kept) {
     leave(&u);
 
     /* Whatever name was half written, each namespace still keeps its chunks to itself. */
-    const char *spaces[] = {"new", "idle"};
-    for (size_t i = 0; i < COUNT(spaces); i++) {
-        REQUIRE(join(&u, copy, spaces[i], 3) == SHMC_OK);
+    const char *names[] = {"new", "idle"};
+    for (size_t i = 0; i < COUNT(names); i++) {
+        REQUIRE(join(&u, copy, names[i], 3) == SHMC_OK);
         REQUIRE(put(&u, key, NO_KEY) == SHMC_OK && get(&u, key));
         leave(&u);
     }

@@ -75,7 +75,7 @@ SABOTAGE = {
     ),
     "a joiner does not look again": (
         "api/namespace.c",
-        "atomic_load(&space->state) != NAMESPACE_NAMED || !has_name(space, name)",
+        "atomic_load(&ns->state) != NAMESPACE_NAMED || !has_name(ns, name)",
         "!name",
         "attach-contested",
         "stalls",
