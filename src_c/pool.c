@@ -12,8 +12,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "alloc/extents.h"
-#include "evict/policy.h"
 #include "memory.h"
 
 #define MIN_POOL (UINT64_C(16) << 20)
@@ -26,7 +24,7 @@ static void *carve(shmc_pool *pool, uint64_t bytes) {
     return part;
 }
 
-static void lay_out(shmc_pool *pool, void *base, const pool_shape *shape) {
+void pool_lay_out(shmc_pool *pool, void *base, const pool_shape *shape) {
     pool->base = base;
     pool->size = shape->size;
     pool->seed = shape->seed;
@@ -49,7 +47,7 @@ static void lay_out(shmc_pool *pool, void *base, const pool_shape *shape) {
     pool->capacity = (uint32_t)(MIN(room, shape->size - pool->data_offset) / SHMC_PAGE);
 }
 
-static uint64_t checksum(const pool_shape *shape) {
+uint64_t pool_checksum(const pool_shape *shape) {
     const uint64_t fields[] = {shape->size, shape->min_chunk, shape->capacity_limit, shape->seed};
     uint64_t sum = MAGIC_POOL;
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
@@ -79,25 +77,6 @@ int shmc_begin(int fd) {
     return SHMC_OK;
 }
 
-void shmc_format(void *base, const shmc_config *config) {
-    pool_shape shape = {config->size, config->min_chunk, config->capacity_limit, config->seed};
-    shmc_pool pool = {0};
-    lay_out(&pool, base, &shape);
-    pool_header *header = pool.header;
-
-    /* An earlier creator may have died half way through this. */
-    memset(pool.base + sizeof header->magic, 0, pool.data_offset - sizeof header->magic);
-    header->version = SHMC_FORMAT_VERSION;
-    header->shape = shape;
-    header->shape_checksum = checksum(&shape);
-    header->huge_page_bytes = config->huge_page_bytes;
-    STORE(header->pin_timeout_ms, config->pin_timeout_ms);
-    STORE(header->entries_used, FIRST_ENTRY);
-    extent_format(&pool);
-    policy_format(&pool);
-    atomic_store(&header->magic, MAGIC_POOL);
-}
-
 typedef struct {
     uint64_t magic, version;
     pool_shape shape;
@@ -122,8 +101,8 @@ static int read_shape(int fd, pool_shape *shape, uint64_t *found) {
     if (first.version != SHMC_FORMAT_VERSION)
         return SHMC_BAD_VERSION;
     *shape = first.shape;
-    if (first.checksum != checksum(shape) || shape->size < MIN_POOL || shape->size > MAX_POOL ||
-        shape->min_chunk < SHMC_PAGE)
+    if (first.checksum != pool_checksum(shape) || shape->size < MIN_POOL ||
+        shape->size > MAX_POOL || shape->min_chunk < SHMC_PAGE)
         return SHMC_DAMAGED;
     *found = shape->size;
     return shape->size == (uint64_t)file.st_size ? SHMC_OK : SHMC_BAD_SIZE;
@@ -159,7 +138,7 @@ int shmc_open(int fd, shmc_pool **opened, uint64_t *found) {
         errno = cause;
         return SHMC_SYSTEM;
     }
-    lay_out(pool, base, &shape);
+    pool_lay_out(pool, base, &shape);
     pool->device = file.st_dev;
     pool->inode = file.st_ino;
     pool->clock_offset = read_clock_offset();

@@ -61,6 +61,10 @@ struct shmc_client {
     liveness_lock daemon_lock;
 };
 
+/* Fills in the addresses and bounds of a pool of this shape that is mapped at `base`. */
+void pool_lay_out(shmc_pool *pool, void *base, const pool_shape *shape);
+uint64_t pool_checksum(const pool_shape *shape);
+
 /* For assertions in functions that need the writer lock. It does not say which client holds it. */
 static inline bool writer_lock_is_taken(const shmc_pool *pool) {
     return LOAD(pool->header->lock) >> LOCK_TURN_BITS != 0;

@@ -6,6 +6,10 @@
 
 enum { DAEMON_BYTE = 1 };
 
+/* Locks one byte of the file for as long as this address space lives. Returns SHMC_OK,
+ * SHMC_EXISTS if the byte is already locked, or SHMC_SYSTEM. */
+int liveness_take(const shmc_pool *pool, uint64_t byte, liveness_lock *held);
+void liveness_drop(liveness_lock *held);
 /* Asks the kernel whether the owner of this id, or of DAEMON_BYTE, still has an address space. */
 bool client_is_alive(const shmc_pool *pool, uint64_t id);
 /* Can this client never again write to the pool? Frees its slot if so. Cheap to repeat, for
@@ -13,6 +17,8 @@ bool client_is_alive(const shmc_pool *pool, uint64_t id);
 bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now);
 /* Frees the slots of all dead clients. */
 void client_reap_all(const shmc_pool *pool);
+/* How many forks lie between this process and the one that loaded the library. */
+unsigned fork_count(void);
 bool client_is_forked(const shmc_client *client);
 /* As shmc_usable, for calls that need a namespace. */
 int client_ready(const shmc_client *client);

@@ -7,15 +7,6 @@
 #include "evict/clock.h"
 #include "table/entry.h"
 
-static uint32_t short_generation(const entry *e) { return (uint32_t)generation_of(LOAD(e->word)); }
-
-uint32_t chunk_parent(const shmc_pool *pool, const entry *e) {
-    const entry *parent = entry_at(pool, e->parent);
-    bool linked = e->parent && holds_chunk(LOAD(parent->word)) &&
-                  short_generation(parent) == e->parent_generation;
-    return linked ? e->parent : NONE;
-}
-
 static void link_to_parent(step *s, uint32_t number, uint32_t parent_number) {
     entry *e = entry_at(s->pool, number), *parent = entry_at(s->pool, parent_number);
     step_set(s, &e->parent, parent_number);

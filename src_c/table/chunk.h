@@ -25,8 +25,6 @@ bool chunk_evict(const shmc_pool *pool, uint32_t number, uint64_t now);
 /* Finishes a removal whose author died. */
 void chunk_finish_removal(const shmc_pool *pool);
 
-/* Its parent's entry, or NONE if it has none or that has gone. */
-uint32_t chunk_parent(const shmc_pool *pool, const entry *e);
 /* Links a stranded chunk to the parent that was stored again. */
 void chunk_adopt(const shmc_pool *pool, uint32_t number, uint32_t parent);
 /* Cuts the link to its parent, if it has one, so that it no longer keeps its prefix alive. */

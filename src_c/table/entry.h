@@ -55,6 +55,18 @@ static inline bool entry_is_cleared(const shmc_pool *pool, const entry *e) {
     return LOAD(e->epoch) != LOAD(namespace_of(pool, e)->epoch);
 }
 
+static inline uint32_t short_generation(const entry *e) {
+    return (uint32_t)generation_of(LOAD(e->word));
+}
+
+/* The entry of the chunk's parent, or NONE if it has none or that has gone. Needs the lock. */
+static inline uint32_t chunk_parent(const shmc_pool *pool, const entry *e) {
+    const entry *parent = entry_at(pool, e->parent);
+    bool linked = e->parent && holds_chunk(LOAD(parent->word)) &&
+                  short_generation(parent) == e->parent_generation;
+    return linked ? e->parent : NONE;
+}
+
 /* Pins the chunk that was LIVE with `word`, and fills in `pin`. False if it has gone since. */
 bool entry_pin(const shmc_pool *pool, uint32_t number, uint64_t word, uint32_t timeout_ms,
                shmc_hold *pin);
