@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shmcache import Cache
-from shmcache._pool.keys import Key
-from shmcache.integrations._common.connection import FAULTS, ReconnectingCache
+from shmcache._engine.pool import Key
+from shmcache.integrations._common.connection import ReconnectingCache
 from shmcache.integrations._common.identity import (
     MODEL_READ_LIMIT,
     digest_files,
@@ -52,17 +52,10 @@ class Connection:
             if isinstance(value, str | int | tuple)
         }
         self._link = ReconnectingCache(pool, self.namespace, engine, size=size, fields=notes)
-        self._warned: set[object] = set()
 
     def attempt(self, work: Callable[[Cache], T], miss: T) -> T:
         """Return `work(cache)`, or `miss` if there is no pool or the pool fails."""
-        try:
-            cache = self._link.cache()
-            return miss if cache is None else work(cache)
-        # A ValueError is a chunk that is too large, or not of the size that the engine expects.
-        except (*FAULTS, ValueError) as error:
-            self.warn_once(type(error), f"treating this as a miss: {error}")
-            return miss
+        return self._link.attempt(work, miss)
 
     def lookup(self, keys: Sequence[Key], *, wait: float, lease: float = 0.0) -> int:
         """How many leading keys are present, once the lower tiers have had up to `wait` seconds.
@@ -77,9 +70,7 @@ class Connection:
         return self.attempt(lookup, 0)
 
     def warn_once(self, kind: object, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            logger.warning("shmcache: %s (repeats are not logged)", message)
+        self._link.warn_once(kind, message)
 
     def close(self) -> None:
         self._link.close()

@@ -1,4 +1,4 @@
-"""An engine's tie to a pool that may be absent at first, and be destroyed or replaced later."""
+"""An engine's connection to a pool, which may be absent at first and be replaced later."""
 
 from __future__ import annotations
 
@@ -7,19 +7,20 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import shmcache
-from shmcache._pool.copy_threads import configure_copy_threads
-from shmcache._pool.location import Location
-from shmcache._pool.mapping import encode_namespace
+from shmcache._engine.pool import check_copy_threads, check_namespace, pool_name
 from shmcache._util.sizes import parse_pool_size
 
-#: All that a call on the pool raises when the fault is not the caller's.
+T = TypeVar("T")
+
+#: Everything that a call on the pool raises when the fault is not the caller's.
 FAULTS = (shmcache.ShmCacheError, OSError)
 
 _POLL_SECONDS = 0.25
-_CREATE_RETRY_SECONDS = 30.0  # a failed creation may have touched gigabytes
+_CREATE_RETRY_SECONDS = 30.0  # A failed creation may have touched gigabytes.
 _LOGGER = logging.getLogger("shmcache")
 
 
@@ -44,20 +45,37 @@ class ReconnectingCache:
         fields: Mapping[str, str] | None = None,
         logger: logging.Logger = _LOGGER,
     ) -> None:
-        encode_namespace(namespace)
-        configure_copy_threads()  # a bad setting is an error now, not when a pool appears
-        self.pool = Location.of(pool).name
+        check_namespace(namespace)
+        check_copy_threads()
+        self.pool, self.namespace = pool_name(pool), namespace
         self._size = None if size is None else parse_pool_size(size)
-        self._namespace, self._name, self._fields, self._logger = namespace, name, fields, logger
-        self._complaint = ""
+        self._name, self._fields, self._logger = name, fields, logger
+        self._warned: set[object] = set()
+        self._last_fault = ""
         self._create_after = 0.0
         self._closed = False
         self._start()
 
     def cache(self) -> shmcache.Cache | None:
-        if self._pid != os.getpid():  # a forked child has neither the client nor the thread
+        if self._pid != os.getpid():  # A forked child has neither the client nor the thread.
             self._start()
         return self._cache
+
+    def attempt(self, work: Callable[[shmcache.Cache], T], miss: T) -> T:
+        """Return `work(cache)`, or `miss` if there is no pool or the pool fails."""
+        try:
+            cache = self.cache()
+            return miss if cache is None else work(cache)
+        # A ValueError is a chunk that is too large, or not of the size that the engine expects.
+        except (*FAULTS, ValueError) as error:
+            self.warn_once(type(error), f"treating this as a miss: {error}")
+            return miss
+
+    def warn_once(self, kind: object, message: str) -> None:
+        """Log the first warning of each `kind`."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self._logger.warning("shmcache: %s (repeats are not logged)", message)
 
     def refresh(self) -> None:
         """Catch up with the pool now, unless another thread is still at it a moment later."""
@@ -65,19 +83,20 @@ class ReconnectingCache:
             return
         try:
             if self._cache is not None and (self._cache.closed or self._cache.replaced()):
-                self._cache = None  # other threads may be using it; it detaches when they have done
+                # Other threads may still be using it. It detaches when the last of them is done.
+                self._cache = None
             if self._cache is None and not self._closed:
-                self._cache, self._complaint = self._attach(), ""
+                self._cache, self._last_fault = self._attach(), ""
                 self._logger.info(
                     "shmcache: %s uses the namespace %s in the pool '%s'",
-                    *(self._name, self._namespace, self.pool),
+                    *(self._name, self.namespace, self.pool),
                 )
-        except Exception as fault:  # whatever it is, the engine and the follower must go on
-            if str(fault) != self._complaint:
+        except Exception as fault:  # Whatever it is, the engine and this thread must go on.
+            if str(fault) != self._last_fault:
                 self._logger.warning(
                     "shmcache: %s runs uncached for now: %s", self._name, str(fault)
                 )
-            self._complaint = str(fault)
+            self._last_fault = str(fault)
         finally:
             self._refreshing.release()
         if self._closed:
@@ -95,12 +114,12 @@ class ReconnectingCache:
         self._pid = os.getpid()
         self.refresh()
         threading.Thread(
-            target=_follow, args=(weakref.ref(self),), name="shmcache-link", daemon=True
+            target=_follow, args=(weakref.ref(self),), name="shmcache-reconnect", daemon=True
         ).start()
 
     def _attach(self) -> shmcache.Cache:
         try:
-            cache = shmcache.attach(self.pool, namespace=self._namespace, name=self._name)
+            cache = shmcache.attach(self.pool, namespace=self.namespace, name=self._name)
         except shmcache.PoolNotFound:
             if self._size is None:
                 raise
@@ -111,18 +130,18 @@ class ReconnectingCache:
 
     def _create(self, size: int) -> shmcache.Cache:
         if time.monotonic() < self._create_after:
-            raise shmcache.PoolNotFound(self._complaint)
+            raise shmcache.PoolNotFound(self._last_fault)
         self._create_after = time.monotonic() + _CREATE_RETRY_SECONDS
-        cache = shmcache.create(self.pool, size=size, namespace=self._namespace, name=self._name)
+        cache = shmcache.create(self.pool, size=size, namespace=self.namespace, name=self._name)
         self._create_after = 0.0
         return cache
 
 
 def _follow(reference: weakref.ref[ReconnectingCache]) -> None:
-    """Runs until the link is closed or forgotten."""
+    """Run until the connection is closed or no longer referenced."""
     while True:
         time.sleep(_POLL_SECONDS)
-        if (link := reference()) is None or link._closed:
+        if (connection := reference()) is None or connection._closed:
             return
-        link.refresh()
-        del link
+        connection.refresh()
+        del connection
