@@ -1,6 +1,7 @@
 /* A prompt's keys: finding them at the speed of memory, and marking them. */
 #include "api/prefix.h"
 
+#include "api/reservation.h"
 #include "sync/liveness.h"
 #include "table/entry.h"
 
@@ -39,9 +40,26 @@ full_key prefix_key(const prefix *p, size_t position) {
     return key_from_bytes(p->client, p->epoch, key->bytes, key->length);
 }
 
-size_t prefix_find(const prefix *p, size_t start, size_t end, search wanted, uint32_t *numbers) {
+static size_t find_live(const prefix *p, size_t start, size_t end, uint32_t *numbers) {
     return start +
-           index_find_run(p->client, p->epoch, p->keys + start, end - start, wanted, numbers);
+           index_find_run(p->client, p->epoch, p->keys + start, end - start, FIND_LIVE, numbers);
+}
+
+size_t prefix_find(const prefix *p, size_t start, size_t end, search wanted, uint32_t *numbers) {
+    const shmc_pool *pool = p->client->pool;
+    size_t position = find_live(p, start, end, numbers);
+    /* From the first chunk that is not committed on, each writer must be checked. Without a
+     * daemon, nobody else would notice that one has died. */
+    for (uint64_t alive = p->client->id; wanted != FIND_LIVE && position < end; position++) {
+        full_key key = prefix_key(p, position);
+        found_entry found = index_find(pool, &key, wanted);
+        if (!found.number || (state_of(found.word) == WRITING &&
+                              !reservation_is_valid(pool, found, pool_now(pool), &alive)))
+            break;
+        if (numbers)
+            numbers[position - start] = found.number;
+    }
+    return position;
 }
 
 static void classify(const prefix *p, prefix_use *use, search wanted) {

@@ -11,24 +11,27 @@
 #include "table/entry.h"
 #include "tier/hooks.h"
 
-/* Finds a chunk that is present or will be. A writer that is dead or late loses its key. */
-static uint32_t find_claim(const shmc_pool *pool, const full_key *key, uint64_t now) {
-    found_entry found = index_find(pool, key, FIND_LIVE_OR_WRITING);
+bool reservation_is_valid(const shmc_pool *pool, found_entry found, uint64_t now, uint64_t *alive) {
     entry *e = entry_at(pool, found.number);
-    if (state_of(found.word) == WRITING &&
-        (!is_running(pool, LOAD(e->deadline), now) || !client_is_alive(pool, LOAD(e->owner))))
-        entry_move(e, found.word, WRITING, ABANDONED);
-    entry_state state = state_of(entry_word(e));
-    return state == LIVE || state == WRITING ? found.number : NONE;
+    uint64_t owner = LOAD(e->owner);
+    if (is_running(pool, LOAD(e->deadline), now) &&
+        (owner == *alive || client_is_alive(pool, owner))) {
+        *alive = owner;
+        return true;
+    }
+    entry_move(e, found.word, WRITING, ABANDONED);
+    /* The writer may have committed just before it died. */
+    uint64_t word = entry_word(e);
+    return state_of(word) == LIVE && generation_of(word) == generation_of(found.word);
 }
 
-/* As above, sparing the question to the kernel when the parent is this client's own. */
-static uint32_t find_parent(shmc_client *client, const full_key *key, uint64_t now) {
+/* Finds a chunk that is present or will be. */
+static uint32_t find_claim(const shmc_client *client, const full_key *key, uint64_t now) {
     found_entry found = index_find(client->pool, key, FIND_LIVE_OR_WRITING);
-    if (state_of(found.word) == LIVE ||
-        LOAD(entry_at(client->pool, found.number)->owner) == client->id)
-        return found.number;
-    return find_claim(client->pool, key, now);
+    uint64_t alive = client->id;
+    if (state_of(found.word) == WRITING && !reservation_is_valid(client->pool, found, now, &alive))
+        return NONE;
+    return found.number;
 }
 
 /* A deleted or abandoned chunk may stay for long, and many of one key would fill its buckets. */
@@ -60,8 +63,8 @@ int reservation_make(shmc_client *client, const full_key *key, const full_key *p
     const shmc_pool *pool = client->pool;
     new_chunk chunk = {.key = *key, .label = value->label, .now = pool_now(pool)};
     sweep_a_little(pool, chunk.now);
-    chunk.parent = parent ? find_parent(client, parent, chunk.now) : NONE;
-    uint32_t existing = find_claim(pool, key, chunk.now);
+    chunk.parent = parent ? find_claim(client, parent, chunk.now) : NONE;
+    uint32_t existing = find_claim(client, key, chunk.now);
     if (existing) {
         policy_refresh(pool, entry_at(pool, existing));
         if (chunk.parent)
