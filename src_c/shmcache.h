@@ -49,6 +49,7 @@ enum {
     SHMC_NO_PARENT = 5,
     SHMC_MISS = 6,
     SHMC_EXPIRED = 7,
+    SHMC_DECLINED = 8, /* an engine's save is worth less than what it would evict */
 
     SHMC_SYSTEM = -1, /* see errno */
     SHMC_CLOSED = -2,

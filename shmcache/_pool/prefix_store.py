@@ -16,17 +16,18 @@ from shmcache._pool.native import (
     NULL,
     OK,
     PUT_RESULTS,
-    error_for,
     ffi,
     lib,
     require_ok,
 )
-from shmcache._pool.values import Fields
+from shmcache._pool.prefix_usage import Usage, counted
+from shmcache._pool.values import Batch, Fields
 from shmcache.errors import PutResult
 
 #: The most chunks in one batch.
 MAX_BATCH: int = lib.SHMC_STORE_BATCH
 
+_REFUSALS = {**dict(enumerate(PUT_RESULTS)), OK: None, lib.SHMC_DECLINED: PutResult.FULL}
 _HOLDS, _VALUES = ffi.typeof("shmc_hold[]"), ffi.typeof("shmc_value[]")
 
 
@@ -37,7 +38,14 @@ class PrefixStore:
     """
 
     def __init__(
-        self, pool: Pool, client: Any, keys: bytes, *, start: int = 0, epoch: int | None = None
+        self,
+        pool: Pool,
+        client: Any,
+        keys: bytes,
+        *,
+        start: int = 0,
+        epoch: int | None = None,
+        usage: Usage = Usage.PLAIN,
     ) -> None:
         self.length = len(keys) // RECORD
         if not 0 <= start <= self.length:
@@ -46,7 +54,9 @@ class PrefixStore:
         self._pool, self._client, self._keys = pool, client, ffi.from_buffer(keys)
         self._state = ffi.new("shmc_prefix_store *")
         since = ANY_EPOCH if epoch is None else epoch
-        require_ok(lib.shmc_store_begin(client, self._keys, self.length, start, since, self._state))
+        require_ok(
+            lib.shmc_store_begin(client, self._keys, self.length, start, since, usage, self._state)
+        )
         #: How many leading keys were present or being written when the store began.
         self.present: int = self._state.present
 
@@ -65,21 +75,27 @@ class PrefixStore:
         ]
         return self._reserve(first, values)
 
+    def copy(self, values: Batch) -> int:
+        """Store values in host memory from position `start` on, and return `count()`."""
+        self._require_within(self.start, len(values.fields))
+        return counted(
+            lib.shmc_store_values(self._client, self._state, values.array, len(values.fields))
+        )
+
     def count(self) -> int:
         """How many leading keys are now present or being written. It is 0 after a clear."""
-        count: int = lib.shmc_store_count(self._client, self._state)
-        if count < 0:
-            raise error_for(count)
-        return count
+        return counted(lib.shmc_store_count(self._client, self._state))
 
     def _reserve(self, first: int, values: list[Fields]) -> ReservedBatch:
-        count = len(values)
+        self._require_within(first, len(values))
+        return ReservedBatch(self._pool, self._client, self._state, first, values)
+
+    def _require_within(self, first: int, count: int) -> None:
         if not self.start <= first <= self.length - count:
             raise ValueError(
                 f"{count} chunks from position {first} are not within "
                 f"positions {self.start} to {self.length}"
             )
-        return ReservedBatch(self._pool, self._client, self._state, first, values)
 
 
 class ReservedBatch:
@@ -100,15 +116,17 @@ class ReservedBatch:
         self._abort_when_dropped = ffi.gc(
             holds, lambda _: lib.shmc_abort_batch(client, holds, count)
         )
-        status = lib.shmc_store_reserve(
-            client, store, first, ffi.new(_VALUES, values), count, holds, taken
+        status = counted(
+            lib.shmc_store_reserve(
+                client, store, first, ffi.new(_VALUES, values), count, holds, taken
+            )
         )
-        if status < 0:
-            raise error_for(status)
         self.first = first
         self.end: int = first + taken[0]
         #: Why the chunk at `end` was refused. None means that the next batch may start there.
-        self.refusal: PutResult | None = None if status == OK else PUT_RESULTS[status]
+        self.refusal: PutResult | None = _REFUSALS[status]
+        #: Whether the refusal, which is then FULL, was the policy's choice and no lack of room.
+        self.declined: bool = status == lib.SHMC_DECLINED
         base, offsets = pool.address, [holds[i].offset for i in range(taken[0])]
         #: The positions that must be written, and the address of each one's bytes.
         self.positions: list[int] = [first + i for i, offset in enumerate(offsets) if offset]

@@ -58,9 +58,9 @@ static bool may_clear(const shmc_pool *pool, const new_chunk *chunk, uint32_t nu
     return !is_own_size(chunk, e) && !maybe_ancestor;
 }
 
-static void weigh(const shmc_pool *pool, window *w, entry *e) {
+static void weigh(const shmc_pool *pool, window *w, entry *e, uint64_t now) {
     if (!policy_is_useless(pool, e, entry_word(e))) {
-        w->score += policy_score(pool, e) * pages_of(e);
+        w->score += policy_score(pool, e, now) * pages_of(e);
         w->youngest = MIN(w->youngest, policy_age(pool, e));
     }
 }
@@ -78,7 +78,7 @@ static window link_within(const shmc_pool *pool, const new_chunk *chunk, const w
         uint32_t parent = chunk_parent(pool, e);
         if (parent && !is_own_size(chunk, e) && is_own_size(chunk, entry_at(pool, parent))) {
             window w = {after, number, .usable = true, .is_link = true, .youngest = UINT32_MAX};
-            weigh(pool, &w, e);
+            weigh(pool, &w, e, chunk->now);
             w.score /= pages_of(e);
             return w;
         }
@@ -106,7 +106,7 @@ static window next_window(const shmc_pool *pool, const new_chunk *chunk) {
             break;
         entry *e = entry_at(pool, next);
         w.usable |= !is_own_size(chunk, e);
-        weigh(pool, &w, e);
+        weigh(pool, &w, e, chunk->now);
     }
     /* The frontier may rest on any chunk, so moving it needs no redo. */
     pool->header->frontier = w.last;
@@ -124,10 +124,10 @@ static void clear_window(const shmc_pool *pool, const window *w, uint64_t now) {
 
 /* What the policy has learned may flatter a size that is no longer used. So a window also goes
  * if it has been idle for a whole turnover, and for longer than the victim. */
-static bool is_cheaper(const shmc_pool *pool, const window *w, entry *victim) {
+static bool is_cheaper(const shmc_pool *pool, const window *w, entry *victim, uint64_t now) {
     if (policy_is_useless(pool, victim, entry_word(victim)))
         return w->score == 0;
-    return w->score < REBALANCE_RATIO * policy_score(pool, victim) ||
+    return w->score < REBALANCE_RATIO * policy_score(pool, victim, now) ||
            w->youngest > MAX(TICKS_PER_TURNOVER, policy_age(pool, victim));
 }
 
@@ -136,7 +136,7 @@ static bool grow_if_cheaper(const shmc_pool *pool, const new_chunk *chunk, uint3
         return false;
     for (int i = 0; i < WINDOW_PROBES; i++) {
         window w = next_window(pool, chunk);
-        if (w.usable && is_cheaper(pool, &w, entry_at(pool, victim))) {
+        if (w.usable && is_cheaper(pool, &w, entry_at(pool, victim), chunk->now)) {
             clear_window(pool, &w, chunk->now);
             return !w.is_link;
         }
@@ -160,20 +160,29 @@ static bool grow_anyway(const shmc_pool *pool, const new_chunk *chunk) {
     return best.usable;
 }
 
-static bool free_pages(const shmc_pool *pool, const new_chunk *chunk) {
+/* A lower tier is fed from the pool, so a save that is declined would be lost to it as well. */
+static bool declines(const shmc_pool *pool, const new_chunk *chunk, uint32_t victim) {
+    return policy_declines(pool, chunk->request, entry_at(pool, victim), chunk->now) &&
+           !LOAD(pool->tier->enabled);
+}
+
+static int free_pages(const shmc_pool *pool, const new_chunk *chunk) {
     leaf_ring *ring = &pool->header->slabs[chunk->slab].ring;
     uint32_t victim = chunk->slab == MIXED_SLAB
                           ? NONE
                           : clock_victim(pool, ring, SLAB_RING, chunk->parent, chunk->now);
     if (!victim)
-        return grow_anyway(pool, chunk);
-    if (!grow_if_cheaper(pool, chunk, victim))
-        chunk_evict(pool, victim, chunk->now);
-    return true;
+        return grow_anyway(pool, chunk) ? SHMC_OK : SHMC_FULL;
+    if (grow_if_cheaper(pool, chunk, victim))
+        return SHMC_OK;
+    if (declines(pool, chunk, victim))
+        return SHMC_DECLINED;
+    chunk_evict(pool, victim, chunk->now);
+    return SHMC_OK;
 }
 
 /* Values below min_chunk use up the entries before the pages. Any class's victim frees one. */
-static bool free_entry(const shmc_pool *pool, const new_chunk *chunk) {
+static int free_entry(const shmc_pool *pool, const new_chunk *chunk) {
     uint32_t oldest = NONE;
     for (uint32_t slab = 0; slab < SHMC_MAX_SLABS; slab++) {
         leaf_ring *ring = &pool->header->slabs[slab].ring;
@@ -185,16 +194,16 @@ static bool free_entry(const shmc_pool *pool, const new_chunk *chunk) {
     }
     if (oldest)
         chunk_evict(pool, oldest, chunk->now);
-    return oldest != NONE;
+    return oldest ? SHMC_OK : SHMC_FULL;
 }
 
-static bool fit_quota(shmc_client *client, const new_chunk *chunk) {
+static int fit_quota(shmc_client *client, const new_chunk *chunk) {
     chunk_group *group = &client->ns->group;
     uint32_t quota = LOAD(client->ns->quota_pages), pages = pages_for(chunk->nbytes);
     if (!quota)
-        return true;
+        return SHMC_OK;
     if (pages > quota)
-        return false;
+        return SHMC_QUOTA;
     if (group->pages <= quota - pages)
         clock_advance(client->pool, &group->ring, NAMESPACE_RING);
     /* Far over a quota that was just lowered, a store frees twice its size and goes ahead. */
@@ -203,10 +212,12 @@ static bool fit_quota(shmc_client *client, const new_chunk *chunk) {
         uint32_t victim =
             clock_victim(client->pool, &group->ring, NAMESPACE_RING, chunk->parent, chunk->now);
         if (!victim || tries > 2 * pages + ATTEMPTS)
-            return false;
+            return SHMC_QUOTA;
+        if (!tries && declines(client->pool, chunk, victim))
+            return SHMC_DECLINED;
         chunk_evict(client->pool, victim, chunk->now);
     }
-    return true;
+    return SHMC_OK;
 }
 
 int slab_make_room(shmc_client *client, const new_chunk *chunk, uint32_t *after) {
@@ -214,9 +225,8 @@ int slab_make_room(shmc_client *client, const new_chunk *chunk, uint32_t *after)
     uint32_t pages = pages_for(chunk->nbytes);
     if (pages > pool->capacity)
         return SHMC_FULL;
-    if (!fit_quota(client, chunk))
-        return SHMC_QUOTA;
-    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+    int status = fit_quota(client, chunk);
+    for (int attempt = 0; attempt < ATTEMPTS && status == SHMC_OK; attempt++) {
         *after = extent_find(pool, pages);
         if (!*after && attempt && extent_gap_after(pool, pool->header->frontier) >= pages)
             *after = pool->header->frontier;
@@ -225,8 +235,7 @@ int slab_make_room(shmc_client *client, const new_chunk *chunk, uint32_t *after)
                 clock_advance(pool, &pool->header->slabs[chunk->slab].ring, SLAB_RING);
             return SHMC_OK;
         }
-        if (!(*after ? free_entry(pool, chunk) : free_pages(pool, chunk)))
-            break;
+        status = *after ? free_entry(pool, chunk) : free_pages(pool, chunk);
     }
-    return SHMC_FULL;
+    return status == SHMC_OK ? SHMC_FULL : status;
 }

@@ -4,12 +4,28 @@
 
 #include "shmcache.h"
 
+/* What a client says about a prefix that it looks up or stores. */
+typedef enum {
+    SHMC_PLAIN,  /* nothing; a plain store is never declined */
+    SHMC_IN_USE, /* a running request holds its own copy, and will store it when it ends */
+    SHMC_ENDED,
+    SHMC_ENDED_IN_TOOL_CALL
+} shmc_usage;
+
 /* ---- Reading: no lock (api/read.c) ---- */
 
 /* 1, 0 or an error. */
 int shmc_contains(shmc_client *client, const char *key, size_t length);
 /* How many leading keys are present, or an error. `keys` is an array of shmc_key. */
 int64_t shmc_lookup(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms);
+/* The two halves of shmc_lookup. The first marks and leases, and the second counts. */
+int64_t shmc_mark_prefix(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms,
+                         shmc_usage usage);
+int shmc_count_lookup(shmc_client *client, uint64_t hits, uint64_t misses, uint64_t evicted);
+/* Ends the leases on these chunks that have at most `within_ms` left. SHMC_OK or an error. */
+int shmc_end_lease(shmc_client *client, const char *keys, size_t count, uint32_t within_ms);
+/* How many leading keys are present, or an error. Nothing is marked or counted. */
+int64_t shmc_find_prefix(shmc_client *client, const char *keys, size_t count);
 /* A timeout of 0 means the pool's. */
 int shmc_pin(shmc_client *client, const char *key, size_t length, uint32_t timeout_ms,
              shmc_hold *pin);
@@ -60,12 +76,13 @@ typedef struct {
     size_t start;   /* the first position that the caller has bytes for */
     size_t present; /* leading keys that were present or being written when the store began */
     uint32_t epoch;
+    shmc_usage usage;
     uint8_t kind, request_hash; /* how the eviction policy classified the prompt */
 } shmc_prefix_store;
 
 /* Marks the prompt as used, classifies it and fixes the epoch. SHMC_OK or an error. */
 int shmc_store_begin(shmc_client *client, const char *keys, size_t key_count, size_t start,
-                     int64_t epoch, shmc_prefix_store *store);
+                     int64_t epoch, shmc_usage usage, shmc_prefix_store *store);
 /* Reserves room for values[i] under keys[first + i]. Only the values' sizes and labels are read.
  * `*taken` is the number of leading values that were dealt with; a chunk that exists gets a hold
  * of zeros. The result is the refusal that ended the batch, or an error, or SHMC_OK if
@@ -80,8 +97,13 @@ void shmc_abort_batch(shmc_client *client, shmc_hold *holds, size_t count);
 /* How many leading keys are now present or being written, or an error. */
 int64_t shmc_store_count(shmc_client *client, const shmc_prefix_store *store);
 
-/* All of the steps above, for values in host memory. Stores values[i] under keys[start + i], and
- * returns the final count. */
+/* Reserves, copies and commits values[i] under keys[start + i], and returns the final count. */
+int64_t shmc_store_values(shmc_client *client, const shmc_prefix_store *store,
+                          const shmc_value *values, size_t count);
+/* Can the client store this many bytes without an eviction? 1, 0 or an error. */
+int shmc_has_room(shmc_client *client, uint64_t nbytes);
+
+/* A plain store of values in host memory: shmc_store_begin and then shmc_store_values. */
 int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count, size_t start,
                         const shmc_value *values, size_t value_count, int64_t epoch);
 

@@ -62,7 +62,7 @@ size_t prefix_find(const prefix *p, size_t start, size_t end, search wanted, uin
     return position;
 }
 
-static void classify(const prefix *p, prefix_use *use, search wanted) {
+static void classify(const prefix *p, prefix_use *use, search wanted, shmc_usage usage) {
     const shmc_pool *pool = p->client->pool;
     full_key key = prefix_key(p, p->length - 1);
     uint8_t request_hash = policy_request_hash(&key);
@@ -75,19 +75,40 @@ static void classify(const prefix *p, prefix_use *use, search wanted) {
     bool seen_before = known && last.request_hash == request_hash;
     for (size_t i = known; i < MIN(p->length, known + GHOST_GAP); i++) {
         key = prefix_key(p, i);
-        uint8_t kind;
-        if (!policy_recall(pool, &key, &kind))
+        if (!policy_recall_mark(pool, &key, &last))
             continue;
         known = i + 1;
         use->evicted++;
-        last = (request_mark){kind, (uint8_t)~request_hash};
+        last.request_hash = (uint8_t)~request_hash;
     }
-    /* Storing what is all there already is no new turn. */
-    bool repeat = seen_before && wanted != FIND_LIVE && use->present == p->length;
+    /* Storing what is all there already is no new turn. Nor is any later call of a request that
+     * has marked its prefix as in use. */
+    bool is_store = wanted != FIND_LIVE, was_in_use = last.usage == SHMC_IN_USE;
+    bool repeat =
+        (seen_before && is_store && use->present == p->length) ||
+        (usage != SHMC_PLAIN && was_in_use && 2 * known > p->length && (is_store || seen_before));
     use->request = repeat ? last : policy_classify(p->length, known, last, request_hash);
+    use->request.request_hash = request_hash;
+    use->request = policy_with_usage(use->request, usage);
 }
 
-prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, uint64_t lease) {
+static void mark_chunk(const shmc_pool *pool, entry *e, request_mark request,
+                       prefix_purpose purpose) {
+    request_mark last = policy_mark_of(e);
+    bool same_request = last.request_hash == request.request_hash;
+    bool continues = request.usage == SHMC_IN_USE && last.usage == SHMC_IN_USE &&
+                     (same_request || purpose == FOR_STORE);
+    /* A request is one hit, however many calls it makes. Its lookup has counted that hit. */
+    if (request.usage >= SHMC_ENDED || continues)
+        policy_relabel(pool, e, request);
+    else if (purpose == FOR_LOOKUP || !same_request)
+        policy_mark(pool, e, request);
+    else
+        policy_refresh(pool, e);
+}
+
+prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, shmc_usage usage,
+                       uint32_t lease_ms) {
     const shmc_pool *pool = p->client->pool;
     search wanted = purpose == FOR_LOOKUP ? FIND_LIVE : FIND_LIVE_OR_WRITING;
     uint32_t numbers[REMEMBERED];
@@ -95,7 +116,12 @@ prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, uint64_t lease) 
     if (use.present == REMEMBERED)
         use.present = prefix_find(p, REMEMBERED, p->length, wanted, NULL);
     if (p->length)
-        classify(p, &use, wanted);
+        classify(p, &use, wanted, usage);
+
+    /* The in-use mark times out from the end of the lease, so it needs one, however short. */
+    uint64_t lease = lease_ms ? pool_deadline(pool, lease_ms) : 0;
+    if (!lease && usage == SHMC_IN_USE)
+        lease = pool_now(pool);
 
     /* An entry may have been reused since it was found. Marks and leases only steer (rule 1). */
     for (size_t start = 0; start < use.present; start += REMEMBERED) {
@@ -104,13 +130,9 @@ prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, uint64_t lease) 
             end = prefix_find(p, start, end, wanted, numbers);
         for (size_t i = 0; i < end - start; i++) {
             entry *e = entry_at(pool, numbers[i]);
-            /* A store's head was marked by its lookup, and that was one hit, not two. */
-            if (purpose == FOR_LOOKUP || LOAD(e->request_hash) != use.request.request_hash)
-                policy_mark(pool, e, use.request);
-            else
-                policy_refresh(pool, e);
             if (lease)
                 entry_lease(pool, e, lease);
+            mark_chunk(pool, e, use.request, purpose);
         }
     }
     return use;

@@ -29,7 +29,8 @@ typedef struct {
 typedef enum { FOR_LOOKUP, FOR_STORE } prefix_purpose;
 
 /* Finds the leading keys, works out the request's kind and marks them with it. They are also
- * leased until `lease`, unless that is 0. */
-prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, uint64_t lease);
+ * leased for `lease_ms`, unless that is 0. */
+prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, shmc_usage usage,
+                       uint32_t lease_ms);
 
 #endif

@@ -8,6 +8,8 @@
 /* Chunks that are being written cannot be evicted, so a batch takes at most this fraction of the
  * pool's bytes and entries. A single chunk may be larger. */
 enum { BATCHES_PER_POOL = 8 };
+/* This bounds the time for which a declined store holds the lock. */
+enum { MAX_DECLINED = 2048 };
 
 static_assert((int)SHMC_STORE_BATCH <= (int)COPY_BATCH, "one copy must cover a batch");
 
@@ -18,19 +20,20 @@ static prefix prefix_of(shmc_client *client, const shmc_prefix_store *store) {
 static bool was_cleared(const prefix *p) { return p->epoch != atomic_load(&p->client->ns->epoch); }
 
 int shmc_store_begin(shmc_client *client, const char *keys, size_t key_count, size_t start,
-                     int64_t epoch, shmc_prefix_store *store) {
+                     int64_t epoch, shmc_usage usage, shmc_prefix_store *store) {
     prefix p;
     int status = prefix_open(&p, client, keys, key_count, epoch);
     if (status != SHMC_OK)
         return status;
     if (start > key_count)
         return SHMC_BAD_KEY;
-    prefix_use use = was_cleared(&p) ? (prefix_use){0} : prefix_mark(&p, FOR_STORE, 0);
+    prefix_use use = was_cleared(&p) ? (prefix_use){0} : prefix_mark(&p, FOR_STORE, usage, 0);
     *store = (shmc_prefix_store){.keys = keys,
                                  .key_count = key_count,
                                  .start = start,
                                  .present = use.present,
                                  .epoch = p.epoch,
+                                 .usage = usage,
                                  .kind = use.request.kind,
                                  .request_hash = use.request.request_hash};
     return SHMC_OK;
@@ -49,6 +52,17 @@ static size_t batch_size(const shmc_pool *pool, const shmc_value *values, size_t
     return size;
 }
 
+/* Lets the policy learn from the rest of a prompt that will not be stored. A prompt that is still
+ * in use is left for the store at its end. */
+static void decline_rest(const prefix *p, request_mark request, size_t first, uint64_t nbytes) {
+    if (request.usage == SHMC_IN_USE)
+        return;
+    for (size_t i = first; i < MIN(p->length, first + MAX_DECLINED); i++) {
+        full_key key = prefix_key(p, i);
+        policy_decline(p->client->pool, &key, request, pages_for(nbytes));
+    }
+}
+
 /* Needs the writer lock. The arguments and the result are those of shmc_store_reserve. */
 static int reserve_locked(const prefix *p, request_mark request, size_t first,
                           const shmc_value *values, size_t count, shmc_hold *holds, size_t *taken) {
@@ -58,6 +72,8 @@ static int reserve_locked(const prefix *p, request_mark request, size_t first,
         holds[i] = (shmc_hold){0};
         int status = reservation_make(p->client, &key, first + i ? &parent : NULL, &values[i],
                                       &request, &holds[i]);
+        if (status == SHMC_DECLINED)
+            decline_rest(p, request, first + i, values[i].nbytes);
         if (status != SHMC_OK && status != SHMC_EXISTS)
             return status;
         *taken = i + 1;
@@ -83,8 +99,9 @@ int shmc_store_reserve(shmc_client *client, const shmc_prefix_store *store, size
         return count_refusal(client, SHMC_NO_PARENT);
     if (!lock_acquire(client))
         return count_refusal(client, SHMC_BUSY);
-    status = reserve_locked(&p, (request_mark){store->kind, store->request_hash}, first, values,
-                            batch_size(client->pool, values, count), holds, taken);
+    status =
+        reserve_locked(&p, (request_mark){store->kind, store->request_hash, (uint8_t)store->usage},
+                       first, values, batch_size(client->pool, values, count), holds, taken);
     lock_release(client);
     return count_refusal(client, status);
 }
@@ -130,24 +147,45 @@ static void copy_into_holds(const shmc_pool *pool, const shmc_hold *holds, const
         copy_batch(chunks, sources, reserved, INTO_POOL);
 }
 
-int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count, size_t start,
-                        const shmc_value *values, size_t value_count, int64_t epoch) {
-    if (start > key_count || value_count > key_count - start)
+int64_t shmc_store_values(shmc_client *client, const shmc_prefix_store *store,
+                          const shmc_value *values, size_t count) {
+    if (count > store->key_count - store->start)
         return SHMC_BAD_KEY;
-    shmc_prefix_store store;
-    int status = shmc_store_begin(client, keys, key_count, start, epoch, &store);
-    if (status != SHMC_OK)
-        return status;
-    for (size_t done = 0, taken; done < value_count && status == SHMC_OK; done += taken) {
+    int status = SHMC_OK;
+    for (size_t done = 0, taken; done < count && status == SHMC_OK; done += taken) {
         shmc_hold holds[SHMC_STORE_BATCH];
-        size_t size = copy_batch_size(values + done, value_count - done, UINT64_MAX);
-        status =
-            shmc_store_reserve(client, &store, start + done, values + done, size, holds, &taken);
+        size_t size = copy_batch_size(values + done, count - done, UINT64_MAX);
+        status = shmc_store_reserve(client, store, store->start + done, values + done, size, holds,
+                                    &taken);
+        if (status < 0)
+            return status;
         copy_into_holds(client->pool, holds, values + done, taken);
         if (shmc_commit_batch(client, holds, taken) < taken) {
             shmc_abort_batch(client, holds, taken);
             break;
         }
     }
-    return shmc_store_count(client, &store);
+    return shmc_store_count(client, store);
+}
+
+int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count, size_t start,
+                        const shmc_value *values, size_t value_count, int64_t epoch) {
+    shmc_prefix_store store;
+    int status = shmc_store_begin(client, keys, key_count, start, epoch, SHMC_PLAIN, &store);
+    return status == SHMC_OK ? shmc_store_values(client, &store, values, value_count) : status;
+}
+
+/* The lock's holder may be changing the count, and a stale answer does no harm. */
+static uint64_t peek(const uint32_t *count) { return __atomic_load_n(count, __ATOMIC_RELAXED); }
+
+int shmc_has_room(shmc_client *client, uint64_t nbytes) {
+    int status = client_ready(client);
+    if (status != SHMC_OK)
+        return status;
+    const shmc_pool *pool = client->pool;
+    uint64_t pages = nbytes / SHMC_PAGE + (nbytes % SHMC_PAGE != 0);
+    uint64_t quota = LOAD(client->ns->quota_pages);
+    return peek(&pool->header->used_pages) + pages <= pool->capacity &&
+           (!quota || peek(&client->ns->group.pages) + pages <= quota) &&
+           (peek(&pool->header->free_entries) || entries_used(pool) < pool->entry_count);
 }

@@ -24,17 +24,62 @@ int shmc_contains(shmc_client *client, const char *bytes, size_t length) {
     return status == SHMC_OK ? index_find(client->pool, &key, FIND_LIVE).number != NONE : status;
 }
 
+int shmc_count_lookup(shmc_client *client, uint64_t hits, uint64_t misses, uint64_t evicted) {
+    int status = client_ready(client);
+    if (status != SHMC_OK)
+        return status;
+    count_hits(client, COUNT_LOOKUP_HITS, hits);
+    count_misses(client, COUNT_LOOKUP_MISSES, misses);
+    count_event(client, COUNT_RECENTLY_EVICTED, evicted);
+    return SHMC_OK;
+}
+
+static int look_up(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms,
+                   shmc_usage usage, prefix_use *use) {
+    prefix p;
+    int status = prefix_open(&p, client, keys, count, SHMC_ANY_EPOCH);
+    if (status == SHMC_OK)
+        *use = prefix_mark(&p, FOR_LOOKUP, usage, lease_ms);
+    return status;
+}
+
 int64_t shmc_lookup(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms) {
+    prefix_use use;
+    int status = look_up(client, keys, count, lease_ms, SHMC_PLAIN, &use);
+    if (status != SHMC_OK)
+        return status;
+    shmc_count_lookup(client, use.present, count - use.present, use.evicted);
+    return (int64_t)use.present;
+}
+
+int64_t shmc_mark_prefix(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms,
+                         shmc_usage usage) {
+    prefix_use use;
+    int status = look_up(client, keys, count, lease_ms, usage, &use);
+    return status == SHMC_OK ? (int64_t)use.present : status;
+}
+
+int shmc_end_lease(shmc_client *client, const char *keys, size_t count, uint32_t within_ms) {
     prefix p;
     int status = prefix_open(&p, client, keys, count, SHMC_ANY_EPOCH);
     if (status != SHMC_OK)
         return status;
-    uint64_t lease = lease_ms ? pool_deadline(client->pool, lease_ms) : 0;
-    prefix_use use = prefix_mark(&p, FOR_LOOKUP, lease);
-    count_hits(client, COUNT_LOOKUP_HITS, use.present);
-    count_misses(client, COUNT_LOOKUP_MISSES, count - use.present);
-    count_event(client, COUNT_RECENTLY_EVICTED, use.evicted);
-    return (int64_t)use.present;
+    uint64_t now = pool_now(client->pool);
+    for (size_t i = 0; i < count; i++) {
+        full_key key = prefix_key(&p, i);
+        entry *e = entry_at(client->pool, index_find(client->pool, &key, FIND_LIVE).number);
+        uint64_t lease = LOAD(e->lease);
+        /* The swap fails if another client has just taken a new lease, which must stay. */
+        if (lease > now && lease - now <= within_ms * MILLISECOND)
+            atomic_compare_exchange_strong(&e->lease, &lease, now);
+    }
+    return SHMC_OK;
+}
+
+int64_t shmc_find_prefix(shmc_client *client, const char *keys, size_t count) {
+    prefix p;
+    int status = prefix_open(&p, client, keys, count, SHMC_ANY_EPOCH);
+    return status == SHMC_OK ? (int64_t)prefix_find(&p, 0, count, FIND_LIVE, NULL) : status;
 }
 
 static bool pin_key(shmc_client *client, const full_key *key, uint32_t timeout_ms, shmc_hold *pin) {

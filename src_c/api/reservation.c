@@ -46,7 +46,7 @@ static void unindex_predecessor(const shmc_pool *pool, const full_key *key) {
 
 static request_mark infer_request(const shmc_pool *pool, const new_chunk *chunk) {
     if (chunk->parent)
-        return policy_mark_of(entry_at(pool, chunk->parent));
+        return policy_with_usage(policy_mark_of(entry_at(pool, chunk->parent)), SHMC_PLAIN);
     request_mark last = {0};
     size_t known = policy_recall(pool, &chunk->key, &last.kind);
     return policy_classify(1, known, last, policy_request_hash(&chunk->key));

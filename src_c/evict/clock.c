@@ -73,7 +73,7 @@ static double rate(const shortlist *list, uint32_t number) {
         return INELIGIBLE;
     if (policy_is_useless(pool, e, word))
         return 0;
-    return e->children ? INELIGIBLE : policy_score(pool, e);
+    return e->children ? INELIGIBLE : policy_score(pool, e, list->now);
 }
 
 static void find_worst(shortlist *list) {

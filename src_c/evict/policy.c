@@ -7,6 +7,11 @@
 /* A ghost is one word: a fingerprint of 27 bits, a kind of 5, and the tick of its last use. */
 enum { KIND_SHIFT = 32, FINGERPRINT_SHIFT = 37, FINE_BITS = 24 };
 
+/* The share of its value that a chunk keeps while an engine holds a copy of it. */
+#define IN_USE_WEIGHT 0.3
+/* Requests that ended in a tool call have the kinds of the last turn to themselves. */
+enum { TOOL_CALL_TURN = TURNS - 1 };
+
 static uint32_t tick(const shmc_pool *pool) { return LOAD(pool->policy->tick); }
 
 /* A hit may stamp a tick that its observer has not seen yet. */
@@ -27,11 +32,26 @@ request_mark policy_classify(size_t length, size_t known, request_mark last, uin
         return last;
     int turn = 2 * known > length ? next_turn(last.kind) : 0;
     int size = (fresh >= 2) + (fresh >= 8) + (fresh >= 32);
-    return (request_mark){(uint8_t)(turn * SIZES + size), request_hash};
+    return (request_mark){(uint8_t)(turn * SIZES + size), request_hash, SHMC_PLAIN};
 }
 
+request_mark policy_with_usage(request_mark request, shmc_usage usage) {
+    int turn = request.kind / SIZES;
+    if (usage == SHMC_ENDED_IN_TOOL_CALL)
+        turn = TOOL_CALL_TURN;
+    else if (usage == SHMC_ENDED)
+        turn = MIN(turn, TOOL_CALL_TURN - 1);
+    request.kind = (uint8_t)(turn * SIZES + request.kind % SIZES);
+    request.usage = (uint8_t)usage;
+    return request;
+}
+
+static bool is_marked_in_use(const entry *e) { return LOAD(e->kind) >= KINDS; }
+
 request_mark policy_mark_of(const entry *e) {
-    return (request_mark){LOAD(e->kind) % KINDS, LOAD(e->request_hash)};
+    uint8_t kind = LOAD(e->kind);
+    return (request_mark){kind % KINDS, LOAD(e->request_hash),
+                          kind >= KINDS ? SHMC_IN_USE : SHMC_PLAIN};
 }
 
 static _Atomic uint64_t *ghost_place(const shmc_pool *pool, const full_key *key) {
@@ -41,8 +61,10 @@ static _Atomic uint64_t *ghost_place(const shmc_pool *pool, const full_key *key)
 static uint64_t fingerprint(const full_key *key) { return (uint32_t)key->hash >> 5 | 1; }
 static uint8_t ghost_kind(uint64_t ghost) { return (ghost >> KIND_SHIFT & 31) % KINDS; }
 
+static bool ghost_was_in_use(uint64_t ghost) { return !(ghost >> FINGERPRINT_SHIFT & 1); }
+
 static bool is_ghost_of(const shmc_pool *pool, uint64_t ghost, const full_key *key) {
-    return ghost >> FINGERPRINT_SHIFT == fingerprint(key) &&
+    return ghost && (ghost >> FINGERPRINT_SHIFT | 1) == fingerprint(key) &&
            ticks_between((uint32_t)ghost, tick(pool)) < LAPS * TICKS_PER_LAP;
 }
 
@@ -54,16 +76,34 @@ bool policy_recall(const shmc_pool *pool, const full_key *key, uint8_t *kind) {
     return true;
 }
 
+bool policy_recall_mark(const shmc_pool *pool, const full_key *key, request_mark *mark) {
+    uint64_t ghost = LOAD(*ghost_place(pool, key));
+    if (!is_ghost_of(pool, ghost, key))
+        return false;
+    mark->kind = ghost_kind(ghost);
+    mark->usage = ghost_was_in_use(ghost) ? SHMC_IN_USE : SHMC_PLAIN;
+    return true;
+}
+
+static void set_label(entry *e, request_mark request) {
+    STORE(e->kind, (uint8_t)(request.kind + (request.usage == SHMC_IN_USE ? KINDS : 0)));
+    STORE(e->request_hash, request.request_hash);
+}
+
+void policy_relabel(const shmc_pool *pool, entry *e, request_mark request) {
+    set_label(e, request);
+    policy_refresh(pool, e);
+}
+
 void policy_mark(const shmc_pool *pool, entry *e, request_mark request) {
     STORE(e->used, tick(pool));
-    STORE(e->kind, request.kind);
-    STORE(e->request_hash, request.request_hash);
+    set_label(e, request);
     STORE(e->mark, MARK_REQUEST);
 }
 
 void policy_mark_read(const shmc_pool *pool, entry *e) {
     STORE(e->used, tick(pool));
-    if (LOAD(e->mark) != MARK_REQUEST)
+    if (LOAD(e->mark) != MARK_REQUEST && !is_marked_in_use(e))
         STORE(e->mark, MARK_READ);
 }
 
@@ -94,31 +134,60 @@ static void pass_time(const shmc_pool *pool, uint32_t pages) {
     hit_density_time_passed(pool, before, after);
 }
 
-void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_mark request) {
+/* Learns from the return of a key that has a ghost, and removes the ghost. */
+static void take_ghost(const shmc_pool *pool, const full_key *key, request_mark request) {
     _Atomic uint64_t *place = ghost_place(pool, key);
     uint64_t ghost = LOAD(*place);
+    if (!is_ghost_of(pool, ghost, key))
+        return;
+    /* A request that stores a chunk which was evicted while it ran is not returning to it. */
+    if (!ghost_was_in_use(ghost) || request.usage == SHMC_PLAIN)
+        hit_density_reuse(pool, ghost_kind(ghost), ticks_between((uint32_t)ghost, tick(pool)),
+                          false);
+    hit_density_forget(pool, ghost_kind(ghost), (uint32_t)ghost);
+    STORE(*place, 0);
+}
+
+static void leave_ghost(const shmc_pool *pool, const full_key *key, uint64_t kind, uint32_t used,
+                        bool in_use) {
+    _Atomic uint64_t *place = ghost_place(pool, key);
+    uint64_t older = LOAD(*place);
+    if (older)
+        hit_density_forget(pool, ghost_kind(older), (uint32_t)older);
+    STORE(*place, (fingerprint(key) - in_use) << FINGERPRINT_SHIFT | kind << KIND_SHIFT | used);
+}
+
+void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_mark request) {
     uint32_t now = tick(pool);
-    if (is_ghost_of(pool, ghost, key)) {
-        hit_density_reuse(pool, ghost_kind(ghost), ticks_between((uint32_t)ghost, now), false);
-        hit_density_forget(pool, ghost_kind(ghost), (uint32_t)ghost);
-        STORE(*place, 0);
-    }
+    take_ghost(pool, key, request);
     policy_mark(pool, e, request);
     STORE(e->mark, MARK_NONE);
+    if (request.usage == SHMC_IN_USE)
+        STORE(e->lease, pool_now(pool));
     e->seen_kind = request.kind;
     e->seen_used = now;
     hit_density_track(pool, request.kind, now);
     pass_time(pool, pages_of(e));
 }
 
+void policy_decline(const shmc_pool *pool, const full_key *key, request_mark request,
+                    uint32_t pages) {
+    take_ghost(pool, key, request);
+    leave_ghost(pool, key, request.kind, tick(pool), false);
+    hit_density_track(pool, request.kind, tick(pool));
+    pass_time(pool, pages);
+}
+
 void policy_observe(const shmc_pool *pool, entry *e) {
-    uint8_t mark = LOAD(e->mark);
-    if (mark != MARK_READ && mark != MARK_REQUEST)
+    uint8_t mark = LOAD(e->mark), before = e->seen_kind % KINDS;
+    bool was_hit = mark == MARK_READ || mark == MARK_REQUEST;
+    if (!was_hit && LOAD(e->kind) % KINDS == before && LOAD(e->used) == e->seen_used)
         return;
-    STORE(e->mark, MARK_NONE);
-    uint8_t before = e->seen_kind % KINDS;
     uint32_t used = LOAD(e->used);
-    hit_density_reuse(pool, before, ticks_between(e->seen_used, used), true);
+    if (was_hit) {
+        STORE(e->mark, MARK_NONE);
+        hit_density_reuse(pool, before, ticks_between(e->seen_used, used), true);
+    }
     hit_density_forget(pool, before, e->seen_used);
     /* A bare read tells nothing of a request, so the count of reads stands in for the turn. */
     if (mark == MARK_READ)
@@ -133,22 +202,32 @@ void policy_strand(const shmc_pool *pool, entry *e) {
     STORE(e->mark, MARK_STRANDED);
 }
 
-void policy_dismiss(const shmc_pool *pool, entry *e, bool leave_ghost) {
+void policy_dismiss(const shmc_pool *pool, entry *e, bool was_wanted) {
     policy_observe(pool, e);
-    uint64_t kind = e->seen_kind % KINDS;
-    if (!leave_ghost) {
-        hit_density_forget(pool, (uint8_t)kind, e->seen_used);
+    uint8_t kind = e->seen_kind % KINDS;
+    if (!was_wanted) {
+        hit_density_forget(pool, kind, e->seen_used);
         return;
     }
     full_key key = key_of_entry(pool, e);
-    _Atomic uint64_t *place = ghost_place(pool, &key);
-    uint64_t older = LOAD(*place);
-    if (older)
-        hit_density_forget(pool, ghost_kind(older), (uint32_t)older);
-    STORE(*place, fingerprint(&key) << FINGERPRINT_SHIFT | kind << KIND_SHIFT | e->seen_used);
+    leave_ghost(pool, &key, kind, e->seen_used, is_marked_in_use(e));
 }
 
-double policy_score(const shmc_pool *pool, entry *e) {
+/* The mark lapses after the pin timeout, in case its client has died or forgotten it. */
+static bool is_in_use(const shmc_pool *pool, const entry *e, uint64_t now) {
+    return is_marked_in_use(e) && is_running(pool, LOAD(e->lease) + pool_hold_time(pool, 0), now);
+}
+
+double policy_score(const shmc_pool *pool, entry *e, uint64_t now) {
     policy_observe(pool, e);
-    return hit_density_value(pool, e->seen_kind % KINDS, policy_age(pool, e));
+    double value = hit_density_value(pool, e->seen_kind % KINDS, policy_age(pool, e));
+    return is_in_use(pool, e, now) ? IN_USE_WEIGHT * value : value;
+}
+
+bool policy_declines(const shmc_pool *pool, request_mark request, entry *victim, uint64_t now) {
+    if (request.usage == SHMC_PLAIN || policy_is_useless(pool, victim, entry_word(victim)))
+        return false;
+    double value = hit_density_value(pool, request.kind, 0);
+    return policy_score(pool, victim, now) >
+           (request.usage == SHMC_IN_USE ? IN_USE_WEIGHT * value : value);
 }
