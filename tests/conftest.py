@@ -7,6 +7,8 @@ import pytest
 
 import shmcache
 
+pytest.register_assert_rewrite("paged_cases")
+
 EXPECTED_SKIPS = Path(__file__).parent.parent / ".ci" / "expected-skips"
 _unexpected_skips = []
 

@@ -1,30 +1,29 @@
-"""Pins a pool's memory for DMA, in steps and in the background.
-
-One huge registration holds locks in the driver for minutes, and fails outright on some kernels.
-Copies work all along: from memory that is not yet pinned, or never will be, they are just slower.
-"""
+"""Registers a pool's mapping for DMA, and undoes that once its clients have closed."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import logging
 import threading
+import time
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
-from shmcache import Cache, ShmCacheError
-from shmcache._device.cuda import Device
+from shmcache._device.gpu import Gpu
+from shmcache._device.host_range import HostRange
+from shmcache._pool.device_client import is_open
+from shmcache._pool.mapping import Pool
+from shmcache._pool.reports import note_device
+from shmcache.errors import ShmCacheError
 
-STEP_BYTES = 1 << 30
-_PAUSE = 0.01  # between steps, so that the engine's own calls get the driver's locks
-_POLL = 0.25
-_EXIT_SECONDS = 10.0  # for the one step that may be under way
+#: How long an engine's start-up may spend on registration. The rest is paced.
+START_UP_SECONDS = 20.0
+_POLL_SECONDS = 0.25
+_EXIT_SECONDS = 10.0  # This allows for the one step that may be under way.
 
-logger = logging.getLogger(__name__)
-
-_lock = threading.Lock()
-_registrations: dict[int, Registration] = {}  # by the address of the mapping
+_lock = threading.RLock()  # A signal handler may call `put` while its thread holds this.
+_registrations: dict[int, Registration] = {}  # The key is the address of the mapping.
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _exiting = threading.Event()
 
@@ -37,72 +36,93 @@ def _end_threads() -> None:
         thread.join(_EXIT_SECONDS)
 
 
-class Registration:
-    """The pinned steps of one mapping. Its thread undoes them once every client has closed."""
+@contextlib.contextmanager
+def registered(
+    pool: Pool, client: Any, gpu: Gpu, method: str, *, wait: bool = False
+) -> Iterator[HostRange]:
+    """The pool's memory, for copies by `client`. Nothing is unregistered within the block.
 
-    def __init__(self, cache: Cache, device: Device) -> None:
+    Registration begins at the first call and goes on in the background, in small steps with
+    pauses between them. With `wait` it is done now and at full speed, as far as time allows.
+    """
+    user = _User()
+    with _lock:
+        registration = _registrations.get(pool.address) or Registration(pool, gpu)
+        registration.add(client, method, user)
+    try:
+        if wait:
+            registration.hurry()
+        registration.start()
+        yield registration.memory
+    finally:
+        registration.users.discard(user)
+
+
+class _User:
+    """Stands for one copy. A weak set holds it, so that an interrupt cannot leave it there."""
+
+
+class Registration:
+    def __init__(self, pool: Pool, gpu: Gpu) -> None:
         # This reference keeps the pool mapped. Were it unmapped while registered, the driver
         # would serve the next mapping at this address from the old pages.
-        self._pool = cache._pool
-        self._device = device
-        self._step = STEP_BYTES
-        self._clients: weakref.WeakSet[Cache] = weakref.WeakSet()
-        self._pinned: dict[int, int] = {}
-        self._failures = 0
-        self.settled = threading.Event()  # every step has been tried
+        self._pool = pool
+        self.memory = HostRange(gpu, pool.address, pool.size)
+        self.users: weakref.WeakSet[_User] = weakref.WeakSet()
+        self._methods: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._stepping = threading.Lock()
+        self._thread: threading.Thread | None = None
 
-    @classmethod
-    def of(cls, cache: Cache, device: Device) -> Registration:
-        """The registration of this client's mapping, begun now if there is none."""
+    def add(self, client: Any, method: str, user: _User) -> None:
+        if client not in self._methods:
+            # From here on the pool waits, after this client's death, for its DMA to end.
+            self._report_to(client, method)
+            self._methods[client] = method
+        self.users.add(user)
+        _registrations[self._pool.address] = self
+
+    def hurry(self) -> None:
+        give_up = time.monotonic() + START_UP_SECONDS
+        while time.monotonic() < give_up and self._step(large=True):
+            pass
+
+    def start(self) -> None:
         with _lock:
-            self = _registrations.get(cache._pool.address) or cls(cache, device)
-            if cache not in self._clients:
-                # From here on the pool waits, after this client's death, for its DMA to end.
-                cache._note_device(sum(self._pinned.values()), self._failures)
-                self._clients.add(cache)
-            if cache._pool.address not in _registrations:
-                _registrations[cache._pool.address] = self
-                thread = threading.Thread(target=self._run, name="shmcache-register", daemon=True)
-                thread.start()
-                _threads.add(thread)
-            return self
-
-    def split(self, address: int, nbytes: int) -> Iterator[tuple[int, int]]:
-        """Cut a range of the pool at the steps' edges: no copy may span two registrations."""
-        end = address + nbytes
-        while address < end:
-            length = min(end - address, self._step - (address - self._pool.address) % self._step)
-            yield address, length
-            address += length
-
-    def _open_clients(self) -> list[Cache]:
-        return [cache for cache in self._clients if not cache.closed]
+            if self._thread is None or self._thread.ident is None:
+                self._thread = threading.Thread(target=self._run, name="shmcache-pin", daemon=True)
+                _threads.add(self._thread)
+                self._thread.start()
 
     def _run(self) -> None:
-        steps = list(self.split(self._pool.address, self._pool.size))
+        while not _exiting.is_set() and self._in_use():
+            began = time.monotonic()
+            # A step holds locks in the driver, so the engine gets them for two thirds of the time.
+            stepped = self._step()
+            _exiting.wait(2 * (time.monotonic() - began) if stepped else _POLL_SECONDS)
+        # This is outside the lock, which copies to a successor of the pool need.
         while not _exiting.is_set():
-            with _lock:
-                if not self._open_clients():
-                    del _registrations[self._pool.address]
-                    break
-            if steps:
-                self._pin(*steps.pop(0))
-            if not steps:
-                self.settled.set()
-            _exiting.wait(_PAUSE if steps else _POLL)
-        for address in self._pinned:  # outside the lock, which copies to a successor pool need
-            if not _exiting.wait(_PAUSE):
-                self._device.unregister(address)
+            began = time.monotonic()
+            if not self.memory.unregister_step():
+                return
+            _exiting.wait(2 * (time.monotonic() - began))
 
-    def _pin(self, address: int, nbytes: int) -> None:
-        pinned = self._device.register(address, nbytes)
-        if not pinned and not self._failures:
-            logger.warning("CUDA would not pin part of the pool; copies there will be slower")
+    def _in_use(self) -> bool:
         with _lock:
-            if pinned:
-                self._pinned[address] = nbytes
-            else:
-                self._failures += 1
-            for cache in self._open_clients():
-                with contextlib.suppress(ShmCacheError):  # it has closed meanwhile
-                    cache._note_device(sum(self._pinned.values()), self._failures)
+            if self.users or any(map(is_open, self._methods)):
+                return True
+            _registrations.pop(self._pool.address, None)
+            return False
+
+    def _step(self, *, large: bool = False) -> bool:
+        with self._stepping:
+            if self.memory.complete:
+                return False
+            self.memory.register_step(large=large)
+        with _lock:
+            for client, method in list(self._methods.items()):
+                with contextlib.suppress(ShmCacheError):  # The client has closed.
+                    self._report_to(client, method)
+        return True
+
+    def _report_to(self, client: Any, method: str) -> None:
+        note_device(client, self.memory.registered_bytes, self.memory.failures, method)

@@ -1,12 +1,14 @@
 """Copies between one chunk and a list of parts, some of which are tensors on a GPU.
 
-`put` and `get_into` come here when they meet such a tensor. A contiguous one goes by DMA as it
-is; a strided one goes through the device's staging buffer, so that no copy of it is allocated.
+`put` and `get_into` come here when they meet such a tensor. Contiguous tensors, and strided ones
+that consist of large pages, go in one batch copy. Any other goes through the staging buffer, so
+that no copy of it is allocated.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,73 +16,140 @@ from typing import Any
 import numpy as np
 import torch
 
-from shmcache import Cache, Pin, Reservation, Spans
-from shmcache._device.cuda import CudaDevice, host_bytes
-from shmcache._transfer.staged import Staging
+from shmcache._device.driver import Addresses, DeviceError
+from shmcache._device.gpu import Gpu, gpu_of
+from shmcache._device.host_range import HostRange, host_bytes
+from shmcache._device.registration import registered
+from shmcache._device.self_check import known_bytes, require_equal, scratch_memory
+from shmcache._device.stream import LARGE_PAGE, Stream
+from shmcache._pool.mapping import Pool
+from shmcache._pool.values import Spans
 
 _STAGING_BYTES = 16 << 20
+_CHECK_BYTES = 1 << 20
 
-_lock = threading.Lock()
-_stagings: dict[torch.device, tuple[Staging, threading.Lock]] = {}
+logger = logging.getLogger(__name__)
 
-
-def write(cache: Cache, reservation: Reservation, parts: Sequence[Any]) -> None:
-    """Fill the reservation with the parts' bytes, and return once they are there."""
-    _move(cache, reservation._address, reservation.data.nbytes, parts, to_pool=True)
+#: A tensor's bytes, as uint8, with the address in the pool where they belong.
+_Placed = tuple[int, torch.Tensor]
 
 
-def read(cache: Cache, pin: Pin, parts: Sequence[Any]) -> None:
-    """Fill the parts with the chunk's bytes, and return once they are there."""
-    _move(cache, pin._address, pin.data.nbytes, parts, to_pool=False)
+def copy_parts(
+    pool: Pool, client: Any, address: int, nbytes: int, parts: Sequence[Any], *, to_pool: bool
+) -> None:
+    """Copy between the parts and the chunk at `address`, after the caller's queued work.
 
-
-def _staging_for(tensor: torch.Tensor) -> tuple[Staging, threading.Lock] | None:
-    if tensor.device.type == "cpu":
-        return None
-    if tensor.device.type != "cuda":
-        raise TypeError(f"a tensor on {tensor.device} cannot be copied; move it to CPU or CUDA")
-    with _lock:
-        if tensor.device not in _stagings:
-            staging = Staging(CudaDevice(tensor.device), _STAGING_BYTES)
-            _stagings[tensor.device] = staging, threading.Lock()
-        return _stagings[tensor.device]
-
-
-def _move(cache: Cache, address: int, nbytes: int, parts: Sequence[Any], *, to_pool: bool) -> None:
+    When this returns or raises, no GPU touches the chunk any more.
+    """
     tensors = [tensor for part in parts for tensor in _as_tensors(part, writable=not to_pool)]
     if (total := sum(tensor.nbytes for tensor in tensors)) != nbytes:
         raise ValueError(f"the chunk has {nbytes} bytes, but the parts have {total}")
-    stagings = [_staging_for(tensor) for tensor in tensors]
-    with contextlib.ExitStack() as stack:
-        # Every thread takes the devices in one order.
-        for staging, lock in sorted({s for s in stagings if s}, key=lambda s: id(s[0])):
-            stack.enter_context(lock)
-            stack.callback(staging.device.finish)
-            staging.device.wait_event(staging.device.record_event())
-        for tensor, staged in zip(tensors, stagings, strict=True):
-            if staged:
-                _move_on_device(cache, staged[0], address, tensor, to_pool=to_pool)
-            else:
-                pool = host_bytes(address, tensor.nbytes).view(tensor.shape)
-                with torch.inference_mode():
-                    pool.copy_(tensor) if to_pool else tensor.copy_(pool)
-            address += tensor.nbytes
+    by_gpu: dict[Gpu, list[_Placed]] = {}
+    for tensor in tensors:
+        if tensor.device.type == "cpu":
+            chunk = host_bytes(address, tensor.nbytes).view(tensor.shape)
+            with torch.inference_mode():
+                chunk.copy_(tensor) if to_pool else tensor.copy_(chunk)
+        else:
+            by_gpu.setdefault(gpu_of(tensor.device), []).append((address, tensor))
+        address += tensor.nbytes
+    for gpu, placed in by_gpu.items():
+        after = gpu.record_event()
+        copier = _copier_for(gpu)
+        with registered(pool, client, gpu, "batch" if copier.batched else "torch") as memory:
+            copier.copy(memory, placed, after, to_pool=to_pool)
 
 
-def _move_on_device(
-    cache: Cache, staging: Staging, address: int, tensor: torch.Tensor, *, to_pool: bool
-) -> None:
+class _TensorCopier:
+    """Serves all the threads of the process for one GPU, one at a time."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._lock = threading.RLock()
+        self._idle: list[Stream] = []
+        self.batched = bool(gpu.driver and gpu.driver.has_batch_copy)
+        try:
+            self._check()
+        except DeviceError as error:
+            if not self.batched:
+                raise
+            logger.warning("shmcache: the GPU's batch copy failed its self-check: %s", error)
+            self.batched = False
+            self._check()
+
+    def copy(
+        self,
+        memory: HostRange,
+        placed: Sequence[_Placed],
+        after: torch.cuda.Event,
+        *,
+        to_pool: bool,
+    ) -> None:
+        with self._lock:
+            # Only a signal handler that interrupts a copy finds the stream taken.
+            stream = self._idle.pop() if self._idle else Stream(self._gpu, _STAGING_BYTES)
+            try:
+                with stream.following(after):
+                    self._queue(stream, memory, placed, to_pool)
+            finally:
+                self._idle.append(stream)
+
+    def _queue(
+        self, stream: Stream, memory: HostRange, placed: Sequence[_Placed], to_pool: bool
+    ) -> None:
+        def dma(copies: Sequence[tuple[int, int, int]]) -> None:
+            host, device, lengths = np.array(copies, np.int64).T.copy()
+            stream.copy(memory, host, device, lengths, to_host=to_pool, batched=self.batched)
+
+        direct: list[tuple[int, int, int]] = []
+        for address, tensor in placed:
+            if pages := _large_pages(tensor):
+                starts, length = pages
+                direct += [(address + i * length, start, length) for i, start in enumerate(starts)]
+                continue
+            staging = stream.staging()
+            for piece in _pieces(tensor, len(staging)):
+                staged = staging[: piece.nbytes].view(piece.shape)
+                if to_pool:
+                    staged.copy_(piece)
+                dma([(address, staged.data_ptr(), piece.nbytes)])
+                if not to_pool:
+                    piece.copy_(staged)
+                address += piece.nbytes
+        if direct:
+            dma(direct)
+
+    def _check(self) -> None:
+        """Send known bytes to the GPU and back."""
+        expected = known_bytes(_CHECK_BYTES)
+        with self._gpu.active(), scratch_memory(self._gpu, _CHECK_BYTES) as (memory, host):
+            tensor = torch.empty(_CHECK_BYTES, dtype=torch.uint8, device=self._gpu.device)
+            placed, after = [(memory.address, tensor)], self._gpu.record_event()
+            host[:] = expected
+            self.copy(memory, placed, after, to_pool=False)
+            host[:] = 0
+            self.copy(memory, placed, after, to_pool=True)
+            require_equal(host, expected, "to the GPU and back")
+
+
+_copier_for = functools.cache(_TensorCopier)
+
+
+def _large_pages(tensor: torch.Tensor) -> tuple[list[int], int] | None:
+    """The addresses and the length of the tensor's contiguous runs, if DMA can take them."""
     if tensor.is_contiguous():
-        staging.dma(cache, address, tensor.view(-1), to_pool=to_pool)
-        return
-    for piece in _pieces(tensor, len(staging.data)):
-        data = staging.data[: piece.nbytes]
-        if to_pool:
-            staging.device.run(data.view(piece.shape).copy_, piece)
-        staging.dma(cache, address, data, to_pool=to_pool)
-        if not to_pool:
-            staging.device.run(piece.copy_, data.view(piece.shape))
-        address += piece.nbytes
+        return [tensor.data_ptr()], tensor.nbytes
+    dimensions = [pair for pair in zip(tensor.shape, tensor.stride(), strict=True) if pair[0] > 1]
+    length = 1
+    while dimensions[-1][1] == length:
+        length *= dimensions.pop()[0]
+    # Runs that coincide are left to torch, which refuses to write to them.
+    if length < LARGE_PAGE or not all(stride for _, stride in dimensions):
+        return None
+    starts: Addresses = np.array([tensor.data_ptr()])
+    for size, stride in dimensions:
+        starts = np.add.outer(starts, np.arange(size) * stride).ravel()
+    return starts.tolist(), length
 
 
 def _pieces(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
@@ -108,5 +177,14 @@ def _as_tensors(part: Any, *, writable: bool) -> list[torch.Tensor]:
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         if writable:
             raise ValueError("an array with negative strides cannot be mixed with GPU tensors")
-        array = array.copy()  # torch takes neither kind
+        array = array.copy()  # torch takes neither kind of array.
     return [torch.from_numpy(array[..., None].view(np.uint8))]
+
+
+def write(cache: Any, reservation: Any, parts: Sequence[Any]) -> None:
+    address, nbytes = reservation._address, reservation.data.nbytes
+    copy_parts(cache._pool, cache._client, address, nbytes, parts, to_pool=True)
+
+
+def read(cache: Any, pin: Any, parts: Sequence[Any]) -> None:
+    copy_parts(cache._pool, cache._client, pin._address, pin.data.nbytes, parts, to_pool=False)

@@ -1,11 +1,12 @@
-"""Moves paged KV to and from chunks, on the host and on a GPU. Knows no engine.
+"""Moves paged KV to and from chunks, on the host and on a GPU. It knows no engine.
 
-    pages.py          where an engine's blocks lie, and their order in a chunk
-    host.py           copies for KV in host memory
-    staged.py         copies for KV on a device, through one fixed staging buffer
-    tensors.py        the same path for the device tensors that `put` and `get_into` are given
-    registration.py   pins the pool's memory, so that the device can reach it by DMA
-    device.py         the few CUDA operations that all of this needs
+    pages.py        where an engine's blocks lie, and their order in a chunk
+    copier.py       what an integration calls: `open_copier`, and its `load` and `save`
+    job.py          what a load or a save is given and gives back
+    host.py         loads and saves of KV in host memory
+    device.py       loads and saves of KV on a GPU, as a pipeline of batches
+    methods.py      the three ways to move a batch of blocks across the bus
+    selection.py    proves a method on the engine's own KV, and falls back to a simpler one
 
-Every module here imports torch, so the package itself imports none of them.
+Most modules here import torch, so the package itself imports none of them.
 """

@@ -106,6 +106,10 @@ class PagedKV:
                     runs.append([address, stack.page_bytes, stack.block_stride])
         return np.ascontiguousarray(np.array(runs, dtype=np.int64).T)
 
+    def pages(self, block: int) -> list[torch.Tensor]:
+        """One block's pages in their order in a chunk, each as a contiguous tensor of bytes."""
+        return [page.view(torch.uint8) for view in self.views() for page in view[block]]
+
     def views(self) -> list[torch.Tensor]:
         """The same bytes as `[block, page, word]` tensors, in the widest words that fit."""
         fields = [

@@ -1,0 +1,142 @@
+"""What an integration calls to move its engine's KV, wherever that lies."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from shmcache import Cache
+from shmcache._device.driver import DeviceError
+from shmcache._device.gpu import gpu_of
+from shmcache._device.stream import Stream
+from shmcache._engine import device
+from shmcache._transfer.device import DeviceTransfer
+from shmcache._transfer.host import HostTransfer
+from shmcache._transfer.job import Control, Prefix, SaveResult
+from shmcache._transfer.methods import METHODS
+from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
+from shmcache._transfer.selection import select_method
+
+#: All the memory that copying takes on a GPU. One half serves loads, and the other saves.
+STAGING_BYTES = 128 << 20
+
+logger = logging.getLogger(__name__)
+
+
+def open_copier(
+    kvs: Sequence[PagedKV], method: str = "auto", staging_bytes: int = STAGING_BYTES
+) -> Copier:
+    """Choose and prove a method of copying for each KV. Nothing may use the KV meanwhile.
+
+    `method` forces one of `METHODS` on a GPU. If no method passes its self-check, the copier's
+    `method` is "none", its `failure` says why, and every load and save misses.
+    """
+    if method != "auto" and method not in METHODS:
+        raise ValueError(f"the copy method must be auto, {', '.join(METHODS)}, not {method!r}")
+    if len(places := {kv.device for kv in kvs}) > 1:
+        raise ValueError(f"the KV must be on one device, not on {sorted(map(str, places))}")
+    if not kvs or kvs[0].device.type == "cpu":
+        return Copier([HostTransfer(kv) for kv in kvs], "host")
+    gpu = gpu_of(kvs[0].device)
+    streams: list[Stream] = []
+    try:
+        streams += (Stream(gpu, staging_bytes // 32 * 16) for _ in ("load", "save"))
+        transfers = [
+            DeviceTransfer(kv, select_method(kv, method, *streams), *streams) for kv in kvs
+        ]
+    except DeviceError as error:
+        logger.warning("shmcache: this process runs uncached, as it cannot copy KV: %s", error)
+        for stream in streams:
+            stream.close()
+        return Copier([], "none", failure=str(error))
+    simplest = max((transfer.method.name for transfer in transfers), key=METHODS.index)
+    if simplest == "batch":  # A method that failed may have allocated the buffer.
+        for stream in streams:
+            stream.free_staging()
+    return Copier(transfers, simplest, streams)
+
+
+class Copier:
+    """Loads and saves for some KVs, which are named by their positions in `open_copier`'s list.
+
+    One load and one save may run at once, on two threads. A call returns or raises only when
+    nothing touches the KV any more. Setting `cancelled` ends it after the batches under way.
+    """
+
+    def __init__(
+        self,
+        transfers: Sequence[HostTransfer | DeviceTransfer],
+        method: str,
+        streams: Sequence[Stream] = (),
+        failure: str = "",
+    ) -> None:
+        self._transfers, self._streams = transfers, streams
+        #: "host", "none", or the simplest of the `METHODS` in use.
+        self.method = method
+        self.failure = failure
+
+    def prepare(self, cache: Cache, *, wait: bool) -> None:
+        """Show the method in `stats`, and register the pool's memory with the GPU.
+
+        With `wait` that is done now, at full speed. Otherwise it is paced, in the background.
+        """
+        if not self._streams:
+            device.report_method(cache, self.method)
+            return
+        with device.registered(cache, self._streams[0].gpu, self.method, wait=wait):
+            pass
+
+    def record_event(self) -> Any:
+        """Call this on the engine's thread, and give the result to a load or save as `after`."""
+        return self._streams[0].gpu.record_event() if self._streams else None
+
+    def load(
+        self,
+        cache: Cache,
+        index: int,
+        keys: Sequence[bytes],
+        table: BlockTable,
+        *,
+        after: Any = None,
+        cancelled: threading.Event | None = None,
+    ) -> int:
+        """Load `keys[i]` into the blocks in row `i`. Returns how many leading keys were loaded.
+
+        The blocks of the other rows may then hold anything.
+        """
+        if not self._transfers:
+            return 0
+        transfer = self._transfers[index]
+        transfer.kv.check(table, lowest=SKIP)
+        if len(keys) != len(table):
+            raise ValueError(f"there are {len(keys)} keys but {len(table)} rows of blocks")
+        return transfer.load(cache, keys, table, Control(after, cancelled))
+
+    def save(
+        self,
+        cache: Cache,
+        index: int,
+        keys: Sequence[bytes],
+        table: BlockTable,
+        *,
+        start: int = 0,
+        epoch: int | None = None,
+        after: Any = None,
+        cancelled: threading.Event | None = None,
+    ) -> SaveResult:
+        """Like `Cache.put_prefix`, with the blocks in row `i` as the value of `keys[start + i]`."""
+        if not self._transfers:
+            return SaveResult(0, 0)
+        transfer = self._transfers[index]
+        transfer.kv.check(table, lowest=0)
+        if not 0 <= start <= len(keys) - len(table):
+            raise ValueError(f"{len(table)} rows from position {start} do not fit {len(keys)} keys")
+        return transfer.save(cache, Prefix(keys, start, epoch), table, Control(after, cancelled))
+
+    def close(self) -> None:
+        """Let go of the KV and the staging buffer. No load or save may be under way."""
+        streams, self._streams, self._transfers = self._streams, (), ()
+        for stream in streams:
+            stream.close()

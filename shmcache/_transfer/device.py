@@ -1,0 +1,155 @@
+"""Loads and saves of paged KV on a GPU, as a pipeline of batches.
+
+Three rules order a copy against the engine and the pool.
+
+1. A copy starts only after the event that its caller gives: the compute that made the KV, for a
+   save, and the zeroing of its blocks, for a load.
+2. A chunk is committed, or its pin released, only after the event that follows its batch.
+3. A call ends, however it ends, only after its stream has. Until then nothing is given back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmcache import Cache, Pin, PinExpired, PutResult
+from shmcache._device.host_range import HostRange
+from shmcache._device.stream import Stream
+from shmcache._engine import device
+from shmcache._pool.prefix_store import ReservedBatch
+from shmcache._pool.tensor_meta import label_for_bytes
+from shmcache._transfer.job import Control, Prefix, SaveResult, chunks_per_batch
+from shmcache._transfer.methods import Method
+from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
+
+#: Batches under way at once. The bus stays busy while this thread waits for the GIL.
+_DEPTH = 3
+
+
+class DeviceTransfer:
+    """One load and one save may run at once, since each has a stream of its own."""
+
+    def __init__(self, kv: PagedKV, method: Method, load: Stream, save: Stream) -> None:
+        self.kv, self.method = kv, method
+        self._load_stream, self._save_stream = load, save
+
+    def load(self, cache: Cache, keys: Sequence[bytes], table: BlockTable, control: Control) -> int:
+        stream, nbytes = self._load_stream, table.shape[1] * self.kv.block_bytes
+        size = chunks_per_batch(nbytes)
+        pins: list[Pin] = []
+        under_way: deque[tuple[Any, int]] = deque()
+        loaded = 0
+
+        def retire() -> bool:
+            """Wait for the oldest batch. A pin's release vouches for what was read before it."""
+            nonlocal loaded
+            event, end = under_way.popleft()
+            event.synchronize()
+            while loaded < end and _release(pins[loaded]):
+                loaded += 1
+            return loaded == end
+
+        try:
+            with self._queueing(cache, stream, control) as memory:
+                for first in range(0, len(keys), size):
+                    if control.stopped() or len(pins) < first:
+                        break
+                    self._pin(cache, keys[first : first + size], nbytes, pins)
+                    addresses = [device.address_of(pin) for pin in pins[first:]]
+                    self._move(stream, memory, addresses, table[first : len(pins)], save=False)
+                    under_way.append((stream.record_event(), len(pins)))
+                    if len(under_way) == _DEPTH and not retire():
+                        return loaded
+                while under_way and retire():
+                    pass
+                return loaded
+        finally:
+            for pin in pins[loaded:]:
+                _release(pin)
+
+    def save(self, cache: Cache, prefix: Prefix, table: BlockTable, control: Control) -> SaveResult:
+        store = device.begin_store(cache, *prefix)
+        if store.present < store.start:
+            return SaveResult(store.present, 0)
+        stream, nbytes = self._save_stream, table.shape[1] * self.kv.block_bytes
+        size, label = chunks_per_batch(nbytes), label_for_bytes(nbytes, self.kv.dtype, None)
+        position, end = store.start, store.start + len(table)
+        under_way: deque[tuple[Any, ReservedBatch]] = deque()
+        copied = 0
+
+        def retire() -> bool:
+            """Wait for the oldest batch and publish it."""
+            nonlocal copied
+            event, batch = under_way.popleft()
+            event.synchronize()
+            reached = batch.commit()
+            copied += sum(written < reached for written in batch.positions)
+            return reached == batch.end
+
+        with contextlib.ExitStack() as batches, self._queueing(cache, stream, control) as memory:
+            healthy = True
+            while healthy and position < end and not control.stopped():
+                count = min(size, end - position)
+                batch = batches.enter_context(store.reserve(position, count, nbytes, label))
+                position = batch.end
+                if batch.positions:
+                    rows = table[np.array(batch.positions) - store.start]
+                    self._move(stream, memory, batch.addresses, rows, save=True)
+                    under_way.append((stream.record_event(), batch))
+                # Our own reservations may be what fills the client's share of the pool.
+                crowded = batch.refusal is PutResult.FULL and bool(under_way)
+                if crowded or len(under_way) == _DEPTH:
+                    healthy = retire()
+                elif batch.refusal is not None:
+                    break
+            while healthy and under_way:
+                healthy = retire()
+        return SaveResult(store.count(), copied)
+
+    @contextlib.contextmanager
+    def _queueing(self, cache: Cache, stream: Stream, control: Control) -> Iterator[HostRange]:
+        with (
+            device.registered(cache, stream.gpu, self.method.name) as memory,
+            stream.following(control.after),
+        ):
+            yield memory
+
+    def _pin(self, cache: Cache, keys: Sequence[bytes], nbytes: int, pins: list[Pin]) -> None:
+        """Add a pin for each leading key that is present."""
+        for key in keys:
+            try:
+                pins.append(pin := cache.pin(key))
+            except KeyError:
+                return
+            if len(pin.data) != nbytes:
+                raise ValueError(
+                    f"the chunk has {len(pin.data)} bytes, but its blocks have {nbytes}"
+                )
+            if pin.dtype not in (None, dtype := self.kv.dtype):
+                raise ValueError(f"the chunk's dtype is {pin.dtype}, but the KV's is {dtype}")
+
+    def _move(
+        self,
+        stream: Stream,
+        memory: HostRange,
+        chunks: Sequence[int],
+        rows: BlockTable,
+        *,
+        save: bool,
+    ) -> None:
+        host = np.array(chunks, np.int64)[:, None] + np.arange(rows.shape[1]) * self.kv.block_bytes
+        if (wanted := rows != SKIP).any():
+            self.method.move(stream, memory, host[wanted], rows[wanted], save=save)
+
+
+def _release(pin: Pin) -> bool:
+    try:
+        pin.release()
+    except PinExpired:
+        return False
+    return True

@@ -1,0 +1,165 @@
+"""What every way of copying paged KV must do. A test file imports these, and gives `place`.
+
+Layers are made and compared on the host, so that the only work on a GPU is the copier's own.
+"""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from shmcache._transfer import job
+from shmcache._transfer.copier import open_copier
+from shmcache._transfer.pages import SKIP, PagedKV
+
+SIZES = {"L": 3, "B": 12, "H": 2, "N": 16, "C": 24}
+LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
+KEYS = [b"first", b"second", b"third"]
+SOURCE = np.array([[3, 1, 7], [0, 11, 5], [2, 9, 4]])
+TARGET = np.array([[8, 2, 6], [10, 0, 1], [11, 3, 5]])
+
+
+class Engine:
+    """Some allocations on a device, the layers that `view` finds in them, and their copier."""
+
+    def __init__(self, buffers, view, device, method="auto"):
+        self.buffers, self._view = [buffer.to(device) for buffer in buffers], view
+        self.kv = PagedKV(view(*self.buffers))
+        # Two blocks fit each half of the staging buffer, so that a chunk takes two rounds.
+        self.copier = open_copier([self.kv], method, 4 * self.kv.block_bytes + 32)
+        assert self.copier.method == ("host" if device == "cpu" else method), self.copier.failure
+
+    def layers(self):
+        return self._view(*(buffer.cpu().clone() for buffer in self.buffers))
+
+    def save(self, cache, keys, table, **options):
+        return self.copier.save(cache, 0, keys, table, after=self.copier.record_event(), **options)
+
+    def load(self, cache, keys, table, **options):
+        return self.copier.load(cache, 0, keys, table, after=self.copier.record_event(), **options)
+
+
+def engine_in(layout, *place, dtype=torch.bfloat16):
+    memory = torch.randint(1, 100, [SIZES[axis] for axis in layout]).to(dtype)
+    order = [layout.index(axis) for axis in "LBHNC"]
+    return Engine([memory], lambda memory: list(memory.permute(order)), *place)
+
+
+def after_copying(source, source_blocks, target, target_blocks):
+    expected = target.layers()
+    for wanted, layer in zip(expected, source.layers(), strict=True):
+        wanted[target_blocks] = layer[source_blocks]
+    return expected
+
+
+def held_bytes(cache):
+    figures = cache.stats().as_dict()["bytes"]
+    return figures["pinned"] + figures["writing"]
+
+
+class PagedCases:
+    @pytest.fixture(autouse=True, params=["one batch", "a batch for each chunk"])
+    def batches(self, request, monkeypatch):
+        if request.param != "one batch":
+            monkeypatch.setattr(job, "BATCH_BYTES", 1)
+
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_blocks_arrive_unchanged_and_no_other_block_is_touched(self, cache, place, layout):
+        for saver, loader in ((place, ["cpu"]), (["cpu"], place)):
+            cache.clear()
+            source, target = engine_in(layout, *saver), engine_in(layout, *loader)
+            expected = after_copying(source, SOURCE.ravel(), target, TARGET.ravel())
+            assert source.save(cache, KEYS, SOURCE) == (3, 3)
+            assert target.load(cache, KEYS, TARGET) == 3
+            assert all(map(torch.equal, target.layers(), expected))
+            assert held_bytes(cache) == 0
+
+    def test_a_chunk_holds_its_blocks_in_order_and_each_block_its_layers(self, cache, place):
+        engine = engine_in("LBHNC", *place, dtype=torch.float32)
+        engine.save(cache, KEYS, SOURCE[:1])
+        pages = [layer[block].numpy().tobytes() for block in SOURCE[0] for layer in engine.layers()]
+        assert cache.get(KEYS[0]) == b"".join(pages)
+        with cache.pin(KEYS[0]) as pin:
+            assert pin.dtype == "float32"
+
+    def test_layers_may_differ_in_size_padding_alignment_and_allocation(self, cache, place):
+        def view(plain, padded, split, large):
+            return [plain, padded[:, 3:40], split.unflatten(0, (12, 2)), large]
+
+        def engine():
+            padded = torch.randint(0, 255, [12, 70], dtype=torch.uint8)
+            buffers = [torch.rand(12, 5, 3), padded, torch.rand(24, 2, 8, 4), torch.rand(12, 9000)]
+            return Engine(buffers, view, *place)
+
+        source, target = engine(), engine()
+        expected = after_copying(source, SOURCE.ravel(), target, TARGET.ravel())
+        padding = target.buffers[1].cpu()[:, 40:].clone()
+        assert source.save(cache, KEYS, SOURCE).present == 3
+        assert target.load(cache, KEYS, TARGET) == 3
+        assert all(map(torch.equal, target.layers(), expected))
+        assert torch.equal(target.buffers[1].cpu()[:, 40:], padding)
+
+    def test_a_skipped_block_is_written_nowhere(self, cache, place):
+        source, target = engine_in("LBNHC", *place), engine_in("LBNHC", *place)
+        expected = after_copying(source, [7, 0, 5], target, [6, 10, 1])
+        source.save(cache, KEYS, SOURCE)
+        table = np.array([[SKIP, SKIP, 6], [10, SKIP, 1], [SKIP, SKIP, SKIP]])
+        assert target.load(cache, KEYS, table) == 3
+        assert all(map(torch.equal, target.layers(), expected))
+
+    @pytest.mark.parametrize("missing", range(3))
+    def test_a_load_stops_at_the_first_missing_chunk_and_leaves_no_pin(self, cache, place, missing):
+        engine = engine_in("LBHNC", *place)
+        engine.save(cache, KEYS, SOURCE)
+        cache.delete(KEYS[missing])
+        assert engine.load(cache, KEYS, TARGET) == missing
+        assert held_bytes(cache) == 0
+
+    def test_a_save_continues_a_prefix_and_says_where_a_broken_one_ends(self, cache, place):
+        engine = engine_in("LBHNC", *place)
+        assert engine.save(cache, KEYS, SOURCE[:1]) == (1, 1)
+        assert engine.save(cache, KEYS, SOURCE[2:], start=2) == (1, 0)
+        assert KEYS[2] not in cache
+        assert engine.save(cache, KEYS, SOURCE) == (3, 2)
+        assert engine.save(cache, KEYS, SOURCE[:0], start=3) == (3, 0)
+
+    def test_a_full_pool_ends_a_save_and_keeps_its_head(self, cache, place):
+        engine = Engine([torch.rand(2, 5 << 20)], lambda memory: [memory], *place)
+        keys = [bytes([i]) for i in range(6)]  # Each chunk is 20 MiB, and the pool holds three.
+        assert engine.save(cache, keys, np.arange(6).reshape(6, 1) % 2) == (3, 3)
+        assert (cache.lookup(keys), held_bytes(cache)) == (3, 0)
+
+    def test_a_save_planned_before_a_clear_stores_nothing(self, cache, place):
+        epoch = cache.epoch
+        cache.clear()
+        assert engine_in("LBHNC", *place).save(cache, KEYS, SOURCE, epoch=epoch) == (0, 0)
+        assert cache.lookup(KEYS) == 0
+
+    def test_a_cancelled_job_copies_nothing_more(self, cache, place):
+        engine, cancelled = engine_in("LBHNC", *place), threading.Event()
+        cancelled.set()
+        engine.save(cache, KEYS, SOURCE[:1])
+        assert engine.save(cache, KEYS, SOURCE, cancelled=cancelled) == (1, 0)
+        assert engine.load(cache, KEYS, TARGET, cancelled=cancelled) == 0
+
+    @pytest.mark.parametrize("fault", ["bytes", "dtype"])
+    def test_a_chunk_of_another_kind_is_an_error_and_leaves_no_pin(self, cache, place, fault):
+        engine = engine_in("LBHNC", *place)
+        size = 3 * engine.kv.block_bytes
+        cache.put(KEYS[0], b"short" if fault == "bytes" else np.zeros(size // 2, np.float16))
+        with pytest.raises(ValueError, match=fault):
+            engine.load(cache, KEYS, TARGET)
+        assert held_bytes(cache) == 0
+
+    @pytest.mark.parametrize("block", [12, -2])
+    def test_a_block_that_does_not_exist_is_refused_before_any_copy(self, cache, place, block):
+        engine = engine_in("LBHNC", *place)
+        for move in (engine.save, engine.load):
+            with pytest.raises(ValueError, match="there are 12 blocks"):
+                move(cache, KEYS[:1], np.array([[0, block]]))
+
+    def test_stats_show_the_method(self, cache, place):
+        copier = engine_in("LBHNC", *place).copier
+        copier.prepare(cache, wait=True)
+        assert [client.copy_method for client in cache.stats().clients] == [copier.method]
