@@ -4,7 +4,7 @@
  *   header | clients | namespaces | policy | tier area | index | ghosts | entries | data
  *
  * The file holds numbers, never pointers, and each is checked against its bounds before use.
- * A field is one of three sorts:
+ * There are three kinds of field:
  *
  *   structural  changed only under the writer lock, through the redo record (rule 4)
  *   lock-free   changed by anyone, with one atomic operation
@@ -29,8 +29,8 @@
 #include "shmcache.h"
 #include "tier/area.h"
 
-#define MAGIC_POOL UINT64_C(0x65686361636d6873)   /* "shmcache" */
-#define MAGIC_MAKING UINT64_C(0x2e2e2e2e636d6873) /* "shmc...." */
+#define MAGIC_POOL UINT64_C(0x65686361636d6873)       /* "shmcache" */
+#define MAGIC_UNFINISHED UINT64_C(0x2e2e2e2e636d6873) /* "shmc...." */
 
 enum {
     CACHE_LINE = 64,
@@ -83,7 +83,7 @@ typedef struct {
     _Atomic uint64_t owner; /* the client that reserved it */
     _Atomic uint64_t label[SHMC_LABEL / 8];
 
-    /* What the lock's holder needs. Structural but for the last three. */
+    /* What the lock's holder needs. The last three are advisory, and the others structural. */
     list_links address; /* all chunks, by page; `next` also chains the free entries */
     list_links gap;     /* chunks followed by a gap of about the same size */
     list_links ring[RINGS];
@@ -94,7 +94,7 @@ typedef struct {
     uint32_t index_slot; /* one more than its position in the index, or 0 */
     uint32_t last_child; /* its newest child */
     uint32_t seen_used;
-    uint32_t born; /* seconds */
+    uint32_t born; /* when it was stored, in seconds */
 } entry;
 
 /* ---- Eviction ---- */
@@ -154,7 +154,7 @@ typedef struct {
     _Atomic uint32_t robust_futex;     /* see sync/robust_futex.c */
     alignas(CACHE_LINE) _Atomic uint64_t pins;
     _Atomic uint64_t writing_pages;
-    /* Never reset, so the sum over all slots covers clients that have gone. */
+    /* These are never reset, so the sum over all slots covers clients that have gone. */
     _Atomic uint64_t counters[COUNTERS];
     /* Extensions. `copy_method` counts only while `extended_id` equals `id`. */
     _Atomic uint64_t extended_id;
@@ -189,7 +189,7 @@ typedef struct {
 
 /* ---- The header ---- */
 
-/* Fixed at creation. All else about the file's shape is computed from it. */
+/* This is fixed at creation. Everything else about the file's shape is computed from it. */
 typedef struct {
     uint64_t size;
     uint64_t min_chunk;

@@ -27,19 +27,20 @@ void *shmc_map(int fd, size_t size) {
         return NULL;
     /* Only an aligned mapping can use huge pages, so reserve more and trim it. */
     size_t alignment = (size_t)file.st_blksize > HUGE_PAGE ? (size_t)file.st_blksize : HUGE_PAGE;
-    uint8_t *room = mmap(NULL, size + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (room == MAP_FAILED)
+    uint8_t *reserved = mmap(NULL, size + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (reserved == MAP_FAILED)
         return NULL;
-    size_t lead = -(uintptr_t)room % alignment;
-    uint8_t *base = mmap(room + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
+    size_t lead = -(uintptr_t)reserved % alignment;
+    uint8_t *base =
+        mmap(reserved + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
     if (base == MAP_FAILED) {
         int cause = errno;
-        munmap(room, size + alignment);
+        munmap(reserved, size + alignment);
         errno = cause;
         return NULL;
     }
     if (lead)
-        munmap(room, lead);
+        munmap(reserved, lead);
     munmap(base + size, alignment - lead);
     madvise(base, size, MADV_DONTDUMP);
     return base;

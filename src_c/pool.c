@@ -1,4 +1,4 @@
-/* The file: where its parts lie, how it is made, and how it is opened. */
+/* The file: where its parts lie and how it is opened. */
 #include "pool.h"
 
 #include <errno.h>
@@ -18,7 +18,7 @@
 #define MAX_POOL (UINT64_C(4) << 40)
 #define MAX_ENTRIES (UINT64_C(1) << 28)
 
-static void *carve(shmc_pool *pool, uint64_t bytes) {
+static void *next_region(shmc_pool *pool, uint64_t bytes) {
     void *part = pool->base + pool->data_offset;
     pool->data_offset += (bytes + SHMC_PAGE - 1) / SHMC_PAGE * SHMC_PAGE;
     return part;
@@ -28,23 +28,23 @@ void pool_lay_out(shmc_pool *pool, void *base, const pool_shape *shape) {
     pool->base = base;
     pool->size = shape->size;
     pool->seed = shape->seed;
-    uint64_t room = shape->capacity_limit ? MIN(shape->capacity_limit, shape->size) : shape->size;
-    uint64_t chunks = MIN(room / shape->min_chunk, MAX_ENTRIES);
+    uint64_t usable = shape->capacity_limit ? MIN(shape->capacity_limit, shape->size) : shape->size;
+    uint64_t chunks = MIN(usable / shape->min_chunk, MAX_ENTRIES);
     pool->entry_count = (uint32_t)MAX(chunks, 1) + FIRST_ENTRY;
     pool->bucket_count = pool->entry_count * 2 / BUCKET_SLOTS + 8;
     pool->ghost_count = pool->entry_count * GHOSTS_PER_ENTRY;
     pool->namespace_count = shape->size < (UINT64_C(512) << 20) ? 128 : SHMC_MAX_NAMESPACES;
 
     pool->data_offset = 0;
-    pool->header = carve(pool, sizeof(pool_header));
-    pool->clients = carve(pool, SHMC_MAX_CLIENTS * sizeof(client_slot));
-    pool->namespaces = carve(pool, pool->namespace_count * sizeof(namespace_slot));
-    pool->policy = carve(pool, sizeof(policy_state));
-    pool->tier = carve(pool, TIER_AREA_BYTES);
-    pool->index = carve(pool, pool->bucket_count * sizeof(index_bucket));
-    pool->ghosts = carve(pool, pool->ghost_count * sizeof(uint64_t));
-    pool->entries = carve(pool, pool->entry_count * sizeof(entry));
-    pool->capacity = (uint32_t)(MIN(room, shape->size - pool->data_offset) / SHMC_PAGE);
+    pool->header = next_region(pool, sizeof(pool_header));
+    pool->clients = next_region(pool, SHMC_MAX_CLIENTS * sizeof(client_slot));
+    pool->namespaces = next_region(pool, pool->namespace_count * sizeof(namespace_slot));
+    pool->policy = next_region(pool, sizeof(policy_state));
+    pool->tier = next_region(pool, TIER_AREA_BYTES);
+    pool->index = next_region(pool, pool->bucket_count * sizeof(index_bucket));
+    pool->ghosts = next_region(pool, pool->ghost_count * sizeof(uint64_t));
+    pool->entries = next_region(pool, pool->entry_count * sizeof(entry));
+    pool->capacity = (uint32_t)(MIN(usable, shape->size - pool->data_offset) / SHMC_PAGE);
 }
 
 uint64_t pool_checksum(const pool_shape *shape) {
@@ -61,7 +61,7 @@ static bool on_hugetlbfs(int fd) {
 }
 
 int shmc_begin(int fd) {
-    const uint64_t magic = MAGIC_MAKING;
+    const uint64_t magic = MAGIC_UNFINISHED;
     if (!on_hugetlbfs(fd))
         return pwrite(fd, &magic, sizeof magic, 0) == sizeof magic ? SHMC_OK : SHMC_SYSTEM;
 
@@ -91,7 +91,7 @@ static int read_shape(int fd, pool_shape *shape, uint64_t *found) {
     ssize_t length = pread(fd, &magic, sizeof magic, 0);
     if (length < 0 || fstat(fd, &file) != 0)
         return SHMC_SYSTEM;
-    if (length == 0 || magic == MAGIC_MAKING || (file.st_blocks == 0 && on_hugetlbfs(fd)))
+    if (length == 0 || magic == MAGIC_UNFINISHED || (file.st_blocks == 0 && on_hugetlbfs(fd)))
         return SHMC_UNFINISHED;
     if (magic != MAGIC_POOL)
         return SHMC_NOT_A_POOL;

@@ -16,7 +16,8 @@
 #define MILLISECOND UINT64_C(1000000)
 #define SECOND (1000 * MILLISECOND)
 
-/* The bounds live here, out of reach of a damaged file. */
+/* One mapping. The bounds are kept here, in private memory, where a damaged file cannot change
+ * them. */
 struct shmc_pool {
     uint8_t *base;
     pool_header *header;
@@ -54,7 +55,7 @@ struct shmc_client {
     counter_stripe *stripe;
     uint64_t id;
     uint16_t namespace_id;
-    unsigned forks; /* how many forks lay behind this process when it attached */
+    unsigned forks; /* fork_count() at the time of attaching */
     _Atomic bool retired;
     bool loads_from_tier; /* its commits are chunks that the daemon read from a tier */
     liveness_lock own_lock;
@@ -83,7 +84,8 @@ static inline uint64_t pool_deadline(const shmc_pool *pool, uint32_t ms) {
     return pool_now(pool) + pool_hold_time(pool, ms);
 }
 
-/* A deadline further off than any that could have been set is from another boot, or damage. */
+/* Is the deadline still ahead? One that is further off than any client could have set comes from
+ * another boot or from damage, and counts as passed. */
 static inline bool is_running(const shmc_pool *pool, uint64_t deadline, uint64_t now) {
     uint64_t longest = LOAD(pool->header->pin_timeout_ms) * MILLISECOND;
     return deadline > now && deadline - now <= longest + 3600 * SECOND;
@@ -129,7 +131,7 @@ static inline uint32_t scale(uint32_t bits, uint32_t limit) {
     return (uint32_t)((uint64_t)bits * limit >> 32);
 }
 
-/* Copies text to and from the file. Both cut it to fit, and end it with a NUL. */
+/* These copy text to and from the file. Both truncate it to fit, and end it with a NUL. */
 void text_store(_Atomic char *shared, const char *text, size_t size);
 void text_load(char *text, const _Atomic char *shared, size_t size);
 

@@ -10,8 +10,9 @@
  *   4. Each structural change is one small redo record that anyone can finish.
  *   5. The daemon is an ordinary client that also creates the file.
  *
- * Read on in this order: layout.h, table/entry.h, api/read.c, sync/lock.c, sync/journal.c,
- * api/store.c, table/chunk.c. Every function here is thread-safe. The build hands this file to cffi
+ * Read on in this order: layout.h, table/entry.h (which explains the lock-free protocol),
+ * api/read.c, sync/lock.c, sync/journal.h, api/store.c and table/chunk.c. No file calls back into a
+ * file that calls it. Every function here is thread-safe. The build hands this file to cffi
  * without its preprocessor lines, so constants are enums. */
 #ifndef SHMCACHE_H
 #define SHMCACHE_H
@@ -70,7 +71,8 @@ typedef struct shmc_client shmc_client; /* one attachment, in one namespace */
 
 /* A key is 1 to SHMC_KEY bytes, or the SHMC_KEY-byte digest of a longer one, whose length is
  * then given as SHMC_DIGEST. Calls on one key take (bytes, length). Calls on a prefix take an
- * array of these. The spare byte lets a packer that truncates be caught: see SHMC_BAD_KEY. */
+ * array of these. `bytes` has one byte to spare, so that a key that was cut to fit has a length of
+ * 33, and is refused with SHMC_BAD_KEY. */
 typedef struct {
     uint8_t length;
     uint8_t bytes[33];
@@ -102,18 +104,18 @@ typedef struct {
     char label[40];
 } shmc_hold;
 
-/* ---- The file (pool.c) ---- */
+/* ---- The file (pool.c, api/format.c) ---- */
 
 typedef struct {
     uint64_t size;
     uint64_t min_chunk;
-    uint64_t capacity_limit; /* 0, or leave all room beyond this many bytes unused */
+    uint64_t capacity_limit; /* 0, or leave all capacity beyond this many bytes unused */
     uint64_t huge_page_bytes;
     uint64_t seed;
     uint32_t pin_timeout_ms;
 } shmc_config;
 
-/* Marks an empty file as a pool in the making, so that no other file is ever overwritten. */
+/* Marks an empty file as an unfinished pool, so that no other file is ever overwritten. */
 int shmc_begin(int fd);
 /* Makes a pool in `base`, a mapping of the whole file. The magic number is written last. */
 void shmc_format(void *base, const shmc_config *config);
@@ -124,11 +126,11 @@ int shmc_open(int fd, shmc_pool **pool, uint64_t *found);
 void shmc_close(shmc_pool *pool);
 void *shmc_base(const shmc_pool *pool);
 uint64_t shmc_size(const shmc_pool *pool);
-/* Differs for every pool ever made. */
+/* Returns a number that differs for every pool ever made. */
 uint64_t shmc_id(const shmc_pool *pool);
 void shmc_set_pin_timeout(shmc_pool *pool, uint32_t ms);
 
-/* ---- Clients and namespaces (sync/liveness.c, api/namespace.c) ---- */
+/* ---- Clients and namespaces (api/attach.c, api/namespace.c, api/clear.c) ---- */
 
 /* With a NULL namespace the client may only maintain the pool, and stats do not list it. */
 int shmc_attach(shmc_pool *pool, const char *namespace_name, const char *name,
@@ -137,7 +139,7 @@ int shmc_attach(shmc_pool *pool, const char *namespace_name, const char *name,
 void shmc_retire(shmc_client *client);
 /* Frees the client. No call on it may be running. */
 void shmc_detach(shmc_client *client);
-/* SHMC_OK, SHMC_CLOSED or SHMC_FORKED. */
+/* Returns SHMC_OK, SHMC_CLOSED or SHMC_FORKED. */
 int shmc_usable(const shmc_client *client);
 /* Makes this client the daemon until it detaches or dies; SHMC_EXISTS if there is one. */
 int shmc_claim_daemon(shmc_client *client);
@@ -184,7 +186,7 @@ void shmc_set_copy_threads(unsigned count);
  * run time. SHMC_MISS if this CPU lacks the loop. */
 int shmc_force_copy_loop(const char *name);
 
-/* ---- Upkeep (api/sweep.c, api/check.c, api/stats.c) ---- */
+/* ---- Maintenance (api/sweep.c, api/check.c, api/stats.c) ---- */
 
 /* Visits up to `count` entries from `*cursor`: expires leaked pins and reservations, and frees
  * what is cleared, deleted or left by the dead. `*cursor` is 0 at the start and end of a pass. */

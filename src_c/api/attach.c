@@ -6,7 +6,8 @@
 #include "api/namespace.h"
 #include "sync/liveness.h"
 
-/* The token comes before the slot, so a slot never names a live client that looks dead. */
+/* The liveness lock is taken before the slot, so a slot never names a live client that looks dead.
+ */
 static int claim_slot(shmc_client *client) {
     shmc_pool *pool = client->pool;
     for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++) {
@@ -80,7 +81,8 @@ void shmc_retire(shmc_client *client) {
 }
 
 void shmc_detach(shmc_client *client) {
-    /* A child owns neither the slot nor the tokens, whose addresses it may since have reused. */
+    /* A forked child owns neither the slot nor the liveness locks. It did not inherit their pages,
+     * and may have mapped something else at those addresses. */
     if (!client_is_forked(client)) {
         if (client->slot)
             atomic_store(&client->slot->id, 0);

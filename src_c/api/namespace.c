@@ -1,9 +1,10 @@
-/* Namespaces: their names, epochs and quotas.
+/* Namespaces: their names, descriptions and quotas.
  *
- * A key belongs to a slot and an epoch, so clearing is one increment. A slot with no client may
- * be given to another name. Joining takes no lock, so that a stopped writer cannot keep a reader
- * out: the joiner records the slot and then reads its state, while the renamer marks the slot
- * CONTESTED and then reads who has recorded it. At least one of them sees the other. */
+ * A key belongs to a namespace's slot and to an epoch of that slot. A slot with no client may be
+ * given to another name. Joining an existing namespace takes no lock, so that a stopped writer
+ * cannot keep a reader out. As in Dekker's algorithm, each side writes first and reads second. The
+ * joiner records the slot as its own and then reads the slot's state. The renamer marks the slot
+ * CONTESTED and then reads which clients have recorded it. At least one of them sees the other. */
 #include "api/namespace.h"
 
 #include <fnmatch.h>
@@ -135,7 +136,7 @@ int namespace_join(shmc_client *client, const char *name) {
     ns = namespace_find(pool, name);
     if (!ns && (ns = reclaim_slot(pool)))
         assign_name(pool, ns, name);
-    if (ns) /* this also ends a contest whose renamer died */
+    if (ns) /* This also repairs a slot that a dead renamer left CONTESTED. */
         atomic_store(&ns->state, NAMESPACE_NAMED);
     bool entered = ns && enter(client, ns, name);
     lock_release(client);

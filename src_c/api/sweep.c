@@ -1,4 +1,5 @@
-/* The sweep: expires leaks, frees garbage, finds stranded chunks, and lets the policy see marks. */
+/* The sweep expires leaked pins and reservations, frees garbage, finds chunks whose parent has
+ * gone, and shows the eviction policy which chunks were hit. */
 #include "api/sweep.h"
 
 #include "evict/clock.h"
@@ -9,7 +10,7 @@
 
 enum {
     STEPS_PER_STORE = 32,
-    REMOVALS_PER_TURN = 64, /* of the lock, so that upkeep never keeps a store waiting long */
+    REMOVALS_PER_TURN = 64, /* so that maintenance never holds the lock for long */
 };
 
 static bool is_garbage(const shmc_pool *pool, const entry *e, uint64_t now) {

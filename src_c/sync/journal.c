@@ -1,4 +1,4 @@
-/* The redo record. Normal work and recovery are the same code. */
+/* The redo record. A commit applies it with the same code that recovery uses. */
 #include "sync/journal.h"
 
 enum { WIDE = 1 };

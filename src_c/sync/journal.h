@@ -1,5 +1,8 @@
-/* The redo record (rule 4). The lock's holder gathers a step's writes, then commits them. A
- * crash before the commit changes nothing; after it, the next holder makes the same writes. */
+/* The redo record (rule 4): a write-ahead log that holds one transaction, which is called a step.
+ *
+ * The lock's holder appends a step's writes to the record, and commits them by storing their count.
+ * A crash before the commit changes nothing. After it, the next holder makes the same writes again,
+ * which is safe because each stores an absolute value. */
 #ifndef SHMC_SYNC_JOURNAL_H
 #define SHMC_SYNC_JOURNAL_H
 
@@ -8,14 +11,14 @@
 typedef struct {
     const shmc_pool *pool;
     uint32_t count;
-    uint64_t written; /* a filter: a clear bit proves that no write to a place is pending */
+    uint64_t written; /* a Bloom filter of the places that have a pending write */
 } step;
 
 /* Reads a 32-bit field as it will be after this step. */
 uint32_t step_get(const step *s, const uint32_t *field);
 void step_set(step *s, void *field, uint32_t value);
 void step_set_wide(step *s, _Atomic uint64_t *field, uint64_t value);
-/* Makes the writes, in the order given. */
+/* Commits the step and applies its writes, in the order in which they were given. */
 void step_commit(step *s);
 
 static inline void step_add(step *s, uint32_t *field, int64_t amount) {

@@ -18,20 +18,20 @@
 /* A device may finish a dead process's transfers after its address space has gone. */
 #define DMA_GRACE SECOND
 
-/* Held while a token's descriptor is open, which a child must not inherit. */
-static pthread_mutex_t fork_gate = PTHREAD_MUTEX_INITIALIZER;
+/* This is held while a liveness lock's descriptor is open, so that no child inherits it. */
+static pthread_mutex_t fork_mutex = PTHREAD_MUTEX_INITIALIZER;
 static unsigned forks;
 
-static void close_gate(void) { pthread_mutex_lock(&fork_gate); }
-static void open_gate(void) { pthread_mutex_unlock(&fork_gate); }
+static void block_forks(void) { pthread_mutex_lock(&fork_mutex); }
+static void allow_forks(void) { pthread_mutex_unlock(&fork_mutex); }
 
 static void enter_child(void) {
     forks++;
-    open_gate();
+    allow_forks();
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(close_gate, open_gate, enter_child);
+    pthread_atfork(block_forks, allow_forks, enter_child);
 }
 
 static struct flock lock_on(uint64_t byte) {
@@ -39,7 +39,7 @@ static struct flock lock_on(uint64_t byte) {
 }
 
 /* A program may close descriptors that it does not own, and another file then gets the number. */
-static bool has_its_file(const shmc_pool *pool) {
+static bool descriptor_is_intact(const shmc_pool *pool) {
     struct stat file;
     return fstat(pool->fd, &file) == 0 && file.st_dev == pool->device && file.st_ino == pool->inode;
 }
@@ -64,19 +64,19 @@ static int lock_and_map(int fd, uint64_t byte, liveness_lock *held) {
 }
 
 int liveness_take(const shmc_pool *pool, uint64_t byte, liveness_lock *held) {
-    if (!has_its_file(pool)) {
+    if (!descriptor_is_intact(pool)) {
         errno = EBADF;
         return SHMC_SYSTEM;
     }
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", pool->fd);
-    close_gate();
+    block_forks();
     int fd = open(path, O_RDWR | O_CLOEXEC);
     int status = fd < 0 ? SHMC_SYSTEM : lock_and_map(fd, byte, held);
     int cause = errno;
     if (fd >= 0)
         close(fd);
-    open_gate();
+    allow_forks();
     errno = cause;
     return status;
 }
@@ -89,9 +89,9 @@ void liveness_drop(liveness_lock *held) {
 
 bool client_is_alive(const shmc_pool *pool, uint64_t id) {
     struct flock lock = lock_on(id % (UINT64_C(1) << CLIENT_ID_BITS));
-    /* Rule 3: in doubt, it lives. */
+    /* Rule 3: if the kernel cannot be asked, the client counts as alive. */
     return fcntl(pool->fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK ||
-           !has_its_file(pool);
+           !descriptor_is_intact(pool);
 }
 
 bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now) {
@@ -102,12 +102,12 @@ bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now) {
         return false;
     if (client_is_alive(pool, id)) {
         STORE(slot->alive_at, now);
-        STORE(slot->found_dead_at, 0); /* a stalled prober may have set it for a predecessor */
+        STORE(slot->found_dead_at, 0); /* a stalled caller may have set it for the last owner */
         return false;
     }
     if (LOAD(slot->uses_dma)) {
         uint64_t found_at = 0;
-        now = pool_now(pool); /* the caller's may be from before the death */
+        now = pool_now(pool); /* the caller may have read the clock before the death */
         if (atomic_compare_exchange_strong(&slot->found_dead_at, &found_at, now) ||
             is_running(pool, found_at + DMA_GRACE, now))
             return false;

@@ -12,15 +12,15 @@ int liveness_take(const shmc_pool *pool, uint64_t byte, liveness_lock *held);
 void liveness_drop(liveness_lock *held);
 /* Asks the kernel whether the owner of this id, or of DAEMON_BYTE, still has an address space. */
 bool client_is_alive(const shmc_pool *pool, uint64_t id);
-/* Can this client never again write to the pool? Frees its slot if so. Cheap to repeat, for
- * which the answer may lag a death by a few milliseconds. */
+/* Is it certain that this client will never write to the pool again? If so, frees its slot. The
+ * kernel's answer is cached, so this may lag a death by a few milliseconds. */
 bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now);
 /* Frees the slots of all dead clients. */
 void client_reap_all(const shmc_pool *pool);
 /* How many forks lie between this process and the one that loaded the library. */
 unsigned fork_count(void);
 bool client_is_forked(const shmc_client *client);
-/* As shmc_usable, for calls that need a namespace. */
+/* Like shmc_usable, for calls that need a namespace. */
 int client_ready(const shmc_client *client);
 
 #endif

@@ -1,7 +1,9 @@
-/* The writer lock: one word, holding its holder's id and a count of turns.
+/* The writer lock is one word, which holds its holder's client id and a count of acquisitions, or
+ * turns. A waiter spins, then sleeps, and then gives up. It takes the lock over only from a holder
+ * that is dead. tests/proofs/lock.pml models the takeover.
  *
- * A robust pthread mutex will not do. It names its owner by thread id, and with equal ids in two
- * PID namespaces the death of a mere waiter hands it to a third process. */
+ * A robust pthread mutex would not do. It names its owner by thread id, so with equal ids in two
+ * PID namespaces, the death of a mere waiter would hand it to a third process. */
 #include "sync/lock.h"
 
 #include <time.h>
@@ -12,9 +14,9 @@
 #include "table/chunk.h"
 
 #define TURN_MASK ((UINT64_C(1) << LOCK_TURN_BITS) - 1)
-#define PATIENCE (100 * MILLISECOND)
+#define LOCK_TIMEOUT (100 * MILLISECOND)
 
-enum { SPINS = 400, FIRST_NAP_NS = 20000, LONGEST_NAP_NS = 1000000 };
+enum { SPINS = 400, FIRST_SLEEP_NS = 20000, LONGEST_SLEEP_NS = 1000000 };
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -24,7 +26,7 @@ static void relax(void) {
 #endif
 }
 
-static bool seize(shmc_client *client, uint64_t seen) {
+static bool try_lock(shmc_client *client, uint64_t seen) {
     uint64_t mine = client->id << LOCK_TURN_BITS | ((seen + 1) & TURN_MASK);
     if (!robust_futex_arm(client))
         return false;
@@ -38,7 +40,7 @@ static bool spin(shmc_client *client) {
     pool_header *header = client->pool->header;
     for (int i = 0; i < SPINS; i++) {
         uint64_t seen = LOAD(header->lock);
-        if (seen >> LOCK_TURN_BITS == 0 && seize(client, seen))
+        if (seen >> LOCK_TURN_BITS == 0 && try_lock(client, seen))
             return true;
         if (seen == LOAD(header->stuck_lock))
             break;
@@ -47,34 +49,34 @@ static bool spin(shmc_client *client) {
     return false;
 }
 
-static bool sleep_for_it(shmc_client *client) {
+static bool wait_for_lock(shmc_client *client) {
     pool_header *header = client->pool->header;
     uint64_t first = LOAD(header->lock);
-    uint64_t give_up = pool_now(client->pool) + PATIENCE;
-    for (long nap = FIRST_NAP_NS;; nap = MIN(nap * 2, LONGEST_NAP_NS)) {
+    uint64_t give_up = pool_now(client->pool) + LOCK_TIMEOUT;
+    for (long sleep_ns = FIRST_SLEEP_NS;; sleep_ns = MIN(sleep_ns * 2, LONGEST_SLEEP_NS)) {
         uint64_t seen = atomic_load(&header->lock);
         uint64_t holder = seen >> LOCK_TURN_BITS;
-        /* Rule 3: it is taken only from the dead, never from the slow. */
+        /* Rule 3: the lock is taken from a holder that is dead, but never from one that is slow. */
         bool vacant = !holder || robust_futex_owner_died(client->pool, holder) ||
                       !client_is_alive(client->pool, holder);
-        if (vacant && seize(client, seen))
+        if (vacant && try_lock(client, seen))
             return true;
         if (!vacant && seen == LOAD(header->stuck_lock))
             return false;
         if (pool_now(client->pool) > give_up) {
-            /* Spare the others this wait for as long as the same turn lasts. */
+            /* While this holder still has the lock, other writers give up without waiting. */
             if (!vacant && seen == first)
                 STORE(header->stuck_lock, seen);
             return false;
         }
-        nanosleep(&(struct timespec){.tv_nsec = nap}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = sleep_ns}, NULL);
     }
 }
 
 bool lock_acquire(shmc_client *client) {
-    if (!spin(client) && !sleep_for_it(client))
+    if (!spin(client) && !wait_for_lock(client))
         return false;
-    /* Rule 4. Both do nothing unless the last holder died at work. */
+    /* Rule 4: these do nothing unless the last holder died in the middle of a change. */
     journal_replay(client->pool);
     chunk_finish_removal(client->pool);
     return true;

@@ -4,7 +4,7 @@
 
 #include "pool.h"
 
-/* Waits 100 ms at most. On success, whatever a dead holder left half done has been finished. */
+/* Waits for 100 ms at most. On success, whatever a dead holder left half done has been finished. */
 bool lock_acquire(shmc_client *client);
 void lock_release(shmc_client *client);
 

@@ -147,7 +147,8 @@ bool chunk_evict(const shmc_pool *pool, uint32_t number, uint64_t now) {
     policy_dismiss(pool, e, was_wanted);
     if (was_wanted)
         count_eviction(pool, e, now);
-    /* A cold prefix unwinds from its tail, and a stranded one from its head. */
+    /* The neighbours are likely to be the next victims: the parent may now be a cold leaf, and a
+     * child can no longer be reached by a lookup. */
     if (parent)
         clock_offer(pool, parent, now);
     if (e->children)

@@ -18,14 +18,15 @@ typedef struct {
 } new_chunk;
 
 bool chunk_has_spare_entry(const shmc_pool *pool);
-/* Adds it as WRITING, in the gap behind `after`, at a vacancy of the index. */
+/* Adds the chunk as WRITING, in the gap that follows the entry `after`, and in this free slot of
+ * the index. */
 found_entry chunk_add(shmc_client *client, const new_chunk *chunk, uint32_t after, uint32_t slot);
-/* Removes it, if it is evictable. */
+/* Removes the chunk, or returns false if it is not evictable. */
 bool chunk_evict(const shmc_pool *pool, uint32_t number, uint64_t now);
 /* Finishes a removal whose author died. */
 void chunk_finish_removal(const shmc_pool *pool);
 
-/* Links a stranded chunk to the parent that was stored again. */
+/* Links a chunk whose parent was evicted to that parent, which has been stored again. */
 void chunk_adopt(const shmc_pool *pool, uint32_t number, uint32_t parent);
 /* Cuts the link to its parent, if it has one, so that it no longer keeps its prefix alive. */
 void chunk_disown(const shmc_pool *pool, uint32_t number);

@@ -1,4 +1,5 @@
-/* Pins, leases and changes of state: each is one compare-and-swap on the entry's word. */
+/* Pins, leases and changes of state. Each is one compare-and-swap on the entry's word, and entry.h
+ * explains why that is safe. */
 #include "table/entry.h"
 
 #include <string.h>
@@ -7,6 +8,7 @@
 
 #define ONE_PIN (UINT64_C(1) << PINS_SHIFT)
 
+/* Moves the deadline to `until`, unless it is later already. */
 static void extend(const shmc_pool *pool, _Atomic uint64_t *deadline, uint64_t until) {
     uint64_t seen = atomic_load(deadline);
     while (seen != until && !is_running(pool, seen, until) &&
@@ -14,7 +16,8 @@ static void extend(const shmc_pool *pool, _Atomic uint64_t *deadline, uint64_t u
     }
 }
 
-/* As extend, but always changes the deadline, so that a rival about to shorten it fails. */
+/* Like extend, but always changes the value, so that the swap of another reader that is about to
+ * shorten the deadline fails. */
 static void extend_deadline(const shmc_pool *pool, _Atomic uint64_t *deadline, uint64_t until) {
     uint64_t seen = LOAD(*deadline);
     while (!atomic_compare_exchange_weak(deadline, &seen,
@@ -36,11 +39,12 @@ static bool describe(const shmc_pool *pool, const entry *e, shmc_hold *hold) {
 bool entry_pin(const shmc_pool *pool, uint32_t number, uint64_t word, uint32_t timeout_ms,
                shmc_hold *pin) {
     entry *e = entry_at(pool, number);
-    /* Read first, so that the swap below vouches for what was read. */
+    /* The fields are read first, so that the swap below, which checks the generation, validates
+     * them. */
     if (!describe(pool, e, pin))
         return false;
     uint64_t now = pool_now(pool), until = now + pool_hold_time(pool, timeout_ms);
-    /* Pins share a deadline, so the new one would give a leak that has timed out a new life. */
+    /* Pins share a deadline, so extending it would revive leaked pins that have timed out. */
     if (pins_of(word))
         entry_expire(pool, e, now);
     uint64_t seen, deadline;
@@ -48,13 +52,13 @@ bool entry_pin(const shmc_pool *pool, uint32_t number, uint64_t word, uint32_t t
         seen = atomic_load(&e->word);
         if (generation_of(seen) != generation_of(word) || state_of(seen) != LIVE)
             return false;
-        /* The deadline goes first, or the new count could be taken for a leak. */
+        /* The deadline is extended first. Otherwise the new pin could be expired at once. */
         extend(pool, &e->deadline, until);
         deadline = atomic_load(&e->deadline);
         /* A full count stays full until it times out, however many more pins leak. */
         pin->word = pins_of(seen) == MAX_PINS ? seen : seen + ONE_PIN;
     } while (!atomic_compare_exchange_weak(&e->word, &seen, pin->word));
-    /* The only pin may shorten the deadline: whoever set it has released. */
+    /* If this is the only pin, it may shorten the deadline, since whoever set that has released. */
     if (pins_of(seen) || deadline <= until ||
         !atomic_compare_exchange_strong(&e->deadline, &deadline, until))
         extend_deadline(pool, &e->deadline, until);
@@ -128,12 +132,12 @@ bool entry_move(entry *e, uint64_t word, entry_state from, entry_state to) {
 bool entry_is_held(const shmc_pool *pool, const entry *e, uint64_t word, uint64_t now) {
     if (pins_of(word) && is_running(pool, atomic_load(&e->deadline), now))
         return true;
-    /* A lease is for a load to come, and none can reach a deleted or cleared chunk. */
+    /* A lease protects a later read, and no later read can find a deleted or cleared chunk. */
     return is_running(pool, atomic_load(&e->lease), now) && !entry_is_garbage(pool, e, word);
 }
 
 bool entry_is_evictable(const shmc_pool *pool, const entry *e, uint64_t word, uint64_t now) {
-    if (is_reserved(word)) /* rule 3: a timeout is not enough */
+    if (is_reserved(word)) /* Rule 3: its owner must be dead, not merely late. */
         return client_is_gone(pool, LOAD(e->owner), now);
     return holds_chunk(word) && !entry_is_held(pool, e, word, now);
 }

@@ -4,8 +4,9 @@
 #include "table/entry.h"
 
 /* Below this load a key stays in its first bucket, so that most hits read only one. */
-enum { ROOMY = 5 };
-/* Enough keys that the first one's cache line has come by the time the last is asked for. */
+enum { FIRST_CHOICE_LOAD = 5 };
+/* Keys are looked up in groups, so that the first key's cache line has arrived by the time that the
+ * last one's is prefetched. */
 enum { GROUP = 32 };
 
 full_key key_of_entry(const shmc_pool *pool, const entry *e) {
@@ -37,7 +38,7 @@ static bool is_wanted(uint64_t word, search wanted) {
            (wanted == FIND_ANY && holds_chunk(word));
 }
 
-/* Rule 1: the generation vouches for the key that was read. */
+/* Rule 1: an unchanged generation proves that the key that was read belongs with `word`. */
 static inline bool is_match(const entry *e, uint64_t word, const full_key *key, search wanted) {
     return is_wanted(word, wanted) && has_key(e, key) && entry_is_unchanged(e, word);
 }
@@ -58,10 +59,11 @@ found_entry index_find(const shmc_pool *pool, const full_key *key, search wanted
     return (found_entry){NONE, 0};
 }
 
-/* The entry that most likely holds the key, or NONE. Starts to load what is needed next. */
+/* Returns the entry that most likely holds the key, or NONE, and prefetches what is needed next. */
 static inline uint32_t guess(const shmc_pool *pool, const full_key *key) {
     const index_bucket *bucket = &pool->index[bucket_of(pool, key, 0)];
-    /* Only the slot with the key's tag is left below 2^32. There is no branch to guess wrong. */
+    /* After the XOR, only a slot with the key's tag is below 2^32. Taking the minimum finds it with
+     * no branch to mispredict. */
     uint64_t least = UINT64_MAX, tag = (uint64_t)tag_of(key) << 32;
     for (size_t i = 0; i < BUCKET_SLOTS; i++) {
         uint64_t slot = LOAD(bucket->slots[i]) ^ tag;
@@ -79,7 +81,7 @@ size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key 
                       search wanted, uint32_t *numbers) {
     const shmc_pool *pool = client->pool;
     for (size_t start = 0; start < count; start += GROUP) {
-        /* A key costs two cache misses, one after the other. Those of a group overlap. */
+        /* A key costs two dependent cache misses. Prefetching overlaps those of a whole group. */
         size_t size = MIN(count - start, GROUP);
         full_key group[GROUP];
         uint32_t guesses[GROUP];
@@ -105,7 +107,7 @@ size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key 
 
 uint32_t index_vacancy(const shmc_pool *pool, const full_key *key) {
     uint32_t best = 0, best_load = BUCKET_SLOTS;
-    for (int choice = 0; choice < 2 && best_load >= ROOMY; choice++) {
+    for (int choice = 0; choice < 2 && best_load >= FIRST_CHOICE_LOAD; choice++) {
         uint32_t bucket = bucket_of(pool, key, choice), load = 0, vacancy = 0;
         for (uint32_t i = 0; i < BUCKET_SLOTS; i++) {
             if (LOAD(pool->index[bucket].slots[i]))

@@ -1,8 +1,10 @@
-/* The index: from a key to its entry, read without a lock.
+/* The index: a hash table from a key to its entry, which is read without a lock.
  *
- * A key has two candidate buckets of eight slots, and the table is at most half full. Slots never
- * move and removal stores zero, so there are no tombstones and no false misses. A slot is only a
- * hint: the entry holds the whole key, and its generation vouches for it. */
+ * It uses bucketed two-choice hashing. A key has two candidate buckets of eight slots, each bucket
+ * is one cache line, and the table is at most half full. Unlike in cuckoo hashing a slot never
+ * moves, and removal stores zero, so there are no tombstones and no false misses. A slot holds only
+ * a 32-bit tag and an entry's number. The entry holds the whole key, which is compared under the
+ * entry's seqlock. */
 #ifndef SHMC_TABLE_INDEX_H
 #define SHMC_TABLE_INDEX_H
 
@@ -38,7 +40,7 @@ static inline uint64_t key_hash(const shmc_pool *pool, const full_key *key) {
     return mix(low ^ scope ^ UINT64_C(0x9e3779b97f4a7c15), high ^ (seed | 1));
 }
 
-/* Inline, so that a lookup's keys are built in registers. */
+/* This is inline so that a lookup's keys are built in registers. */
 static inline full_key key_from_bytes(const shmc_client *client, uint32_t epoch, const void *bytes,
                                       size_t length) {
     uint8_t padded[SHMC_KEY];
@@ -59,7 +61,8 @@ found_entry index_find(const shmc_pool *pool, const full_key *key, search wanted
 size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key *keys, size_t count,
                       search wanted, uint32_t *numbers);
 
-/* A value for entry.index_slot, or 0 if both buckets are full. */
+/* Returns a free slot for the key, as a value for entry.index_slot, or 0 if both buckets are full.
+ */
 uint32_t index_vacancy(const shmc_pool *pool, const full_key *key);
 void index_insert(step *s, const full_key *key, uint32_t slot, uint32_t number);
 void index_remove(step *s, entry *e);
