@@ -20,6 +20,7 @@ static bool is_garbage(const shmc_pool *pool, const entry *e, uint64_t now) {
 }
 
 void sweep_a_little(const shmc_pool *pool, uint64_t now) {
+    ASSERT(writer_lock_is_taken(pool));
     pool_header *header = pool->header;
     uint32_t used = entries_used(pool), number = header->sweep_cursor;
     for (uint32_t i = FIRST_ENTRY; i < MIN(used, FIRST_ENTRY + STEPS_PER_STORE); i++, number++) {

@@ -23,7 +23,8 @@ uint32_t step_get(const step *s, const uint32_t *field) {
 
 /* No step has a loop, and the longest makes under half of JOURNAL_WRITES writes. */
 static void append(step *s, uint64_t place, uint64_t value) {
-    assert(s->count < JOURNAL_WRITES);
+    ASSERT(s->count < JOURNAL_WRITES);
+    ASSERT(place < s->pool->data_offset);
     s->pool->header->journal[s->count++] = (journal_write){place, value};
     s->written |= filter_bit(place);
 }
@@ -35,6 +36,8 @@ void step_set_wide(step *s, _Atomic uint64_t *field, uint64_t value) {
 }
 
 void step_commit(step *s) {
+    ASSERT(writer_lock_is_taken(s->pool));
+    ASSERT(!LOAD(s->pool->header->journal_count));
     atomic_store_explicit(&s->pool->header->journal_count, s->count, memory_order_release);
     journal_replay(s->pool);
 }

@@ -84,6 +84,8 @@ bool lock_acquire(shmc_client *client) {
 
 void lock_release(shmc_client *client) {
     pool_header *header = client->pool->header;
+    ASSERT(LOAD(header->lock) >> LOCK_TURN_BITS == client->id);
+    ASSERT(!LOAD(header->journal_count));
     /* The count of turns wraps, and a later turn must not be taken for the stuck one. */
     if (LOAD(header->stuck_lock))
         STORE(header->stuck_lock, 0);

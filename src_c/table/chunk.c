@@ -12,6 +12,7 @@ static void link_to_parent(step *s, uint32_t number, uint32_t parent_number) {
     step_set(s, &e->parent, parent_number);
     if (!parent_number)
         return;
+    ASSERT(holds_chunk(LOAD(parent->word)) && parent->depth < e->depth);
     step_set(s, &e->parent_generation, short_generation(parent));
     if (!parent->children)
         clock_unlist_leaf(s, parent_number);
@@ -23,6 +24,7 @@ static void unlink_from_parent(step *s, const entry *e) {
     uint32_t parent = chunk_parent(s->pool, e);
     if (!parent)
         return;
+    ASSERT(entry_at(s->pool, parent)->children > 0);
     step_add(s, &entry_at(s->pool, parent)->children, -1);
     if (entry_at(s->pool, parent)->children == 1)
         clock_list_leaf(s, parent);
@@ -82,6 +84,8 @@ found_entry chunk_add(shmc_client *client, const new_chunk *chunk, uint32_t afte
     step s = {.pool = pool};
     uint32_t number = take_entry(&s);
     entry *e = entry_at(pool, number);
+    ASSERT(number >= FIRST_ENTRY && state_of(LOAD(e->word)) == EMPTY);
+    ASSERT(extent_gap_after(pool, after) >= pages_for(chunk->nbytes));
     uint64_t word = generation_of(LOAD(e->word)) << GENERATION_SHIFT | WRITING;
     fill_entry(client, e, chunk, extent_end(pool, after));
     policy_admit(pool, e, &chunk->key, chunk->request);
@@ -107,6 +111,7 @@ void chunk_finish_removal(const shmc_pool *pool) {
     uint64_t word = LOAD(e->word);
     if (!number || state_of(word) != DYING)
         return;
+    ASSERT(pool->header->used_pages >= pages_of(e));
     step s = {.pool = pool};
     index_remove(&s, e);
     extent_remove(&s, number);

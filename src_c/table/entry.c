@@ -94,6 +94,7 @@ bool entry_release(const shmc_pool *pool, uint32_t number, uint64_t pinned_word)
     for (;;) {
         if (generation_of(seen) != generation_of(pinned_word))
             return false;
+        ASSERT(state_of(seen) == LIVE || state_of(seen) == HIDDEN);
         if (round_of(seen) != round_of(pinned_word) || pins_of(seen) == 0 ||
             pins_of(seen) == MAX_PINS)
             return true;
@@ -122,6 +123,8 @@ void entry_expire(const shmc_pool *pool, entry *e, uint64_t now) {
 }
 
 bool entry_move(entry *e, uint64_t word, entry_state from, entry_state to) {
+    /* Only the lock's holder moves an entry into DYING or EMPTY, or out of them. */
+    ASSERT(holds_chunk(from) && holds_chunk(to) && from < to);
     uint64_t seen = LOAD(e->word);
     while (generation_of(seen) == generation_of(word) && state_of(seen) == from)
         if (atomic_compare_exchange_weak(&e->word, &seen, with_state(seen, to)))
@@ -147,6 +150,7 @@ bool entry_is_garbage(const shmc_pool *pool, const entry *e, uint64_t word) {
 }
 
 bool entry_kill(const shmc_pool *pool, entry *e, uint64_t word) {
+    ASSERT(holds_chunk(word) && writer_lock_is_taken(pool));
     uint64_t next = (generation_of(word) + 1) << GENERATION_SHIFT | DYING;
     if (!atomic_compare_exchange_strong(&e->word, &word, next))
         return false;

@@ -130,12 +130,14 @@ static _Atomic uint64_t *slot_at(const shmc_pool *pool, uint32_t slot) {
 }
 
 void index_insert(step *s, const full_key *key, uint32_t slot, uint32_t number) {
+    ASSERT(!LOAD(*slot_at(s->pool, slot)));
     step_set(s, &entry_at(s->pool, number)->index_slot, slot);
     step_set_wide(s, slot_at(s->pool, slot), (uint64_t)tag_of(key) << 32 | number);
 }
 
 void index_remove(step *s, entry *e) {
     _Atomic uint64_t *slot = slot_at(s->pool, e->index_slot);
+    ASSERT(!slot || entry_at(s->pool, (uint32_t)LOAD(*slot)) == e);
     if (slot)
         step_set_wide(s, slot, 0);
     step_set(s, &e->index_slot, 0);
