@@ -124,6 +124,15 @@ class PagedCases:
         assert engine.save(cache, KEYS, SOURCE) == (3, 2)
         assert engine.save(cache, KEYS, SOURCE[:0], start=3) == (3, 0)
 
+    def test_unchained_chunks_need_no_parents(self, cache, place):
+        source, target = engine_in("LBHNC", *place), engine_in("LBHNC", *place)
+        expected = after_copying(source, SOURCE[1:].ravel(), target, TARGET[1:].ravel())
+        assert source.save(cache, KEYS, SOURCE[2:], start=2, chained=False) == (3, 1)
+        assert source.save(cache, KEYS, SOURCE[1:], start=1, chained=False) == (3, 1)
+        assert KEYS[0] not in cache
+        assert target.load(cache, KEYS[1:], TARGET[1:]) == 2
+        assert all(map(torch.equal, target.layers(), expected))
+
     def test_a_full_pool_ends_a_save_and_keeps_its_head(self, cache, place):
         engine = Engine([torch.rand(2, 5 << 20)], lambda memory: [memory], *place)
         keys = [bytes([i]) for i in range(6)]  # Each chunk is 20 MiB, and the pool holds three.

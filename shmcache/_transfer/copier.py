@@ -11,10 +11,11 @@ from shmcache import Cache
 from shmcache._device.driver import DeviceError
 from shmcache._device.gpu import gpu_of
 from shmcache._device.stream import Stream
-from shmcache._engine import device
+from shmcache._engine import copies
+from shmcache._engine.prefixes import Usage
 from shmcache._transfer.device import DeviceTransfer
 from shmcache._transfer.host import HostTransfer
-from shmcache._transfer.job import Control, Prefix, SaveResult
+from shmcache._transfer.job import Chain, Control, SaveResult
 from shmcache._transfer.methods import METHODS
 from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
 from shmcache._transfer.selection import select_method
@@ -83,9 +84,9 @@ class Copier:
         With `wait` that is done now, at full speed. Otherwise it is paced, in the background.
         """
         if not self._streams:
-            device.report_method(cache, self.method)
+            copies.report_method(cache, self.method)
             return
-        with device.registered(cache, self._streams[0].gpu, self.method, wait=wait):
+        with copies.registered(cache, self._streams[0].gpu, self.method, wait=wait):
             pass
 
     def record_event(self) -> Any:
@@ -123,17 +124,33 @@ class Copier:
         *,
         start: int = 0,
         epoch: int | None = None,
+        usage: Usage = Usage.PLAIN,
+        chained: bool = True,
         after: Any = None,
         cancelled: threading.Event | None = None,
     ) -> SaveResult:
-        """Like `Cache.put_prefix`, with the blocks in row `i` as the value of `keys[start + i]`."""
+        """Like `Cache.put_prefix`, with the blocks in row `i` as the value of `keys[start + i]`.
+
+        Unless they are `chained`, the chunks get no parents, and the keys before `start` count as
+        present.
+        """
         if not self._transfers:
             return SaveResult(0, 0)
         transfer = self._transfers[index]
         transfer.kv.check(table, lowest=0)
         if not 0 <= start <= len(keys) - len(table):
             raise ValueError(f"{len(table)} rows from position {start} do not fit {len(keys)} keys")
-        return transfer.save(cache, Prefix(keys, start, epoch), table, Control(after, cancelled))
+        epoch, control = cache.epoch if epoch is None else epoch, Control(after, cancelled)
+        if chained:
+            counts, copied = transfer.save(
+                cache, [Chain(keys, start, table, epoch, usage)], control
+            )
+            return SaveResult(counts[0], copied)
+        roots = [
+            Chain([keys[start + i]], 0, row[None], epoch, usage) for i, row in enumerate(table)
+        ]
+        counts, copied = transfer.save(cache, roots, control) if roots else ([], 0)
+        return SaveResult(start + [*counts, 0].index(0), copied)
 
     def close(self) -> None:
         """Let go of the KV and the staging buffer. No load or save may be under way."""

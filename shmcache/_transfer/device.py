@@ -20,15 +20,19 @@ import numpy as np
 from shmcache import Cache, Pin, PinExpired, PutResult
 from shmcache._device.host_range import HostRange
 from shmcache._device.stream import Stream
-from shmcache._engine import device
-from shmcache._pool.prefix_store import ReservedBatch
+from shmcache._engine import copies
+from shmcache._pool.prefix_store import PrefixStore, ReservedBatch
 from shmcache._pool.tensor_meta import label_for_bytes
-from shmcache._transfer.job import Control, Prefix, SaveResult, chunks_per_batch
+from shmcache._transfer.job import Chain, Control, chunks_per_batch
 from shmcache._transfer.methods import Method
 from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
 
 #: Batches under way at once. The bus stays busy while this thread waits for the GIL.
 _DEPTH = 3
+
+
+class _Overtaken(Exception):
+    """A clear or the pin timeout came before a batch could be committed."""
 
 
 class DeviceTransfer:
@@ -60,7 +64,7 @@ class DeviceTransfer:
                     if control.stopped() or len(pins) < first:
                         break
                     self._pin(cache, keys[first : first + size], nbytes, pins)
-                    addresses = [device.address_of(pin) for pin in pins[first:]]
+                    addresses = [copies.address_of(pin) for pin in pins[first:]]
                     self._move(stream, memory, addresses, table[first : len(pins)], save=False)
                     under_way.append((stream.record_event(), len(pins)))
                     if len(under_way) == _DEPTH and not retire():
@@ -72,28 +76,32 @@ class DeviceTransfer:
             for pin in pins[loaded:]:
                 _release(pin)
 
-    def save(self, cache: Cache, prefix: Prefix, table: BlockTable, control: Control) -> SaveResult:
-        store = device.begin_store(cache, *prefix)
-        if store.present < store.start:
-            return SaveResult(store.present, 0)
-        stream, nbytes = self._save_stream, table.shape[1] * self.kv.block_bytes
+    def save(
+        self, cache: Cache, chains: Sequence[Chain], control: Control
+    ) -> tuple[list[int], int]:
+        """Save chains up to the first refusal.
+
+        Returns how many leading keys each chain that was begun has, and the chunks written.
+        """
+        stream, nbytes = self._save_stream, chains[0].table.shape[1] * self.kv.block_bytes
         size, label = chunks_per_batch(nbytes), label_for_bytes(nbytes, self.kv.dtype, None)
-        position, end = store.start, store.start + len(table)
+        stores: list[PrefixStore] = []
         under_way: deque[tuple[Any, ReservedBatch]] = deque()
         copied = 0
 
-        def retire() -> bool:
-            """Wait for the oldest batch and publish it."""
+        def retire() -> None:
+            """Wait for the oldest batch and publish it. If it is too late, so are the others."""
             nonlocal copied
             event, batch = under_way.popleft()
             event.synchronize()
             reached = batch.commit()
             copied += sum(written < reached for written in batch.positions)
-            return reached == batch.end
+            if reached < batch.end:
+                raise _Overtaken
 
-        with contextlib.ExitStack() as batches, self._queueing(cache, stream, control) as memory:
-            healthy = True
-            while healthy and position < end and not control.stopped():
+        def queue(store: PrefixStore, table: BlockTable) -> bool:
+            position, end = store.start, store.start + len(table)
+            while position < end and not control.stopped():
                 count = min(size, end - position)
                 batch = batches.enter_context(store.reserve(position, count, nbytes, label))
                 position = batch.end
@@ -101,20 +109,32 @@ class DeviceTransfer:
                     rows = table[np.array(batch.positions) - store.start]
                     self._move(stream, memory, batch.addresses, rows, save=True)
                     under_way.append((stream.record_event(), batch))
-                # Our own reservations may be what fills the client's share of the pool.
-                crowded = batch.refusal is PutResult.FULL and bool(under_way)
-                if crowded or len(under_way) == _DEPTH:
-                    healthy = retire()
-                elif batch.refusal is not None:
+                if batch.refusal is None:
+                    if len(under_way) == _DEPTH:
+                        retire()
+                elif batch.refusal is PutResult.FULL and under_way and not batch.declined:
+                    retire()  # Our own reservations may be what fills this client's share.
+                else:
+                    return False
+            return position == end
+
+        with (
+            contextlib.suppress(_Overtaken),
+            contextlib.ExitStack() as batches,
+            self._queueing(cache, stream, control) as memory,
+        ):
+            for chain in chains:
+                stores.append(store := chain.begin(cache))
+                if store.present < store.start or not queue(store, chain.table):
                     break
-            while healthy and under_way:
-                healthy = retire()
-        return SaveResult(store.count(), copied)
+            while under_way:
+                retire()
+        return [store.count() for store in stores], copied
 
     @contextlib.contextmanager
     def _queueing(self, cache: Cache, stream: Stream, control: Control) -> Iterator[HostRange]:
         with (
-            device.registered(cache, stream.gpu, self.method.name) as memory,
+            copies.registered(cache, stream.gpu, self.method.name) as memory,
             stream.following(control.after),
         ):
             yield memory

@@ -6,16 +6,26 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from shmcache import Cache
+from shmcache._engine.copies import PrefixStore, begin_store
+from shmcache._engine.prefixes import Usage
+from shmcache._transfer.pages import BlockTable
+
 #: A job can be cancelled between batches of this size, and holds only a few of them in the pool.
 BATCH_BYTES = 128 << 20
 
 
-class Prefix(NamedTuple):
-    """The arguments of `Cache.put_prefix`, but for the values."""
+class Chain(NamedTuple):
+    """Chunks to save, each the child of the key before it. Row `i` is for `keys[start + i]`."""
 
     keys: Sequence[bytes]
     start: int
-    epoch: int | None
+    table: BlockTable
+    epoch: int
+    usage: Usage
+
+    def begin(self, cache: Cache) -> PrefixStore:
+        return begin_store(cache, self.keys, self.start, self.epoch, self.usage)
 
 
 class Control(NamedTuple):

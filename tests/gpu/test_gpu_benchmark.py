@@ -1,18 +1,13 @@
-"""Runs the GPU benchmark, so that one command both tests and measures. It asserts no speed."""
+"""Runs a short form of the GPU benchmark, which checks the bytes. It asserts no speed."""
 
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 
-torch = pytest.importorskip("torch")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_the_gpu_benchmark_moves_the_right_bytes(capsys):
+def test_the_gpu_benchmark_moves_the_right_bytes_in_both_layouts():
     script = Path(__file__).parents[2] / "bench/device/copies.py"
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
+    command = [sys.executable, script, "--tokens=512", "--repeats=1"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr
-    with capsys.disabled():
-        print(f"\n{run.stdout}")
+    assert run.stdout.count("| batch |") == 2 and run.stdout.count("| kernel |") == 14

@@ -1,4 +1,4 @@
-"""What copying KV to and from a GPU needs of a `Cache`."""
+"""What `_transfer` needs of a `Cache`, to copy paged KV to and from its chunks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,18 @@ from shmcache._device.host_range import HostRange
 from shmcache._pool.chunk import Pin
 from shmcache._pool.keys import pack_keys
 from shmcache._pool.prefix_store import PrefixStore
+from shmcache._pool.prefix_usage import Usage
 from shmcache._pool.reports import note_device
+from shmcache._pool.values import Batch, Spans
+
+__all__ = [
+    "PrefixStore",
+    "address_of",
+    "begin_store",
+    "registered",
+    "report_method",
+    "store_values",
+]
 
 
 def registered(
@@ -27,8 +38,16 @@ def report_method(cache: Cache, method: str) -> None:
     note_device(cache._client, 0, 0, method)
 
 
-def begin_store(cache: Cache, keys: Sequence[bytes], start: int, epoch: int | None) -> PrefixStore:
-    return PrefixStore(cache._pool, cache._client, pack_keys(keys), start=start, epoch=epoch)
+def begin_store(
+    cache: Cache, keys: Sequence[bytes], start: int, epoch: int, usage: Usage
+) -> PrefixStore:
+    packed = pack_keys(keys)
+    return PrefixStore(cache._pool, cache._client, packed, start=start, epoch=epoch, usage=usage)
+
+
+def store_values(store: PrefixStore, values: Sequence[Spans]) -> int:
+    """Copy values in host memory into the store. Returns how many leading keys it then has."""
+    return store.copy(Batch(values, writable=False))
 
 
 def address_of(pin: Pin) -> int:

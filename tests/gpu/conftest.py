@@ -1,0 +1,25 @@
+"""These tests run on a real GPU, and on the stand-in for CUDA. They need only torch and pytest."""
+
+import pytest
+
+try:
+    import torch
+except ImportError:
+    torch, collect_ignore_glob = None, ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    from shmcache._device.gpu import gpu_of
+
+    yield gpu_of(torch.device("cuda", 0))
+    torch.cuda.synchronize()
+
+
+@pytest.fixture
+def small_steps(monkeypatch):
+    """Registration takes steps that chunks cross."""
+    monkeypatch.setattr("shmcache._device.host_range.LARGE_STEP", 2 << 20)
+    monkeypatch.setattr("shmcache._device.host_range.SMALL_STEP", 1 << 20)

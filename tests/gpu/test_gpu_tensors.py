@@ -1,0 +1,150 @@
+"""`put`, `get_into` and the calls on a prefix take tensors on a GPU."""
+
+import json
+import threading
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from gpu_support import KEYS, MIB, delay
+from paged_cases import held_bytes
+
+from shmcache._device import tensors
+from shmcache._device.driver import DeviceError, Driver
+from shmcache._diagnostics import gpu as diagnostics
+from shmcache.cli import main
+
+pytestmark = pytest.mark.usefixtures("small_steps")
+
+VIEWS = {
+    "contiguous": lambda t: t,
+    "transposed": lambda t: t.transpose(0, 2),
+    "short runs": lambda t: t[:, ::2, 1:],
+    "large pages": lambda t: t[::2, :300],
+    "one element": lambda t: t[1, 2, 3],
+}
+
+
+def raw(value):
+    if isinstance(value, torch.Tensor):
+        return value.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    return np.asarray(value).tobytes()
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float32])
+def test_a_tensor_of_any_layout_goes_in_and_out_in_stream_order(cache, dtype, view):
+    values = torch.rand(3, 400, 1000).to(dtype)
+    later, source, target = values.cuda(), *(torch.zeros_like(values).cuda() for _ in range(2))
+    delay()
+    source.copy_(later)
+    assert cache.put("key", VIEWS[view](source))
+    assert cache.get("key") == raw(VIEWS[view](values))
+    assert cache.get_into("key", VIEWS[view](target))
+    expected = torch.zeros_like(values)
+    VIEWS[view](expected).copy_(VIEWS[view](values))
+    assert raw(target) == raw(expected)
+
+
+def test_a_strided_tensor_larger_than_the_staging_buffer_allocates_no_copy(cache):
+    source = torch.rand(3000, 2000).cuda()
+    cache.put("first", source[:9].t())
+    torch.cuda.reset_peak_memory_stats()
+    assert cache.put("key", source.t())
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert cache.get("key") == raw(source.cpu().t())
+
+
+def test_a_list_of_layers_goes_in_one_batch_copy(cache, monkeypatch):
+    layers, batches = [torch.rand(1000).cuda() for _ in range(80)], []
+    cache.put("first", layers[0])
+    copy = Driver.copy_batch
+    monkeypatch.setattr(Driver, "copy_batch", lambda *a: (batches.append(len(a[1])), copy(*a)))
+    assert cache.put("key", layers)
+    assert len(batches) == 1 and cache.get("key") == b"".join(map(raw, layers))
+
+
+def test_a_list_may_mix_gpu_tensors_and_host_buffers(cache):
+    def parts():
+        return [
+            bytearray(np.random.bytes(3)),  # This leaves all that follows misaligned.
+            torch.rand(700, 600).to(torch.bfloat16).cuda().t(),
+            np.random.rand(9, 5).T,
+            torch.rand(300_000).cuda(),
+            torch.rand([]),
+            torch.empty(0).cuda(),
+        ]
+
+    source, target = parts(), parts()
+    assert cache.put("key", source)
+    assert cache.get("key") == b"".join(map(raw, source))
+    assert cache.get_into("key", target)
+    assert list(map(raw, target)) == list(map(raw, source))
+
+
+def test_a_miss_and_a_mismatch_are_as_on_the_host(cache):
+    cache.put("key", torch.rand(10))
+    assert not cache.get_into("absent", torch.rand(10).cuda())
+    with pytest.raises(ValueError, match="dtype"):
+        cache.get_into("key", torch.zeros(10, dtype=torch.int32).cuda())
+    with pytest.raises(ValueError, match="size"):
+        cache.get_into("key", torch.rand(9).cuda())
+
+
+def test_a_prefix_may_mix_gpu_tensors_with_values_on_the_host(cache):
+    source, target = (torch.rand(4, 1000).cuda() for _ in range(2))
+    assert cache.put_prefix(KEYS, [source[0], [raw(source[1]), b""], source[2]]) == 3
+    assert cache.get_prefix(KEYS, list(target)) == 3
+    assert raw(target[:3]) == raw(source[:3])
+
+
+def test_a_generator_may_refill_one_gpu_buffer(cache):
+    source, buffer = torch.rand(4, 1000).cuda(), torch.empty(1000).cuda()
+    assert cache.put_prefix(KEYS, (buffer.copy_(row) for row in source)) == 4
+    assert [cache.get(key) for key in KEYS] == list(map(raw, source))
+
+
+def test_threads_share_the_staging_buffer(cache):
+    sources = [torch.rand(500, 400).cuda().t() for _ in KEYS]
+    threads = [threading.Thread(target=cache.put, args=p) for p in zip(KEYS, sources, strict=True)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [cache.get(key) for key in KEYS] == list(map(raw, sources))
+
+
+def refuse(*arguments):
+    raise DeviceError("refused")
+
+
+@pytest.fixture
+def unchecked():
+    tensors._copier_for.cache_clear()
+    yield
+    tensors._copier_for.cache_clear()
+
+
+def test_put_falls_back_to_plain_copies_and_then_stores_nothing(cache, unchecked, monkeypatch):
+    source = torch.rand(9).cuda()
+    monkeypatch.setattr(Driver, "copy_batch", lambda *arguments: None)
+    assert cache.put("key", source) and cache.get("key") == raw(source)
+    monkeypatch.setattr(Driver, "copy", refuse)
+    with pytest.raises(DeviceError):
+        cache.put("other", source)
+    assert ("other" in cache, held_bytes(cache)) == (False, 0)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_doctor_proves_and_measures_each_method(pool_name, monkeypatch, broken):
+    monkeypatch.setattr(diagnostics, "KV_BYTES", 16 * MIB)
+    if broken:
+        monkeypatch.setattr(Driver, "launch", refuse)
+    result = CliRunner().invoke(main, ["doctor", "--gpu", "--json", "--pool", pool_name])
+    report = json.loads(result.stdout)
+    statuses = [check["status"] for check in report["checks"] if check["check"] == "gpu"]
+    assert statuses == ["ok", "warning"][: 1 + broken]
+    chosen = [speed["method"] for speed in report["gpu_speeds"] if speed["chosen"]]
+    assert chosen == ["batch" if broken else "kernel"] * 3 + ["batch"]
+    assert len(report["gpu_speeds"]) == 1 + 4 * (3 - broken)
