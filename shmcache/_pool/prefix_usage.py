@@ -46,6 +46,12 @@ def mark(client: Any, keys: bytes, usage: Usage, lease: float = 0.0) -> int:
     return counted(lib.shmc_mark_prefix(client, keys, len(keys) // RECORD, lease_ms, usage))
 
 
+def begin(client: Any, keys: bytes, lease: float = 0.0) -> int:
+    """A lookup, counted as any other, that marks the prefix as in use."""
+    lease_ms = milliseconds(lease, "lease")
+    return counted(lib.shmc_begin_prefix(client, keys, len(keys) // RECORD, lease_ms))
+
+
 def end_lease(client: Any, keys: bytes, within: float) -> None:
     """End the leases on these chunks that have at most `within` seconds left."""
     within_ms = milliseconds(within, "within")

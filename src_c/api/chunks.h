@@ -18,6 +18,8 @@ typedef enum {
 int shmc_contains(shmc_client *client, const char *key, size_t length);
 /* How many leading keys are present, or an error. `keys` is an array of shmc_key. */
 int64_t shmc_lookup(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms);
+/* As shmc_lookup, and marks the prefix as SHMC_IN_USE. */
+int64_t shmc_begin_prefix(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms);
 /* The two halves of shmc_lookup. The first marks and leases, and the second counts. */
 int64_t shmc_mark_prefix(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms,
                          shmc_usage usage);

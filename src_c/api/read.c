@@ -43,13 +43,22 @@ static int look_up(shmc_client *client, const char *keys, size_t count, uint32_t
     return status;
 }
 
-int64_t shmc_lookup(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms) {
+static int64_t look_up_and_count(shmc_client *client, const char *keys, size_t count,
+                                 uint32_t lease_ms, shmc_usage usage) {
     prefix_use use;
-    int status = look_up(client, keys, count, lease_ms, SHMC_PLAIN, &use);
+    int status = look_up(client, keys, count, lease_ms, usage, &use);
     if (status != SHMC_OK)
         return status;
     shmc_count_lookup(client, use.present, count - use.present, use.evicted);
     return (int64_t)use.present;
+}
+
+int64_t shmc_lookup(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms) {
+    return look_up_and_count(client, keys, count, lease_ms, SHMC_PLAIN);
+}
+
+int64_t shmc_begin_prefix(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms) {
+    return look_up_and_count(client, keys, count, lease_ms, SHMC_IN_USE);
 }
 
 int64_t shmc_mark_prefix(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms,
