@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import shmcache
+from shmcache._engine.namespaces import attach_without_namespace
 from shmcache._engine.pool import check_copy_threads, check_namespace, pool_name
 from shmcache._util.sizes import parse_pool_size
 
@@ -30,6 +31,7 @@ class ReconnectingCache:
     A thread follows the pool, so the engine never waits for one to be made, and an idle engine
     does not keep a destroyed pool's memory. With `size`, it creates the pool if there is none.
     Bad settings raise at once; faults of the pool are logged once each, and never raised.
+    With no `namespace`, the Cache only maps the pool, for `attach_beside` to use.
     """
 
     _cache: shmcache.Cache | None
@@ -39,13 +41,14 @@ class ReconnectingCache:
     def __init__(
         self,
         pool: str | None,
-        namespace: str,
+        namespace: str | None,
         name: str,
         size: int | str | None = None,
         fields: Mapping[str, str] | None = None,
         logger: logging.Logger = _LOGGER,
     ) -> None:
-        check_namespace(namespace)
+        if namespace is not None:
+            check_namespace(namespace)
         check_copy_threads()
         self.pool, self.namespace = pool_name(pool), namespace
         self._size = None if size is None else parse_pool_size(size)
@@ -88,8 +91,10 @@ class ReconnectingCache:
             if self._cache is None and not self._closed:
                 self._cache, self._last_fault = self._attach(), ""
                 self._logger.info(
-                    "shmcache: %s uses the namespace %s in the pool '%s'",
-                    *(self._name, self.namespace, self.pool),
+                    "shmcache: %s uses %sthe pool '%s'",
+                    self._name,
+                    f"the namespace {self.namespace} in " if self.namespace else "",
+                    self.pool,
                 )
         except Exception as fault:  # Whatever it is, the engine and this thread must go on.
             if str(fault) != self._last_fault:
@@ -119,21 +124,23 @@ class ReconnectingCache:
 
     def _attach(self) -> shmcache.Cache:
         try:
-            cache = shmcache.attach(self.pool, namespace=self.namespace, name=self._name)
+            return self._open()
         except shmcache.PoolNotFound:
             if self._size is None:
                 raise
-            cache = self._create(self._size)
-        if self._fields:
-            cache.describe(self._fields)
-        return cache
-
-    def _create(self, size: int) -> shmcache.Cache:
         if time.monotonic() < self._create_after:
             raise shmcache.PoolNotFound(self._last_fault)
         self._create_after = time.monotonic() + _CREATE_RETRY_SECONDS
-        cache = shmcache.create(self.pool, size=size, namespace=self.namespace, name=self._name)
+        shmcache.create(self.pool, size=self._size, namespace=self.namespace or "default").close()
         self._create_after = 0.0
+        return self._open()
+
+    def _open(self) -> shmcache.Cache:
+        if self.namespace is None:
+            return attach_without_namespace(self.pool, self._name)
+        cache = shmcache.attach(self.pool, namespace=self.namespace, name=self._name)
+        if self._fields:
+            cache.describe(self._fields)
         return cache
 
 
