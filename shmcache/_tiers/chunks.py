@@ -42,6 +42,7 @@ class Outgoing:
         self.source = source
         self.data = pool.readable[hold.offset : hold.offset + hold.nbytes]
         self.stored = False
+        self._pool = pool
         self._client = client
         self._hold = hold
         self._good: bool | None = None
@@ -53,7 +54,8 @@ class Outgoing:
     def release(self) -> bool:
         """Whether all that was read was good, and the chunk is still wanted. May be repeated."""
         if self._good is None:
-            self._good = lib.shmc_tier_release(self._client, self.source.handle, self._hold) == OK
+            wanted = lib.shmc_tier_is_current(self._pool.handle, self.source.handle)
+            self._good = lib.shmc_release(self._client, self._hold) == OK and bool(wanted)
         return bool(self._good)
 
 
@@ -68,7 +70,7 @@ class Incoming:
 
     def commit(self) -> None:
         """Publishes the chunk, unless a clear or the pin timeout has overtaken it."""
-        if lib.shmc_tier_commit(self._client, self._hold) == OK:
+        if lib.shmc_commit(self._client, self._hold) == OK:
             self._tally.add("hits", 1)
 
     def __enter__(self) -> Incoming:
@@ -86,6 +88,7 @@ class Loader:
     def __init__(self, pool: Pool, namespace: str) -> None:
         self._pool = pool
         self._client = pool.new_client(namespace, "prefetch")
+        lib.shmc_tier_become_loader(self._client)
 
     def close(self) -> None:
         ffi.release(self._client)

@@ -4,7 +4,7 @@
  * may be dropped, and a new clear of the same scope takes that bit away again. So every clear is
  * followed by a reading, however the two sides interleave or die. Notes are left whether or not a
  * tier is on: the next daemon may bring a disk that holds what was cleared. */
-#include "tier/hooks.h"
+#include "pool.h"
 
 #define READ (UINT64_C(1) << 63)
 
@@ -42,10 +42,6 @@ void shmc_tier_note_clear(shmc_pool *pool, uint64_t scope) {
     atomic_fetch_add(&area->clears_asked, 1);
     if (shmc_tier_enabled(pool))
         shmc_tier_ring_doorbell(pool, SHMC_TIER_CLEARED);
-}
-
-void tier_cleared(shmc_pool *pool, const namespace_slot *space) {
-    shmc_tier_note_clear(pool, space ? scope_of(space) : SHMC_TIER_EVERYTHING);
 }
 
 int shmc_tier_has_notes(const shmc_pool *pool) {

@@ -16,8 +16,6 @@
 enum { FETCHED_SHIFT = 56, LAP_SHIFT = 57, LAPS_TOLD_APART = 127 };
 #define HANDLE_MASK ((UINT64_C(1) << FETCHED_SHIFT) - 1)
 
-static _Thread_local bool committing_fetched;
-
 static uint64_t handle_of(uint32_t number, uint64_t word) {
     return (generation_of(word) << 32 | number) & HANDLE_MASK;
 }
@@ -27,17 +25,12 @@ static uint64_t lap_of(uint64_t position) { return position / TIER_RING % LAPS_T
 void tier_committed(shmc_client *client, uint32_t number, uint64_t word) {
     tier_area *area = client->pool->tier;
     uint64_t position = ADD(area->ring_head, 1);
-    uint64_t note = lap_of(position) << LAP_SHIFT | (uint64_t)committing_fetched << FETCHED_SHIFT |
-                    handle_of(number, word);
+    uint64_t note = lap_of(position) << LAP_SHIFT |
+                    (uint64_t)client->loads_from_tier << FETCHED_SHIFT | handle_of(number, word);
     atomic_store_explicit(&area->ring[position % TIER_RING], note, memory_order_release);
 }
 
-int shmc_tier_commit(shmc_client *client, shmc_hold *reservation) {
-    committing_fetched = true;
-    int status = shmc_commit(client, reservation);
-    committing_fetched = false;
-    return status;
-}
+void shmc_tier_become_loader(shmc_client *client) { client->loads_from_tier = true; }
 
 uint64_t shmc_tier_backlog(const shmc_pool *pool, unsigned tier) {
     uint64_t cursor = atomic_load(&pool->tier->tiers[tier].cursor);
@@ -115,9 +108,7 @@ int shmc_tier_pin(shmc_client *client, uint64_t handle, shmc_hold *pin) {
     return SHMC_OK;
 }
 
-int shmc_tier_release(shmc_client *client, uint64_t handle, shmc_hold *pin) {
+int shmc_tier_is_current(const shmc_pool *pool, uint64_t handle) {
     uint64_t word;
-    bool wanted = is_current(client->pool, handle, &word);
-    int status = shmc_release(client, pin);
-    return status == SHMC_OK && !wanted ? SHMC_EXPIRED : status;
+    return is_current(pool, handle, &word);
 }

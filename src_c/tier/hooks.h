@@ -6,7 +6,5 @@
 
 /* Called without the lock after each commit, if tier_area.enabled is set. */
 void tier_committed(shmc_client *client, uint32_t number, uint64_t word);
-/* Called between the two raises of the epoch that make a clear. NULL means every namespace. */
-void tier_cleared(shmc_pool *pool, const namespace_slot *space);
 
 #endif

@@ -75,10 +75,10 @@ void shmc_tier_advance(shmc_pool *pool, unsigned tier, uint64_t count);
 /* SHMC_MISS if the chunk is evicted, deleted or cleared. Neither counts as a use of it. */
 int shmc_tier_find(const shmc_pool *pool, uint64_t handle, shmc_tier_chunk *chunk);
 int shmc_tier_pin(shmc_client *client, uint64_t handle, shmc_hold *pin);
-/* As shmc_release, but also SHMC_EXPIRED for a chunk that is deleted or cleared by now. */
-int shmc_tier_release(shmc_client *client, uint64_t handle, shmc_hold *pin);
-/* As shmc_commit, for a chunk that came from a tier. */
-int shmc_tier_commit(shmc_client *client, shmc_hold *reservation);
+/* Is the chunk still there for readers? */
+int shmc_tier_is_current(const shmc_pool *pool, uint64_t handle);
+/* From now on, this client's commits count as chunks that came from a tier. */
+void shmc_tier_become_loader(shmc_client *client);
 
 /* ---- Requests (tier/requests.c) ---- */
 
