@@ -70,18 +70,19 @@ def _devices(clients: Sequence[ClientStats]) -> Iterator[Symptom]:
             "the GPU are slower.",
             "The engine's log has the driver's reason. A smaller pool or huge pages may help.",
         )
-    if staged := [client for client in clients if client.copy_method == "staged"]:
+    if slow := [client for client in clients if client.copy_method == "torch"]:
         yield Symptom(
             "GPU copies",
-            f"{_some(staged)} can only copy KV through a staging buffer, which is the slowest way.",
-            "The engine's log says why each faster method was rejected.",
+            f"{_some(slow)} copies KV with torch's portable operations, which is the slowest way.",
+            "The engine's log says why each faster method was rejected, unless its copy_method asks "
+            "for this one. `shmcache doctor --gpu` tries them all.",
         )
     if unable := [client for client in clients if client.copy_method == "none"]:
         yield Symptom(
             "GPU copies",
             f"{_some(unable)} found no working way to copy KV to and from the GPU, so nothing is "
             "loaded or saved there.",
-            "The engine's log says why each method was rejected.",
+            "The engine's log says why each method was rejected. So does `shmcache doctor --gpu`.",
         )
 
 

@@ -12,7 +12,7 @@ _METHOD_BYTES = 8
 
 
 def note_device(client: Any, registered_bytes: int, failures: int, method: str) -> None:
-    """Record how `client` copies KV: host, batch, kernel, staged or none.
+    """Record how `client` copies KV: host, batch, kernel, torch or none.
 
     Any method but host also means that DMA may briefly outlive the client, so its reservations
     are kept for a moment after its death.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 from rich.console import Group
@@ -11,11 +12,14 @@ from rich.text import Text
 
 from shmcache._diagnostics.doctor import Finding, examine
 from shmcache._pool.location import Location
-from shmcache._util.sizes import Share, parse_pool_request
+from shmcache._util.sizes import Share, format_size, parse_pool_request
 from shmcache.cli.options import Parsed, json_option, pool_option, print_json
-from shmcache.cli.screen import paragraph, show
+from shmcache.cli.screen import paragraph, show, table
 
-_MARKS = {"ok": ("ok", "green"), "warning": ("warn", "yellow"), "failure": ("FAIL", "bold red")}
+if TYPE_CHECKING:
+    from shmcache._diagnostics.gpu import Speed
+
+_LABELS = {"ok": ("ok", "green"), "warning": ("warn", "yellow"), "failure": ("FAIL", "bold red")}
 _INDENT = 20
 
 
@@ -28,19 +32,50 @@ _INDENT = 20
     envvar="SHMCACHE_SIZE",
     help="Check that a pool of this size would fit.",
 )
-def doctor(location: Location, as_json: bool, size: int | Share | None) -> None:
+@click.option(
+    "--gpu", is_flag=True, help="Also test and time each way of copying on the first GPU."
+)
+def doctor(location: Location, as_json: bool, size: int | Share | None, gpu: bool) -> None:
     """Find what stops a pool from running well here.
 
     It changes nothing. The exit status is 1 if a check fails, and 0 for mere warnings.
     """
     findings = examine(location, size)
+    gpu_findings, speeds = _examine_gpu() if gpu else ([], [])
+    findings += gpu_findings
     ok = all(finding.status != "failure" for finding in findings)
     if as_json:
-        print_json({"pool": location.name, "ok": ok, "checks": list(map(asdict, findings))})
+        report = {"pool": location.name, "ok": ok, "checks": list(map(asdict, findings))}
+        print_json(report | ({"gpu_speeds": list(map(asdict, speeds))} if gpu else {}))
     else:
-        show(_report(findings))
+        show(Group(_report(findings), *([Text(), _speeds(speeds)] if speeds else [])))
     if not ok:
         raise SystemExit(1)
+
+
+def _examine_gpu() -> tuple[list[Finding], list[Speed]]:
+    try:
+        from shmcache._diagnostics.gpu import examine_gpu  # It imports torch, which is optional.
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        detail = "The check needs torch, which is not installed."
+        return [Finding("gpu", "failure", detail, ("Run this in the engine's environment.",))], []
+    return examine_gpu()
+
+
+def _speeds(speeds: list[Speed]) -> Table:
+    rows = [
+        [
+            format_size(speed.page_bytes) if speed.page_bytes else "",
+            "plain pinned copy" if speed.method == "plain" else speed.method,
+            f"{speed.load_gb_per_second:.1f}",
+            f"{speed.save_gb_per_second:.1f}",
+            "chosen" if speed.chosen else "",
+        ]
+        for speed in speeds
+    ]
+    return table(["page", "method", "load GB/s", "save GB/s", ""], rows, text=(1, 4))
 
 
 def _report(findings: list[Finding]) -> Table:
@@ -51,5 +86,5 @@ def _report(findings: list[Finding]) -> Table:
     for finding in findings:
         fixes = (paragraph(f"- {fix}", "cyan", indent=_INDENT, hang=2) for fix in finding.fix)
         detail = Group(paragraph(finding.detail, indent=_INDENT), *fixes)
-        grid.add_row(Text(*_MARKS[finding.status]), finding.check, detail)
+        grid.add_row(Text(*_LABELS[finding.status]), finding.check, detail)
     return grid

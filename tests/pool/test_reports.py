@@ -13,17 +13,17 @@ from shmcache._pool.reports import note_device
 from shmcache._pool.stats import TokenStats
 
 
-@pytest.mark.parametrize("method", ["host", "batch", "kernel", "staged", "none", "12345678"])
+@pytest.mark.parametrize("method", ["host", "batch", "kernel", "torch", "none", "12345678"])
 def test_copy_method_is_shown_and_a_slow_one_is_a_symptom(cache, method):
     note_device(cache._client, MIB, 0, method)
     assert [client.copy_method for client in cache.stats().clients] == [method]
     topics = [symptom.topic for symptom in symptoms(cache.stats())]
-    assert topics == (["GPU copies"] if method in ("staged", "none") else [])
+    assert topics == (["GPU copies"] if method in ("torch", "none") else [])
 
 
 def test_copy_method_does_not_pass_to_the_next_client_of_the_slot(cache, pool_name):
     with shmcache.attach(pool_name) as first:
-        note_device(first._client, MIB, 0, "staged")
+        note_device(first._client, MIB, 0, "torch")
     with shmcache.attach(pool_name):
         assert [client.copy_method for client in cache.stats().clients] == [None, None]
 
