@@ -156,10 +156,11 @@ typedef struct {
     _Atomic uint64_t writing_pages;
     /* These are never reset, so the sum over all slots covers clients that have gone. */
     _Atomic uint64_t counters[COUNTERS];
-    /* Extensions. `copy_method` counts only while `extended_id` equals `id`. */
+    /* Extensions. They count only while `extended_id` equals `id`. */
     _Atomic uint64_t extended_id;
     _Atomic uint64_t copy_method; /* up to 8 ASCII bytes */
-    uint64_t spare[2];
+    _Atomic uint64_t kernel_id;   /* see pool.h */
+    uint64_t spare[1];
     alignas(CACHE_LINE) _Atomic char name[SHMC_CLIENT_NAME];
 } client_slot;
 
@@ -177,10 +178,10 @@ typedef struct {
     alignas(CACHE_LINE) _Atomic uint32_t state;
     _Atomic uint32_t epoch; /* only grows, also when the slot gets another name */
     _Atomic uint32_t quota_pages;
-    /* Extensions. Those of the slot and its stripes count only while `extended_name` is the hash
-     * of `name`. */
+    /* Extensions. Those in the stripes count only while `extended_name` is the hash of `name`. */
     _Atomic uint32_t extended_name;
-    uint32_t spare[12];
+    _Atomic uint64_t last_occupied; /* advisory: when a client last joined or left */
+    uint32_t spare[10];
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];
@@ -201,6 +202,11 @@ typedef struct {
     uint64_t place; /* an offset in the file; odd if the value is 64 bits wide, not 32 */
     uint64_t value;
 } journal_write;
+
+typedef struct {
+    _Atomic uint64_t bytes;
+    _Atomic char pattern[SHMC_NAMESPACE_NAME];
+} quota_rule;
 
 /* Who asked for one clear. It is advisory, and `serial` is 0 while the rest is being written. */
 typedef struct {
@@ -246,8 +252,8 @@ typedef struct {
     uint32_t orphan_watch; /* the sweep looks for stranded chunks for this many more steps */
     _Atomic uint64_t evictions;
     _Atomic uint64_t eviction_ages[SHMC_AGE_BUCKETS];
-    uint32_t quota_count;
-    shmc_quota quotas[SHMC_MAX_QUOTAS];
+    _Atomic uint32_t quota_count;
+    quota_rule quotas[SHMC_MAX_QUOTAS];
 
     /* Extensions, all advisory. */
     alignas(CACHE_LINE) _Atomic uint64_t tokens[TOKEN_COUNTERS];

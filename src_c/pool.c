@@ -119,6 +119,17 @@ static int64_t read_clock_offset(void) {
     return fields == 2 ? seconds * (int64_t)SECOND + nanoseconds : 0;
 }
 
+static uint64_t read_kernel_id(void) {
+    FILE *boot_id = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!boot_id)
+        return 0;
+    uint64_t hash = 0;
+    for (int c; (c = fgetc(boot_id)) != EOF;)
+        hash = mix(hash ^ (uint64_t)c, UINT64_C(0x9e3779b97f4a7c15));
+    fclose(boot_id);
+    return hash;
+}
+
 int shmc_open(int fd, shmc_pool **opened, uint64_t *found) {
     pool_shape shape;
     int status = read_shape(fd, &shape, found);
@@ -142,6 +153,7 @@ int shmc_open(int fd, shmc_pool **opened, uint64_t *found) {
     pool->device = file.st_dev;
     pool->inode = file.st_ino;
     pool->clock_offset = read_clock_offset();
+    pool->kernel_id = read_kernel_id();
     pool->references = 1;
     *opened = pool;
     return SHMC_OK;

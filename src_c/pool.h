@@ -39,6 +39,7 @@ struct shmc_pool {
     int fd;
     uint64_t device, inode; /* of the file that `fd` named when the pool was opened */
     int64_t clock_offset;
+    uint64_t kernel_id; /* a hash of the kernel's boot id, or 0 if that is unknown */
     _Atomic unsigned references;
 };
 

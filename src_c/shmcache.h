@@ -63,7 +63,8 @@ enum {
     SHMC_NOT_A_POOL = -9,
     SHMC_BAD_VERSION = -10,
     SHMC_BAD_SIZE = -11,
-    SHMC_DAMAGED = -12
+    SHMC_DAMAGED = -12,
+    SHMC_OTHER_KERNEL = -30 /* this process cannot see the file locks of the other clients */
 };
 
 typedef struct shmc_pool shmc_pool;     /* one mapping of the file */
@@ -157,7 +158,8 @@ typedef struct {
     char pattern[256];
 } shmc_quota;
 
-/* Replaces the quotas. A namespace gets the first whose glob matches its name. */
+/* Replaces the quotas. A namespace gets the first whose glob matches its name, or one of the
+ * aliases that api/quota.c describes. */
 int shmc_set_quotas(shmc_client *client, const shmc_quota *quotas, size_t count);
 
 /* ---- What engines report (api/reports.c) ---- */
@@ -223,6 +225,11 @@ typedef struct {
 } shmc_clear_stats;
 
 typedef struct {
+    uint64_t bytes, namespaces; /* how many its pattern matches */
+    char pattern[256];
+} shmc_quota_stats;
+
+typedef struct {
     uint64_t size_bytes, capacity_bytes, huge_page_bytes, min_chunk_bytes, pin_timeout_ms;
     uint64_t evictable_bytes, pinned_bytes, writing_bytes;
     uint64_t chunks, evictions, expired_pins, dead_clients, daemon_alive;
@@ -231,6 +238,8 @@ typedef struct {
     shmc_tokens tokens;
     uint64_t clears;
     shmc_clear_stats recent_clears[8];
+    uint32_t quota_count;
+    shmc_quota_stats quotas[32];
     uint32_t client_count, namespace_count;
     shmc_client_stats clients[1024];
     shmc_namespace_stats namespaces[1024];

@@ -1,4 +1,4 @@
-"""One mapping of a pool, and the upkeep that belongs to no namespace."""
+"""One mapping of a pool, and the maintenance that belongs to no namespace."""
 
 from __future__ import annotations
 
@@ -15,15 +15,25 @@ from shmcache._pool.stats import Stats, read_stats
 from shmcache._pool.tier_requests import follow_clear
 from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
 
+MAX_QUOTAS: int = lib.SHMC_MAX_QUOTAS
+
 _SWEEP_STRIDE = 4096  # entries between two looks at the time
 _CLIENT_SWEEP_SECONDS = 0.05  # what a clear has not freed by then, the daemon or later stores free
-_LOCK_PATIENCE = 2.0  # upkeep can wait for the writer lock longer than a store can
+_LOCK_PATIENCE = 2.0  # maintenance can wait for the writer lock longer than a store can
+
+_OTHER_KERNEL = (
+    "this process cannot see the file locks of the pool's clients, so it would take live ones for "
+    "dead.\n"
+    "  Run them all on one kernel (under gVisor, in one sandbox), with the pool on a tmpfs.\n"
+    "  If the others have gone, as after a reboot, remove the pool with `shmcache destroy`."
+)
 
 
 class Pool:
     """The mapping lasts until this object, its clients and every view of it have gone."""
 
     def __init__(self, location: Location, fd: int) -> None:
+        configure_copy_threads()
         opened, found = ffi.new("shmc_pool **"), ffi.new("uint64_t *")
         self._file = os.fstat(fd)
         if status := lib.shmc_open(fd, opened, found):
@@ -38,7 +48,6 @@ class Pool:
         self.writable = memoryview(ffi.buffer(base, self.size))
         self.readable = self.writable.toreadonly()
         self._cursor = ffi.new("uint32_t *")
-        configure_copy_threads()
 
     @classmethod
     def open(cls, location: Location, timeout: float = 0.0) -> Pool:
@@ -68,7 +77,7 @@ class Pool:
 
     @functools.cached_property
     def admin_client(self) -> Any:
-        """The client that does this mapping's upkeep. Stats do not list it."""
+        """The client that does this mapping's maintenance. Stats do not list it."""
         return self.new_client(None, "shmcache")
 
     def replaced(self) -> bool:
@@ -127,8 +136,8 @@ class Pool:
 
     def set_quotas(self, quotas: Mapping[str, int]) -> None:
         """Replace the quotas: bytes by glob. Each namespace gets the first that matches it."""
-        if len(quotas) > lib.SHMC_MAX_QUOTAS:
-            raise ValueError(f"a pool takes up to {lib.SHMC_MAX_QUOTAS} quotas, not {len(quotas)}")
+        if len(quotas) > MAX_QUOTAS:
+            raise ValueError(f"a pool takes up to {MAX_QUOTAS} quotas, not {len(quotas)}")
         rows = [(min(size, self.size), encode_namespace(glob)) for glob, size in quotas.items()]
         _patiently(lib.shmc_set_quotas, self.admin_client, ffi.new("shmc_quota[]", rows), len(rows))
 
@@ -137,6 +146,8 @@ def _patiently(call: Any, *arguments: Any, allow: int = OK) -> int:
     give_up = time.monotonic() + _LOCK_PATIENCE
     while (status := call(*arguments)) == lib.SHMC_BUSY and time.monotonic() < give_up:
         time.sleep(0.01)
+    if status == lib.SHMC_OTHER_KERNEL:
+        raise PoolInvalid(_OTHER_KERNEL)
     if status not in (OK, allow):
         raise error_for(status)
     return int(status)

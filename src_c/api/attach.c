@@ -30,7 +30,8 @@ static int claim_slot(shmc_client *client) {
     return SHMC_NO_SLOT;
 }
 
-static void reset_slot(client_slot *slot, const char *name) {
+static void reset_slot(const shmc_client *client, const char *name) {
+    client_slot *slot = client->slot;
     STORE(slot->joined_namespace, 0);
     STORE(slot->robust_futex, 0);
     STORE(slot->uses_dma, 0);
@@ -41,6 +42,46 @@ static void reset_slot(client_slot *slot, const char *name) {
     STORE(slot->writing_pages, 0);
     STORE(slot->pid, (uint32_t)getpid());
     text_store(slot->name, name, SHMC_CLIENT_NAME);
+    STORE(slot->copy_method, 0);
+    STORE(slot->kernel_id, client->pool->kernel_id);
+    atomic_store(&slot->extended_id, client->id);
+}
+
+/* A sandbox such as gVisor shares the file's memory but keeps its locks to itself. From there a
+ * live client looks dead, and its reservations would be recycled while it writes to them. A boot id
+ * that differs is not enough to tell, because some container runtimes make one up. So a client is
+ * out of sight if its boot id differs and its lock cannot be seen. */
+static bool has_client_out_of_sight(const shmc_pool *pool) {
+    for (size_t i = 0; i < SHMC_MAX_CLIENTS && pool->kernel_id; i++) {
+        const client_slot *slot = &pool->clients[i];
+        uint64_t id = atomic_load(&slot->id);
+        if (!id || atomic_load(&slot->extended_id) != id)
+            continue;
+        uint64_t kernel_id = LOAD(slot->kernel_id);
+        /* The id is read again, because the client may have detached in the meantime. */
+        if (kernel_id && kernel_id != pool->kernel_id && !client_is_alive(pool, id) &&
+            atomic_load(&slot->id) == id)
+            return true;
+    }
+    return false;
+}
+
+static int register_client(shmc_client *client, const char *name) {
+    const shmc_pool *pool = client->pool;
+    if (has_client_out_of_sight(pool))
+        return SHMC_OTHER_KERNEL;
+    int status = claim_slot(client);
+    if (status == SHMC_NO_SLOT) {
+        client_reap(pool, SHMC_MAX_CLIENTS);
+        status = claim_slot(client);
+    }
+    if (status != SHMC_OK)
+        return status;
+    reset_slot(client, name);
+    /* Of two clients that attach at once from different kernels, at least one now sees the other.
+     */
+    bool locks_work = client_is_alive(pool, client->id) && !has_client_out_of_sight(pool);
+    return locks_work ? SHMC_OK : SHMC_OTHER_KERNEL;
 }
 
 int shmc_attach(shmc_pool *pool, const char *namespace_name, const char *name,
@@ -51,16 +92,9 @@ int shmc_attach(shmc_pool *pool, const char *namespace_name, const char *name,
     client->pool = pool;
     client->forks = fork_count();
     atomic_fetch_add(&pool->references, 1);
-    int status = claim_slot(client);
-    if (status == SHMC_NO_SLOT) {
-        client_reap_all(pool);
-        status = claim_slot(client);
-    }
-    if (status == SHMC_OK) {
-        reset_slot(client->slot, name);
-        if (namespace_name)
-            status = namespace_join(client, namespace_name);
-    }
+    int status = register_client(client, name);
+    if (status == SHMC_OK && namespace_name)
+        status = namespace_join(client, namespace_name);
     if (status != SHMC_OK) {
         int cause = errno;
         shmc_detach(client);
@@ -85,7 +119,7 @@ void shmc_detach(shmc_client *client) {
      * and may have mapped something else at those addresses. */
     if (!client_is_forked(client)) {
         if (client->slot)
-            atomic_store(&client->slot->id, 0);
+            client_free_slot(client->pool, client->id);
         liveness_drop(&client->daemon_lock);
         liveness_drop(&client->own_lock);
     }

@@ -1,4 +1,4 @@
-/* Namespaces: their names, descriptions and quotas.
+/* Namespaces: their names and descriptions.
  *
  * A key belongs to a namespace's slot and to an epoch of that slot. A slot with no client may be
  * given to another name. Joining an existing namespace takes no lock, so that a stopped writer
@@ -7,11 +7,14 @@
  * CONTESTED and then reads which clients have recorded it. At least one of them sees the other. */
 #include "api/namespace.h"
 
-#include <fnmatch.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "api/quota.h"
 #include "sync/liveness.h"
 #include "sync/lock.h"
+
+enum { PROBES_PER_NEW_NAME = 64 };
 
 static bool has_name(const namespace_slot *ns, const char *name) {
     char its_name[SHMC_NAMESPACE_NAME];
@@ -59,6 +62,7 @@ static bool enter(shmc_client *client, namespace_slot *ns, const char *name) {
         return false;
     }
     claim_extensions(ns, name);
+    STORE(ns->last_occupied, pool_now(client->pool));
     client->ns = ns;
     client->namespace_id = (uint16_t)number;
     client->stripe = &ns->stripes[client->id % STRIPES];
@@ -73,22 +77,52 @@ static void find_occupied(const shmc_pool *pool, bool occupied[SHMC_MAX_NAMESPAC
     }
 }
 
-/* A free slot; else, of those with no client, the one that holds least. */
+static int by_value(const void *a, const void *b) {
+    uint64_t left = *(const uint64_t *)a, right = *(const uint64_t *)b;
+    return (left > right) - (left < right);
+}
+
+/* Chooses the name to drop among those with no client: an empty one, or else the smallest in the
+ * half that has been idle for longest. The half protects an engine that is restarting, however
+ * little it holds, and the size protects a large namespace from a run of short-lived names. */
+static namespace_slot *least_valuable(const shmc_pool *pool, const bool *occupied) {
+    uint64_t times[SHMC_MAX_NAMESPACES];
+    size_t idle = 0;
+    for (uint32_t i = 0; i < pool->namespace_count; i++) {
+        if (occupied[i])
+            continue;
+        if (!pool->namespaces[i].group.pages)
+            return &pool->namespaces[i];
+        times[idle++] = LOAD(pool->namespaces[i].last_occupied);
+    }
+    if (!idle)
+        return NULL;
+    qsort(times, idle, sizeof *times, by_value);
+    uint64_t median = times[(idle - 1) / 2];
+    namespace_slot *least = NULL;
+    bool least_is_old = false;
+    for (uint32_t i = 0; i < pool->namespace_count; i++) {
+        namespace_slot *ns = &pool->namespaces[i];
+        bool is_old = LOAD(ns->last_occupied) <= median;
+        if (!occupied[i] && (!least_is_old || (is_old && ns->group.pages < least->group.pages))) {
+            least = ns;
+            least_is_old = is_old;
+        }
+    }
+    return least;
+}
+
+/* Returns a free slot, which it makes by dropping a name if it has to, or NULL. */
 static namespace_slot *reclaim_slot(const shmc_pool *pool) {
     for (uint32_t i = 0; i < pool->namespace_count; i++)
         if (LOAD(pool->namespaces[i].state) == NAMESPACE_FREE)
             return &pool->namespaces[i];
 
     bool occupied[SHMC_MAX_NAMESPACES] = {false};
-    client_reap_all(pool);
+    client_reap(pool, SHMC_MAX_CLIENTS);
     find_occupied(pool, occupied);
     for (;;) {
-        namespace_slot *least = NULL;
-        for (uint32_t i = 0; i < pool->namespace_count; i++) {
-            namespace_slot *ns = &pool->namespaces[i];
-            if (!occupied[i] && (!least || ns->group.pages < least->group.pages))
-                least = ns;
-        }
+        namespace_slot *least = least_valuable(pool, occupied);
         if (!least)
             return NULL;
         atomic_store(&least->state, NAMESPACE_CONTESTED);
@@ -101,19 +135,6 @@ static namespace_slot *reclaim_slot(const shmc_pool *pool) {
     }
 }
 
-static void apply_quotas(const pool_header *header, namespace_slot *ns) {
-    char name[SHMC_NAMESPACE_NAME];
-    text_load(name, ns->name, sizeof name);
-    uint64_t pages = 0;
-    for (uint32_t i = 0; !pages && i < MIN(header->quota_count, SHMC_MAX_QUOTAS); i++) {
-        shmc_quota quota = header->quotas[i];
-        quota.pattern[sizeof quota.pattern - 1] = '\0';
-        if (strcmp(quota.pattern, name) == 0 || fnmatch(quota.pattern, name, 0) == 0)
-            pages = MAX(quota.bytes / SHMC_PAGE, 1);
-    }
-    STORE(ns->quota_pages, (uint32_t)MIN(pages, UINT32_MAX));
-}
-
 /* The slot is FREE until the caller's one store, so a crash in here needs no redo. */
 static void assign_name(const shmc_pool *pool, namespace_slot *ns, const char *name) {
     atomic_fetch_add(&ns->epoch, 1); /* the last name's chunks must not show under this one */
@@ -123,7 +144,7 @@ static void assign_name(const shmc_pool *pool, namespace_slot *ns, const char *n
         STORE(ns->stripes[i].hits, 0);
         STORE(ns->stripes[i].misses, 0);
     }
-    apply_quotas(pool->header, ns);
+    quota_apply(pool, ns);
 }
 
 int namespace_join(shmc_client *client, const char *name) {
@@ -131,6 +152,8 @@ int namespace_join(shmc_client *client, const char *name) {
     namespace_slot *ns = namespace_find(pool, name);
     if (ns && enter(client, ns, name))
         return SHMC_OK;
+    /* With no daemon, nothing else would record when a killed client's namespace fell idle. */
+    client_reap(pool, PROBES_PER_NEW_NAME);
     if (!lock_acquire(client))
         return SHMC_BUSY;
     ns = namespace_find(pool, name);
@@ -150,25 +173,15 @@ int64_t shmc_epoch(const shmc_client *client) {
 
 int shmc_describe(shmc_client *client, const char *description) {
     int status = client_ready(client);
-    if (status == SHMC_OK)
-        text_store(client->ns->description, description, SHMC_NAMESPACE_NOTES);
-    return status;
-}
-
-int shmc_set_quotas(shmc_client *client, const shmc_quota *quotas, size_t count) {
-    int status = shmc_usable(client);
     if (status != SHMC_OK)
         return status;
-    if (!lock_acquire(client))
-        return SHMC_BUSY;
-    const shmc_pool *pool = client->pool;
-    pool_header *header = pool->header;
-    header->quota_count = (uint32_t)MIN(count, SHMC_MAX_QUOTAS);
-    for (uint32_t i = 0; i < header->quota_count; i++)
-        header->quotas[i] = quotas[i];
-    for (uint32_t i = 0; i < pool->namespace_count; i++)
-        if (LOAD(pool->namespaces[i].state) != NAMESPACE_FREE)
-            apply_quotas(header, &pool->namespaces[i]);
-    lock_release(client);
+    text_store(client->ns->description, description, SHMC_NAMESPACE_NOTES);
+    /* The description may name aliases, which a quota's pattern may match. */
+    if (LOAD(client->pool->header->quota_count)) {
+        bool locked = lock_acquire(client); /* which only orders this with a change of the quotas */
+        quota_apply(client->pool, client->ns);
+        if (locked)
+            lock_release(client);
+    }
     return SHMC_OK;
 }

@@ -1,4 +1,4 @@
-/* Namespaces: their names, epochs and quotas. */
+/* Namespaces: their names and descriptions. */
 #ifndef SHMC_API_NAMESPACE_H
 #define SHMC_API_NAMESPACE_H
 

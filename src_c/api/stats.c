@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "api/namespace.h"
+#include "api/quota.h"
 #include "sync/liveness.h"
 #include "table/entry.h"
 
@@ -107,6 +108,20 @@ static void add_namespaces(const shmc_pool *pool, shmc_stats *stats) {
     }
 }
 
+static void add_quotas(const shmc_pool *pool, shmc_stats *stats) {
+    uint32_t count = LOAD(pool->header->quota_count);
+    stats->quota_count = MIN(count, SHMC_MAX_QUOTAS);
+    for (uint32_t i = 0; i < stats->quota_count; i++) {
+        const quota_rule *rule = &pool->header->quotas[i];
+        shmc_quota_stats *quota = &stats->quotas[i];
+        quota->bytes = LOAD(rule->bytes);
+        text_load(quota->pattern, rule->pattern, sizeof quota->pattern);
+        for (uint32_t ns = 0; ns < stats->namespace_count; ns++)
+            if (stats->namespaces[ns].name[0])
+                quota->namespaces += quota_matches(rule, &pool->namespaces[ns]);
+    }
+}
+
 void shmc_read_stats(const shmc_pool *pool, shmc_stats *stats) {
     const pool_header *header = pool->header;
     memset(stats, 0, sizeof *stats);
@@ -126,4 +141,5 @@ void shmc_read_stats(const shmc_pool *pool, shmc_stats *stats) {
     add_chunks(pool, stats);
     add_clients(pool, stats);
     add_namespaces(pool, stats);
+    add_quotas(pool, stats);
 }

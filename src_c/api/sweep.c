@@ -72,7 +72,7 @@ int shmc_sweep(shmc_client *client, uint32_t *cursor, uint32_t count) {
         return status;
     const shmc_pool *pool = client->pool;
     if (!*cursor) {
-        client_reap_all(pool);
+        client_reap(pool, SHMC_MAX_CLIENTS);
         /* A holder that died in mid-step may have left an entry that only recovery frees. */
         if ((LOAD(pool->header->removing) || LOAD(pool->header->journal_count)) &&
             lock_acquire(client))

@@ -94,6 +94,14 @@ bool client_is_alive(const shmc_pool *pool, uint64_t id) {
            !descriptor_is_intact(pool);
 }
 
+bool client_free_slot(const shmc_pool *pool, uint64_t id) {
+    client_slot *slot = &pool->clients[id % SHMC_MAX_CLIENTS];
+    uint32_t joined = LOAD(slot->joined_namespace);
+    if (joined && joined <= pool->namespace_count)
+        STORE(pool->namespaces[joined - 1].last_occupied, pool_now(pool));
+    return atomic_compare_exchange_strong(&slot->id, &id, 0);
+}
+
 bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now) {
     client_slot *slot = &pool->clients[id % SHMC_MAX_CLIENTS];
     if (atomic_load(&slot->id) != id)
@@ -112,17 +120,17 @@ bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now) {
             is_running(pool, found_at + DMA_GRACE, now))
             return false;
     }
-    if (atomic_compare_exchange_strong(&slot->id, &id, 0))
+    if (client_free_slot(pool, id))
         ADD(pool->header->dead_clients, 1);
     return true;
 }
 
-void client_reap_all(const shmc_pool *pool) {
+void client_reap(const shmc_pool *pool, size_t most) {
     uint64_t now = pool_now(pool);
-    for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++) {
+    for (size_t i = 0; i < SHMC_MAX_CLIENTS && most; i++) {
         uint64_t id = atomic_load(&pool->clients[i].id);
-        if (id)
-            client_is_gone(pool, id, now);
+        if (id && !client_is_gone(pool, id, now))
+            most--;
     }
 }
 

@@ -15,8 +15,10 @@ bool client_is_alive(const shmc_pool *pool, uint64_t id);
 /* Is it certain that this client will never write to the pool again? If so, frees its slot. The
  * kernel's answer is cached, so this may lag a death by a few milliseconds. */
 bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now);
-/* Frees the slots of all dead clients. */
-void client_reap_all(const shmc_pool *pool);
+/* Frees the slots of dead clients, and stops once it has met `most` live ones. */
+void client_reap(const shmc_pool *pool, size_t most);
+/* Frees the slot of a client that detaches or has died. False if that had been done already. */
+bool client_free_slot(const shmc_pool *pool, uint64_t id);
 /* How many forks lie between this process and the one that loaded the library. */
 unsigned fork_count(void);
 bool client_is_forked(const shmc_client *client);
