@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <linux/mempolicy.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -17,16 +18,31 @@
 #define MADV_COLLAPSE 25
 #endif
 
-#define HUGE_PAGE ((size_t)2 << 20)
+/* A signal undoes a whole call of fallocate on a tmpfs, so each call asks for only this much. */
+#define PIECE (UINT64_C(2) << 20)
 
 enum { MAX_NODES = 1024, COLLAPSE_TRIES = 4 };
+
+size_t shmc_huge_page_size(void) {
+    size_t size = 0;
+    FILE *file = fopen("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size", "re");
+    if (file) {
+        if (fscanf(file, "%zu", &size) != 1)
+            size = 0;
+        fclose(file);
+    }
+    /* Without sysfs, assume the usual: as much as one page of 8-byte page table entries maps. */
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return size >= PIECE ? size : page / 8 * page;
+}
 
 void *shmc_map(int fd, size_t size) {
     struct stat file;
     if (fstat(fd, &file) != 0)
         return NULL;
     /* Only an aligned mapping can use huge pages, so reserve more and trim it. */
-    size_t alignment = (size_t)file.st_blksize > HUGE_PAGE ? (size_t)file.st_blksize : HUGE_PAGE;
+    size_t huge_page = shmc_huge_page_size();
+    size_t alignment = (size_t)file.st_blksize > huge_page ? (size_t)file.st_blksize : huge_page;
     uint8_t *reserved = mmap(NULL, size + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (reserved == MAP_FAILED)
         return NULL;
@@ -60,16 +76,32 @@ int shmc_interleave(const uint32_t *nodes, size_t count) {
     return (int)syscall(SYS_set_mempolicy, MPOL_INTERLEAVE, mask, MAX_NODES + 1UL);
 }
 
-/* The kernel collapses a range only if one of its pages is present, and onto that page's NUMA
- * node. Interleaving goes by page number, so the first page of each range would put them all on
- * one node. Hence a page chosen by hash. */
-static bool collapse(uint8_t *range, uint64_t number) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    size_t seed = (number * UINT64_C(0x9e3779b97f4a7c15) >> 43) / page * page;
-    if (madvise(range + seed, 1, MADV_POPULATE_WRITE) != 0)
+/* Write-faults the pages of a range through the mapping, and changes no byte. Unlike a plain store,
+ * it fails without SIGBUS if there is no memory. */
+static bool fault_in(int fd, uint8_t *base, uint64_t offset, uint64_t length) {
+    if (madvise(base + offset, length, MADV_POPULATE_WRITE) == 0)
+        return true;
+    if (errno != EINVAL)
+        return false;
+    /* Linux before 5.14 lacks that advice. There, one byte of each page is read onto itself. */
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    for (uint64_t at = offset; at < offset + length; at += page)
+        if (pread(fd, base + at, 1, (off_t)at) != 1)
+            return false;
+    return true;
+}
+
+/* Tries to make one huge page. The kernel collapses a range only if one of its pages is present,
+ * and onto that page's NUMA node. Interleaving goes by page number, so faulting the first page of
+ * each range would put them all on one node. The page is therefore chosen by a hash. A tmpfs that
+ * is mounted for huge pages gives one at that fault already, even where there is no collapse. */
+static bool collapse(int fd, uint8_t *base, uint64_t offset, uint64_t huge_page) {
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t hash = offset / huge_page * UINT64_C(0x9e3779b97f4a7c15) >> 32;
+    if (!fault_in(fd, base, offset + (hash * (huge_page / page) >> 32) * page, page))
         return false;
     for (int tries = 0; tries < COLLAPSE_TRIES; tries++) {
-        if (madvise(range, HUGE_PAGE, MADV_COLLAPSE) == 0)
+        if (madvise(base + offset, huge_page, MADV_COLLAPSE) == 0)
             return true;
         if (errno != EAGAIN)
             break;
@@ -77,19 +109,22 @@ static bool collapse(uint8_t *range, uint64_t number) {
     return false;
 }
 
-int64_t shmc_populate(int fd, void *base, uint64_t offset, uint64_t length, int want_huge) {
-    int64_t huge = 0;
-    for (uint64_t at = offset; at < offset + length; at += HUGE_PAGE) {
-        uint8_t *page = (uint8_t *)base + at;
-        if (want_huge && collapse(page, at / HUGE_PAGE)) {
-            huge += (int64_t)HUGE_PAGE;
+int64_t shmc_populate(int fd, void *base, uint64_t offset, uint64_t length, uint64_t huge_page) {
+    uint64_t huge_bytes = 0, end = offset + length;
+    for (uint64_t at = offset; at < end;) {
+        /* MADV_COLLAPSE succeeds without doing anything if its range holds no whole huge page. */
+        if (huge_page && at % huge_page == 0 && end - at >= huge_page &&
+            collapse(fd, base, at, huge_page)) {
+            huge_bytes += huge_page;
+            at += huge_page;
             continue;
         }
-        while (fallocate(fd, 0, (off_t)at, HUGE_PAGE) != 0)
+        while (fallocate(fd, 0, (off_t)at, PIECE) != 0)
             if (errno != EINTR)
                 return -1;
-        /* Zeroes the pages now, so that the first store into each does not have to. */
-        madvise(page, HUGE_PAGE, MADV_POPULATE_WRITE);
+        /* This zeroes the pages now, so that the first store into each does not have to. */
+        fault_in(fd, base, at, PIECE);
+        at += PIECE;
     }
-    return huge;
+    return (int64_t)huge_bytes;
 }

@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The size of a transparent huge page: 2 MiB with 4 KiB pages, but 512 MiB with 64 KiB pages. */
+size_t shmc_huge_page_size(void);
 /* Maps the file on a huge-page boundary, left out of core dumps. NULL and errno on failure. */
 void *shmc_map(int fd, size_t size);
 void shmc_unmap(void *base, size_t size);
@@ -15,7 +17,8 @@ void shmc_advise_huge(void *base, size_t size, int want_huge);
 int shmc_interleave(const uint32_t *nodes, size_t count);
 
 /* Allocates a range, whose ends are multiples of 2 MiB, so that no later write can fail.
+ * `huge_page` is shmc_huge_page_size(), or 0 to ask for no huge pages.
  * Returns how many of its bytes are in huge pages, or -1 and errno. */
-int64_t shmc_populate(int fd, void *base, uint64_t offset, uint64_t length, int want_huge);
+int64_t shmc_populate(int fd, void *base, uint64_t offset, uint64_t length, uint64_t huge_page);
 
 #endif

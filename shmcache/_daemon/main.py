@@ -14,7 +14,7 @@ from shmcache._daemon.log import FoldingHandler, LineWriter
 from shmcache._daemon.maintenance import Maintenance, figures
 from shmcache._daemon.progress import AllocationProgress
 from shmcache._pool import limits
-from shmcache._pool.creation import HUGE_PAGE_FIX, Plan, create_pool
+from shmcache._pool.creation import Plan, create_pool, huge_page_fix
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import Pool
 from shmcache._tiers import TierConfig, TierService
@@ -138,6 +138,8 @@ class Daemon:
         elif self._settings.plan.huge_pages and stats.huge_page_bytes < stats.size_bytes // 2:
             cost = format_size(limits.page_tables(stats.size_bytes - stats.huge_page_bytes))
             log.warning("few huge pages: each client pays up to %s of page tables", cost)
+        if self._made and procfs.may_swap(pool.location.directory):
+            log.warning("the kernel may swap the pool out, which stalls loads. %s", limits.SWAP_FIX)
         origin = "new" if self._made else f"adopted with {counted(stats.chunks, 'chunk')}"
         line = (
             f"ready: pool '{pool.name}' at {pool.location.path}, {format_size(pool.size)}, "
@@ -215,7 +217,7 @@ def _check_adopted(pool: Pool, settings: Settings) -> None:
     if plan.require_huge_pages and not stats.huge_page_bytes:
         raise NotEnoughMemory(
             f"the pool '{pool.name}' exists and has no huge pages.\n"
-            f"  Leave out --huge-pages on, or first run: {again}\n  {HUGE_PAGE_FIX}"
+            f"  Leave out --huge-pages on, or first run: {again}\n  {huge_page_fix(pool.size)}"
         )
     if stats.min_chunk_bytes != plan.min_chunk:
         log.warning(

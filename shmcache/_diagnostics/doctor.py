@@ -7,7 +7,6 @@ import os
 import pwd
 import re
 import stat
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,12 +15,12 @@ from typing import Literal
 
 from shmcache._diagnostics.health import leak, symptoms
 from shmcache._pool import limits
-from shmcache._pool.creation import HUGE_PAGE_FIX
-from shmcache._pool.limits import HUGE_PAGE
+from shmcache._pool.copy_threads import configure_copy_threads
+from shmcache._pool.creation import huge_page_fix
+from shmcache._pool.limits import SIZE_STEP
 from shmcache._pool.location import Location, group_name, user_name
 from shmcache._pool.mapping import Pool
-from shmcache._pool.native import NULL, lib
-from shmcache._pool.prefault import Allocation
+from shmcache._pool.prefault import gives_huge_pages, huge_page_size
 from shmcache._pool.stats import ClientStats, Stats
 from shmcache._util import procfs
 from shmcache._util.sizes import GIB, MIB, MIN_POOL_BYTES, Share, format_size, size_flag
@@ -50,6 +49,7 @@ def examine(location: Location, size: int | Share | None) -> list[Finding]:
     if not os.path.isdir(directory):
         fix = "Mount a tmpfs there, or choose another --pool."
         return [Finding("file system", "failure", f"There is no folder {directory}.", (fix,))]
+    configure_copy_threads()
     pool, state = _open(location, size)
     stats = pool.stats() if pool else None
     rooms = limits.rooms(directory)
@@ -65,7 +65,8 @@ def examine(location: Location, size: int | Share | None) -> list[Finding]:
         *_kind_of_mount(directory),
         *_rooms(rooms, size, held, extra),
         *_largest(fits),
-        *_huge_pages(directory, size or max(fits, MIN_POOL_BYTES), stats),
+        *_huge_pages(directory, size or max(fits, MIN_POOL_BYTES), fits, stats),
+        _swap(directory),
         _permissions(location),
         remove_ipc(location, file.st_uid if file else os.geteuid()),
         *(_clients(pool) if pool else ()),
@@ -105,7 +106,7 @@ def _open(location: Location, size: int | Share | None) -> tuple[Pool | None, Fi
     except ShmCacheError as error:
         return None, _from_error("pool", "failure", str(error))
     detail = f"{location.path} is a pool of {format_size(pool.size)}"
-    if isinstance(size, int) and size // HUGE_PAGE != pool.size // HUGE_PAGE:
+    if isinstance(size, int) and size // SIZE_STEP != pool.size // SIZE_STEP:
         fix = (f"Ask for {size_flag(pool.size)}, or first run: shmcache destroy {location.flag}",)
         return pool, Finding("pool", "failure", f"{detail}, not {format_size(size)}.", fix)
     if pool.stats().daemon_alive:
@@ -157,28 +158,30 @@ def _largest(fits: int) -> Iterator[Finding]:
         yield Finding("largest pool", "ok", f"Up to --size {size_flag(fits)} fits now.")
 
 
-def _gives_huge_pages(directory: str) -> bool:
-    """Settings cannot tell, as a collapse ignores most of them. So try, on a file with no name."""
+def _swap(directory: str) -> Finding:
+    if procfs.may_swap(directory):
+        detail = "A pool that is made here may be swapped out, and loads would wait for the disk."
+        return Finding("swap", "warning", detail, (limits.SWAP_FIX,))
+    return Finding("swap", "ok", "A pool that is made here is not swapped out.")
+
+
+def _huge_bytes_of_new_pool(directory: str, size: int, fits: int) -> int:
     if (mount := procfs.mount_of(directory)) and mount.kind == "hugetlbfs":
-        return True
-    with tempfile.TemporaryFile(dir=directory) as file:
-        file.truncate(HUGE_PAGE)
-        base = lib.shmc_map(file.fileno(), HUGE_PAGE)
-        if base == NULL:
-            return False
-        try:
-            return Allocation(file.fileno(), base, HUGE_PAGE, huge=True, nodes=()).run() > 0
-        finally:
-            lib.shmc_unmap(base, HUGE_PAGE)
+        return size
+    page = huge_page_size()
+    # The trial takes one huge page, which may be more than a small container has to spare.
+    if min(size, max(fits, MIN_POOL_BYTES)) < page or not gives_huge_pages(directory):
+        return 0
+    return size // page * page
 
 
-def _huge_pages(directory: str, size: int, stats: Stats | None) -> Iterator[Finding]:
+def _huge_pages(directory: str, size: int, fits: int, stats: Stats | None) -> Iterator[Finding]:
     if stats:
         size, huge = stats.size_bytes, stats.huge_page_bytes
         detail = f"{huge / size:.0%} of the pool is in huge pages."
     else:
         try:
-            huge = size if _gives_huge_pages(directory) else 0
+            huge = _huge_bytes_of_new_pool(directory, size, fits)
         except (OSError, ShmCacheError):
             fix = "Give this user room to write there, and run doctor again."
             yield Finding("huge pages", "warning", f"They cannot be tried in {directory}.", (fix,))
@@ -187,8 +190,8 @@ def _huge_pages(directory: str, size: int, stats: Stats | None) -> Iterator[Find
     if 2 * huge >= size:
         yield Finding("huge pages", "ok", detail)
     else:
-        yield Finding("huge pages", "warning", detail, (HUGE_PAGE_FIX,))
-    cost = limits.page_tables(size - huge) + huge // HUGE_PAGE * 8
+        yield Finding("huge pages", "warning", detail, (huge_page_fix(size),))
+    cost = limits.page_tables(size - huge) + huge // huge_page_size() * 8
     detail = f"Each client pays up to {format_size(cost)} for a pool of {format_size(size)}."
     if cost < _NOTABLE_TABLES:
         yield Finding("page tables", "ok", detail)

@@ -11,6 +11,10 @@ from shmcache._util import procfs
 _MOST = 4  # a few threads fill the memory bus, and the engine needs the other CPUs
 
 
+class BadEnvironment(ValueError):
+    """An environment variable has a value that cannot be used."""
+
+
 def usable_cpus() -> int:
     """The CPUs that this process may run on, or fewer if a cgroup rations its time."""
     cpus = len(os.sched_getaffinity(0))
@@ -26,8 +30,10 @@ def usable_cpus() -> int:
 
 def copy_threads() -> int:
     setting = os.environ.get("SHMCACHE_COPY_THREADS", "").strip()
-    if setting and not (setting.isdecimal() and 1 <= int(setting) <= 64):
-        raise ValueError(f"SHMCACHE_COPY_THREADS must be a number from 1 to 64, not {setting!r}")
+    if setting and not (setting.isdecimal() and len(setting) < 20 and 1 <= int(setting) <= 64):
+        raise BadEnvironment(
+            f"SHMCACHE_COPY_THREADS must be a number from 1 to 64, not {setting!r}"
+        )
     return int(setting) if setting else min(usable_cpus(), _MOST)
 
 

@@ -9,19 +9,16 @@ import time
 from dataclasses import dataclass
 
 from shmcache._pool import limits
-from shmcache._pool.limits import HUGE_PAGE
+from shmcache._pool.copy_threads import configure_copy_threads
+from shmcache._pool.limits import SIZE_STEP
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import Pool, is_pool_file
 from shmcache._pool.native import MAX_CHUNK, NULL, error_for, ffi, lib, milliseconds, require_ok
-from shmcache._pool.prefault import Allocation, Progress
+from shmcache._pool.prefault import Allocation, Progress, huge_page_size
 from shmcache._util import procfs
 from shmcache._util.sizes import Share, format_size, parse_pool_request, parse_size, size_flag
 from shmcache.errors import NotEnoughMemory, PoolBusy, PoolInvalid, PoolNotFound
 
-HUGE_PAGE_FIX = (
-    "Use Linux 6.1 or later, a tmpfs mounted with huge=always, or a hugetlbfs. "
-    "If memory is fragmented, create the pool sooner after boot."
-)
 _RIVAL_PATIENCE = 600.0
 
 
@@ -50,8 +47,18 @@ class Plan:
             raise ValueError(f"min_chunk must be from 4 KiB to 1 GiB, not {format_size(smallest)}")
         request = parse_pool_request(size)
         if isinstance(request, int):
-            request = request // HUGE_PAGE * HUGE_PAGE
+            request = request // SIZE_STEP * SIZE_STEP
         return cls(request, milliseconds(pin_timeout, "pin_timeout"), smallest)
+
+
+def huge_page_fix(size: int) -> str:
+    """How a pool of `size` can get huge pages."""
+    if size < (page := huge_page_size()):
+        return f"A huge page is {format_size(page)} here. Use a larger pool, or a hugetlbfs."
+    return (
+        "Use Linux 6.1 or later, a tmpfs mounted with huge=always, or a hugetlbfs. "
+        "If memory is fragmented, create the pool sooner after boot."
+    )
 
 
 def create_pool(location: Location, plan: Plan, progress: Progress | None = None) -> Pool:
@@ -59,13 +66,16 @@ def create_pool(location: Location, plan: Plan, progress: Progress | None = None
 
     `progress` is called only if this call makes it, and then at least once.
     """
+    configure_copy_threads()  # a bad setting must not leave a pool behind
+    # An empty file that is already there may be a mount point, or somebody else's.
+    was_foreign = (file := location.look()) is not None and location.is_foreign_and_empty(file)
     while True:
         fd = location.open(create=True, group=plan.group)
         try:
             _lock(fd, location)
             # A rival that failed has removed the file that this process was waiting for.
             if location.leads_to(os.fstat(fd)):
-                return _adopt_or_make(fd, location, plan, progress)
+                return _adopt_or_make(fd, location, plan, progress, keep_file=was_foreign)
         finally:
             fcntl.flock(fd, fcntl.LOCK_UN)
             os.close(fd)
@@ -82,7 +92,9 @@ def _lock(fd: int, location: Location) -> None:
             time.sleep(0.01)
 
 
-def _adopt_or_make(fd: int, location: Location, plan: Plan, progress: Progress | None) -> Pool:
+def _adopt_or_make(
+    fd: int, location: Location, plan: Plan, progress: Progress | None, *, keep_file: bool
+) -> Pool:
     try:
         pool = Pool(location, fd)
     except PoolNotFound:
@@ -93,13 +105,16 @@ def _adopt_or_make(fd: int, location: Location, plan: Plan, progress: Progress |
     try:
         _make(fd, location, plan, progress)
     except BaseException:
-        location.remove(os.fstat(fd))
+        if keep_file:
+            os.ftruncate(fd, 0)
+        else:
+            location.remove(os.fstat(fd))
         raise
     return Pool(location, fd)
 
 
 def _whole_pages(size: int, fd: int) -> int:
-    page = max(HUGE_PAGE, os.fstat(fd).st_blksize)  # a hugetlbfs may have larger ones
+    page = max(SIZE_STEP, os.fstat(fd).st_blksize)  # a hugetlbfs may have larger ones
     if size < page:
         raise PoolInvalid(f"a pool on this file system is at least one page of {format_size(page)}")
     return size // page * page
@@ -140,11 +155,15 @@ def _make(fd: int, location: Location, plan: Plan, progress: Progress | None) ->
         raise error_for(lib.SHMC_SYSTEM)
     try:
         huge = Allocation(fd, base, size, huge=plan.huge_pages, nodes=plan.nodes).run(progress)
-        if (mount := procfs.mount_of(location.directory)) and mount.kind == "hugetlbfs":
+        mount = procfs.mount_of(location.directory)
+        if mount and mount.kind == "hugetlbfs":
             huge = size
+        # A disk's file system may count blocks late, or compress them.
+        if not mount or mount.kind in ("tmpfs", "hugetlbfs"):
+            _require_allocated(fd, location, size)
         if plan.require_huge_pages and not huge:
             raise NotEnoughMemory(
-                f"the kernel gave {location.path} no huge pages.\n  {HUGE_PAGE_FIX}"
+                f"the kernel gave {location.path} no huge pages.\n  {huge_page_fix(size)}"
             )
         config = {
             "size": size,
@@ -159,6 +178,16 @@ def _make(fd: int, location: Location, plan: Plan, progress: Progress | None) ->
         lib.shmc_unmap(base, size)
 
 
+def _require_allocated(fd: int, location: Location, size: int) -> None:
+    """A missing page would kill a client with SIGBUS later, so the kernel's success is verified."""
+    if (allocated := os.fstat(fd).st_blocks * 512) < size:
+        raise NotEnoughMemory(
+            f"the kernel reported success, but only {format_size(allocated)} of the "
+            f"{format_size(size)} at {location.path} is allocated.\n"
+            "  Try --huge-pages off, or put the pool on another tmpfs or on a hugetlbfs."
+        )
+
+
 def destroy_pool(location: Location) -> bool:
     """Remove the pool's name, even if the pool is damaged. False if there was none."""
     try:
@@ -166,6 +195,11 @@ def destroy_pool(location: Location) -> bool:
     except PoolNotFound:
         return False
     try:
+        if location.is_foreign_and_empty(os.fstat(fd)):
+            raise PoolInvalid(
+                f"{location.path} is an empty file, not a pool, so it was left alone.\n"
+                "  If it is yours to remove, use rm."
+            )
         if not is_pool_file(fd):
             raise PoolInvalid(f"{location.path} is not a pool, so it was left alone")
         location.remove(os.fstat(fd))

@@ -26,8 +26,14 @@ from shmcache._util.sizes import (
 # cache index: 0.42%. Huge pages need less, but nobody knows in advance whether there will be any.
 _KERNEL_SHARE = 200
 
-HUGE_PAGE = 2 * MIB
+SIZE_STEP = 2 * MIB  # a pool's size is a multiple of this
 DAEMON_BYTES = 48 * MIB  # the most private memory that a daemon without tiers takes
+
+
+SWAP_FIX = (
+    "Mount the tmpfs with noswap (Linux 6.4), or forbid the daemon to swap: systemd's "
+    "MemorySwapMax=0, or Docker's --memory-swap equal to --memory."
+)
 
 
 def kernel_cost(size: int) -> int:
@@ -48,7 +54,7 @@ class MemoryLimit:
     where: str
     total: int
     free: int
-    step: int = HUGE_PAGE
+    step: int = SIZE_STEP
 
     @property
     def is_memory(self) -> bool:
@@ -139,14 +145,16 @@ def rooms(
     if space.f_blocks:  # zero is a mount without a size limit
         total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
         where = mount.point if mount else directory
-        found.append(MemoryLimit("file system", where, total, free, max(HUGE_PAGE, space.f_bsize)))
+        found.append(MemoryLimit("file system", where, total, free, max(SIZE_STEP, space.f_bsize)))
     if mount and mount.kind == "hugetlbfs":  # its pages were set aside, and count nowhere else
         return [*found, *_huge_page_rooms(space.f_bsize, root)]
     memory = procfs.read_table(root / "proc/meminfo")
     if "MemAvailable" in memory:
-        found.append(
-            MemoryLimit("machine", "this machine", memory["MemTotal"], memory["MemAvailable"])
-        )
+        # The kernel's totals include nodes that the pool will not use, such as a GPU's memory.
+        unused = set(procfs.nodes_without_cpus(root)) - {*nodes, *procfs.default_nodes(root)}
+        apart = _numa_room(sorted(unused), root)
+        total, free = memory["MemTotal"] - apart.total, memory["MemAvailable"] - apart.free
+        found.append(MemoryLimit("machine", "this machine", total, max(0, free)))
     if nodes and (bound := _numa_room(nodes, root)).total:
         found.append(bound)
     found += [
@@ -163,7 +171,7 @@ def largest_pool(limits: Sequence[MemoryLimit], *, held: int = 0, extra: int = 0
 
 def steady(size: int) -> int:
     """`size` rounded down a little, to a short figure that is likely to fit a moment later too."""
-    step = GIB if size >= 64 * GIB else 64 * MIB if size >= 4 * GIB else HUGE_PAGE
+    step = GIB if size >= 64 * GIB else 64 * MIB if size >= 4 * GIB else SIZE_STEP
     return size // step * step
 
 

@@ -104,7 +104,8 @@ class Location:
             reason = error.strerror if isinstance(error, OSError) else error
             return PoolInvalid(
                 f"cannot open {self.path}: {reason}.\n"
-                f"  {user_name(os.geteuid())} must be allowed to write it, on a writable mount."
+                f"  {user_name(os.geteuid())} must be allowed to write it, on a writable mount. "
+                "Under systemd's ProtectSystem, name its folder in ReadWritePaths."
             )
         if create:
             return PoolInvalid(
@@ -119,6 +120,10 @@ class Location:
             return os.lstat(self.path)
         except OSError:
             return None
+
+    def is_foreign_and_empty(self, file: os.stat_result) -> bool:
+        """An empty file has no magic number, so only its name can show that it is ours."""
+        return not file.st_size and not self.path.startswith(f"{_SHARED_MEMORY}/shmcache.")
 
     def objection(self, file: os.stat_result) -> str | None:
         """Why `file` must not be used as this pool. Whoever can write a pool decides what it holds.

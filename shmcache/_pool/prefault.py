@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 import logging
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shmcache._pool.native import ffi, lib
+from shmcache._pool.native import NULL, ffi, lib
 from shmcache._util import procfs
 from shmcache._util.sizes import MIB, format_size
 from shmcache.errors import NotEnoughMemory, ShmCacheError
@@ -23,14 +24,37 @@ _THREADS = 16
 _REPORT_SECONDS = 0.1
 
 
+def huge_page_size() -> int:
+    """The size of a transparent huge page, which is 512 MiB on a kernel with 64 KiB pages."""
+    return int(lib.shmc_huge_page_size())
+
+
+def gives_huge_pages(directory: str) -> bool:
+    """Try for one huge page, in a file with no name. A collapse ignores most settings, so they
+    cannot tell."""
+    size = huge_page_size()
+    with tempfile.TemporaryFile(dir=directory) as file:
+        file.truncate(size)
+        base = lib.shmc_map(file.fileno(), size)
+        if base == NULL:
+            return False
+        try:
+            return Allocation(file.fileno(), base, size, huge=True, nodes=()).run() > 0
+        finally:
+            lib.shmc_unmap(base, size)
+
+
 class Allocation:
     """The pages of one file, mapped at `base`, shared out among threads."""
 
     def __init__(self, fd: int, base: Any, size: int, *, huge: bool, nodes: Sequence[int]) -> None:
-        self._fd, self._base, self._size, self._huge = fd, base, size, huge
-        everywhere = procfs.memory_nodes()
+        self._fd, self._base, self._size = fd, base, size
+        self._huge_page = huge_page_size() if huge else 0
+        self._stride = max(_STRIDE, self._huge_page)
+        self._cpus = os.sched_getaffinity(0)
+        everywhere = procfs.default_nodes()
         self._nodes = list(nodes or (everywhere if len(everywhere) > 1 else ()))
-        self._offsets = iter(range(0, size, _STRIDE))
+        self._offsets = iter(range(0, size, self._stride))
         self._lock = threading.Lock()
         self._stop = threading.Event()
         self._done = self._huge_bytes = self._error = self._numa_error = 0
@@ -40,8 +64,8 @@ class Allocation:
 
         The caller only waits, so a signal reaches it at once, and its NUMA policy is left alone.
         """
-        lib.shmc_advise_huge(self._base, self._size, self._huge)
-        count = min(_THREADS, len(os.sched_getaffinity(0)), -(-self._size // _STRIDE))
+        lib.shmc_advise_huge(self._base, self._size, self._huge_page > 0)
+        count = min(_THREADS, len(self._cpus), -(-self._size // self._stride))
         threads = [threading.Thread(target=self._work, name="shmcache-fill") for _ in range(count)]
         try:
             for thread in threads:
@@ -64,15 +88,18 @@ class Allocation:
         return self._huge_bytes
 
     def _work(self) -> None:
+        refusal = 0
         if self._nodes and lib.shmc_interleave(self._nodes, len(self._nodes)):
-            self._numa_error = ffi.errno
+            refusal = ffi.errno
         while not self._stop.is_set():
             with self._lock:
                 offset = next(self._offsets, None)
             if offset is None:
                 return
-            length = min(_STRIDE, self._size - offset)
-            huge = lib.shmc_populate(self._fd, self._base, offset, length, self._huge)
+            if refusal and not self._move_to_node(offset // self._stride % len(self._nodes)):
+                self._numa_error = refusal
+            length = min(self._stride, self._size - offset)
+            huge = lib.shmc_populate(self._fd, self._base, offset, length, self._huge_page)
             if huge < 0:
                 self._error = ffi.errno
                 self._stop.set()
@@ -80,6 +107,14 @@ class Allocation:
             with self._lock:
                 self._done += length
                 self._huge_bytes += huge
+
+    def _move_to_node(self, position: int) -> bool:
+        """Run this thread on a node, whose memory it then gets without a NUMA policy."""
+        try:
+            os.sched_setaffinity(0, procfs.node_cpus(self._nodes[position]) & self._cpus)
+        except OSError:  # this process may use none of the node's CPUs
+            return False
+        return True
 
     def _report_trouble(self) -> None:
         if self._error in (errno.ENOSPC, errno.ENOMEM):

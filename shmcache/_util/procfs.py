@@ -175,3 +175,45 @@ def memory_nodes(root: Path = ROOT) -> list[int]:
     present = read_text(root / "sys/devices/system/node/has_memory").strip()
     nodes = parse_nodes(present) if present else [0]
     return [node for node in nodes if allowed is None or node in parse_nodes(allowed[1])]
+
+
+def node_cpus(node: int, root: Path = ROOT) -> set[int]:
+    """The CPUs of a NUMA node. A node that is a GPU's memory or a CXL device has none."""
+    text = read_text(root / f"sys/devices/system/node/node{node}/cpulist")
+    ranges = re.findall(r"([0-9]+)(?:-([0-9]+))?", text)
+    return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+
+
+def nodes_without_cpus(root: Path = ROOT) -> list[int]:
+    """The NUMA nodes that have memory but no CPU, such as the GPUs of a GH200 or a GB200."""
+    with_memory, with_cpus = (
+        read_text(root / "sys/devices/system/node" / name).strip()
+        for name in ("has_memory", "has_cpu")
+    )
+    if not with_memory or not with_cpus:
+        return []
+    return sorted(set(parse_nodes(with_memory)) - set(parse_nodes(with_cpus)))
+
+
+def default_nodes(root: Path = ROOT) -> list[int]:
+    """The NUMA nodes that a pool uses unless told otherwise: those that have CPUs."""
+    usable = memory_nodes(root)
+    return sorted(set(usable) - set(nodes_without_cpus(root))) or usable
+
+
+def may_swap(directory: str, root: Path = ROOT) -> bool:
+    """Could the kernel swap out pages that this process allocates in `directory`?"""
+    mount = mount_of(directory, root)
+    if not mount or mount.kind != "tmpfs" or "noswap" in mount.options:
+        return False
+    if not read_table(root / "proc/meminfo").get("SwapTotal"):
+        return False
+    return not any(map(_forbids_swap, cgroup_folders("memory", root)))
+
+
+def _forbids_swap(cgroup: Path) -> bool:
+    # In cgroup v1, "memsw" limits memory and swap together.
+    both = read_number(cgroup / "memory.memsw.limit_in_bytes")
+    return read_number(cgroup / "memory.swap.max") == 0 or (
+        both is not None and both == read_number(cgroup / "memory.limit_in_bytes")
+    )

@@ -9,6 +9,7 @@ from typing import IO, Any
 import click
 
 from shmcache import __version__
+from shmcache._pool.copy_threads import BadEnvironment
 from shmcache._util.text import plain
 from shmcache.errors import ShmCacheError
 
@@ -64,6 +65,8 @@ class _Program(click.Group):
                 hint = "A pool is named with --pool, and a value with a space needs quotes."
                 raise _with_hint(error, hint) from None
             raise
+        except BadEnvironment as error:
+            raise click.UsageError(str(error)) from None
         except ShmCacheError as error:
             raise _Failure(str(error)) from error
         except BrokenPipeError:

@@ -13,8 +13,7 @@ import click
 from shmcache._daemon.main import Daemon, Settings
 from shmcache._pool.creation import Plan
 from shmcache._pool.location import Location
-from shmcache._pool.mapping import encode_namespace
-from shmcache._pool.native import lib
+from shmcache._pool.mapping import MAX_QUOTAS, encode_namespace
 from shmcache._tiers import TierConfig
 from shmcache._util import procfs
 from shmcache._util.sizes import KIB, MIB, Share, parse_large_size, parse_pool_request, squeeze
@@ -115,7 +114,12 @@ def _flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Comman
     type=click.Choice(["auto", "on", "off"], case_sensitive=False),
     default="auto",
 )
-@_flag("numa", "Spread over these NUMA nodes: 0, 0-1.", type=Parsed("nodes", _nodes), default="all")
+@_flag(
+    "numa",
+    "Spread over these NUMA nodes: 0, 0-1, or all that have CPUs.",
+    type=Parsed("nodes", _nodes),
+    default="all",
+)
 @_flag(
     "quota",
     "Limit each namespace that matches a glob. May be repeated.",
@@ -151,8 +155,8 @@ def daemon(
     quotas = dict(quota)
     if len(quotas) < len(quota):
         raise click.UsageError("--quota names one namespace twice. Give each one size.")
-    if len(quotas) > lib.SHMC_MAX_QUOTAS:
-        raise click.UsageError(f"--quota can be given {lib.SHMC_MAX_QUOTAS} times. Use globs.")
+    if len(quotas) > MAX_QUOTAS:
+        raise click.UsageError(f"--quota can be given {MAX_QUOTAS} times. Use globs.")
     try:
         tiers = TierConfig(disk=disk, disk_size=disk_size, remote=remote)
         plan = replace(

@@ -2,9 +2,11 @@
 
 import json
 import os
+import sys
+from pathlib import Path
 
 import pytest
-from daemons import invoke
+from daemons import invoke, run_cli
 from support import MIB, eventually
 
 import shmcache
@@ -226,3 +228,36 @@ def test_doctor_knows_when_logind_will_remove_the_pool(tmp_path, uid, files, sta
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert remove_ipc(Location.of("default"), uid, tmp_path).status == status
+
+
+def test_doctor_gpu_without_torch_says_where_to_run_it(pool_name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "shmcache._diagnostics.gpu", raising=False)
+    assert "needs torch" in findings("--pool", pool_name, "--gpu")["gpu"]["detail"]
+
+
+@pytest.mark.parametrize("command", ["daemon --size 16MiB --rm", "doctor"])
+def test_bad_copy_threads_is_a_usage_error_and_makes_no_pool(pool_name, command):
+    done = run_cli(*command.split(), "--pool", pool_name, env={"SHMCACHE_COPY_THREADS": "0"})
+    assert done.returncode == 2
+    assert "SHMCACHE_COPY_THREADS must be a number from 1 to 64" in done.stderr
+    assert Location.of(pool_name).look() is None
+
+
+def test_clear_of_an_unknown_name_warns_each_time_and_takes_no_slot(cache, pool_name):
+    for _ in range(2):
+        said = invoke("clear", "--pool", pool_name, "--namespace", "typo").output
+        assert "no such namespace" in said
+    assert [namespace.name for namespace in cache.stats().namespaces] == ["default"]
+
+
+def test_empty_file_is_removed_only_if_its_name_is_ours(pool_name, tmp_path):
+    foreign, ours = tmp_path / "empty", Path(Location.of(pool_name).path)
+    foreign.touch(), ours.touch()
+    refused = invoke("destroy", "--pool", foreign)
+    assert (refused.exit_code, "left alone" in refused.output) == (1, True)
+    with pytest.raises(shmcache.NotEnoughMemory):
+        shmcache.create(foreign, size="4TiB")
+    assert foreign.read_bytes() == b""
+    assert invoke("destroy", "--pool", pool_name).exit_code == 0
+    assert not ours.exists()

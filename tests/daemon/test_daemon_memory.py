@@ -143,10 +143,10 @@ def test_interrupted_allocation_leaves_no_file(pool_name):
 
 
 def test_pool_is_interleaved_by_default_and_a_refusal_is_a_warning(pool_name, monkeypatch, caplog):
-    monkeypatch.setattr(procfs, "memory_nodes", lambda: [0, 1])
+    monkeypatch.setattr(procfs, "default_nodes", lambda root=None: [0, 999])
     monkeypatch.setattr(prefault, "lib", Without(shmc_interleave=failing(errno.EPERM)))
-    assert shmcache.create(pool_name, size="16MiB").put("key", b"value")
-    assert "NUMA nodes 0,1 (Operation not permitted)" in caplog.text
+    assert shmcache.create(pool_name, size="32MiB").put("key", b"value")
+    assert "NUMA nodes 0,999 (Operation not permitted)" in caplog.text
 
 
 def test_numa_policy_binds_the_allocating_threads_alone(pool_name, monkeypatch, caplog):
