@@ -74,8 +74,8 @@ def _devices(clients: Sequence[ClientStats]) -> Iterator[Symptom]:
         yield Symptom(
             "GPU copies",
             f"{_some(slow)} copies KV with torch's portable operations, which is the slowest way.",
-            "The engine's log says why each faster method was rejected, unless its copy_method asks "
-            "for this one. `shmcache doctor --gpu` tries them all.",
+            "The engine's log says why each faster method was rejected, unless its copy_method "
+            "asks for this one. `shmcache doctor --gpu` tries them all.",
         )
     if unable := [client for client in clients if client.copy_method == "none"]:
         yield Symptom(

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from shmcache._daemon.main import Daemon, Settings
+from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.creation import Plan
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import MAX_QUOTAS, encode_namespace
@@ -158,6 +159,7 @@ def daemon(
     if len(quotas) > MAX_QUOTAS:
         raise click.UsageError(f"--quota can be given {MAX_QUOTAS} times. Use globs.")
     try:
+        configure_copy_threads()
         tiers = TierConfig(disk=disk, disk_size=disk_size, remote=remote)
         plan = replace(
             Plan.of(size, pin_timeout, min_chunk),
