@@ -1,0 +1,69 @@
+"""A recorded trace holds no token, stays within its limit, and never holds up the engine."""
+
+import json
+import logging
+import threading
+
+import pytest
+from support import eventually
+
+from shmcache._engine import trace_recorder
+from shmcache._engine.trace_recorder import RecordedRequest, TraceRecorder
+
+LOG = logging.getLogger(__name__)
+REQUEST = RecordedRequest(1000.0, 2.5, "tool_calls", 600, "model/1", [b"first", b"second"])
+
+
+def rows_of(folder, *requests, **options):
+    recorder = TraceRecorder(str(folder), 256, LOG, **options)
+    for request in requests:
+        recorder.record(request)
+    recorder.close()
+    eventually(lambda: not recorder.recording)
+    return [json.loads(line) for line in recorder.path.read_text().splitlines()]
+
+
+def test_a_row_has_times_lengths_and_one_id_for_each_chunk(tmp_path):
+    row, aborted = rows_of(tmp_path / "new", REQUEST, REQUEST._replace(finish_reason=None))
+    assert len(set(row.pop("hash_ids"))) == 2
+    assert row == {
+        **{"timestamp": 1_000_000, "duration_ms": 2500, "finish_reason": "tool_calls"},
+        **{"block_tokens": 256, "input_length": 600},
+    }
+    assert "finish_reason" not in aborted
+
+
+def test_ids_agree_only_within_one_folder_and_one_namespace(tmp_path):
+    def ids(folder, request=REQUEST):
+        return set(rows_of(tmp_path / folder, request)[0]["hash_ids"])
+
+    assert ids("a") == ids("a")
+    assert ids("a").isdisjoint(ids("b") | ids("a", REQUEST._replace(namespace="model/2")))
+
+
+def test_all_the_traces_in_a_folder_stay_within_the_limit(tmp_path, caplog):
+    counts = [len(rows_of(tmp_path, *[REQUEST] * 4, limit=1000)) for _ in range(3)]
+    assert counts == [4, 2, 0]
+    assert sum(path.stat().st_size for path in tmp_path.glob("*.jsonl")) <= 1000
+    assert "reached the limit of 1000 bytes" in caplog.text
+
+
+def test_a_stalled_disk_costs_rows_and_no_waiting(tmp_path, monkeypatch, caplog):
+    resume = threading.Event()
+    monkeypatch.setattr(trace_recorder, "_MAX_WAITING", 3)
+    monkeypatch.setattr(TraceRecorder, "_used_bytes", lambda self: resume.wait(60))
+    recorder = TraceRecorder(str(tmp_path), 256, LOG)
+    for _ in range(100):
+        recorder.record(REQUEST)
+    resume.set()
+    recorder.close()
+    eventually(lambda: not recorder.recording)
+    assert len(recorder.path.read_text().splitlines()) in (3, 4)
+    assert caplog.text.count("lacks some requests") == 1
+
+
+@pytest.mark.parametrize(("name", "folder"), [("file", "file"), (".salt", ".")])
+def test_a_folder_that_cannot_be_used_is_an_error_at_once(tmp_path, name, folder):
+    (tmp_path / name).write_text("something else")
+    with pytest.raises(ValueError, match=f"a trace cannot be recorded in .*{name}"):
+        TraceRecorder(str(tmp_path / folder), 256, LOG)
