@@ -6,7 +6,7 @@ VENV := .venv
 PY := $(VENV)/bin/python
 # These folders of tests each have a target of their own, in mk/.
 OWN_TARGET := install integrations/lmcache integrations/sglang integrations/vllm proofs tiers/slow
-C_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.h')
+C_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.cpp' '*.h')
 
 export DO_NOT_TRACK := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -37,10 +37,11 @@ build: $(VENV)/.installed ## Compile the C into shmcache/
 test: setup ## Run the tests that need no engine
 	$(PY) -m pytest -n 2 --dist loadfile $(addprefix --ignore=tests/,$(OWN_TARGET)) $(ARGS)
 
-lint: setup ## Check style and types
+lint: setup ## Check style, imports and types
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check -q .
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(VENV)/bin/mypy
 
 format: setup ## Apply the formatters
