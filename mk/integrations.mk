@@ -1,4 +1,5 @@
-.PHONY: demo env-lmcache env-sglang test-integrations test-lmcache test-sglang bench-lmcache-leak
+.PHONY: demo env-lmcache env-sglang test-integrations test-lmcache test-sglang test-size \
+	bench-lmcache-leak
 
 # LMCache and SGLang share one environment, so that torch is installed once. They find shmcache
 # in this checkout. Their imports are slow, so they always keep their bytecode.
@@ -8,6 +9,9 @@ PEER_PATH = $(CURDIR):$(CURDIR)/tests
 
 demo: setup ## Share a prompt's KV between two processes, with a small real model
 	$(PY) examples/demo.py
+
+test-size: setup ## Compare `shmcache size` with what transformers allocates, for each architecture
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(PY) -m pytest tests/sizing/architectures $(ARGS)
 
 env-lmcache: ## Install LMCache, without CUDA, in the user's cache folder
 	@tools/envs/install.sh tools/envs/lmcache.txt $(CACHE)/lmcache

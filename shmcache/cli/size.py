@@ -34,12 +34,37 @@ _USUAL_SIZES = (16 * GIB, 64 * GIB, 256 * GIB, 1024 * GIB)
 )
 @kv_dtype_option
 @click.option(
+    "--tensor-parallel-size",
+    "--tp",
+    "ranks",
+    type=click.IntRange(min=1, max=1024),
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="The engine's tensor-parallel size.",
+)
+@click.option(
     "--chunk-tokens",
-    type=click.IntRange(min=1),
+    type=click.IntRange(min=1, max=1 << 30),
     default=256,
     show_default=True,
     metavar="N",
     help="Tokens in a chunk.",
+)
+@click.option(
+    "--checkpoint-tokens",
+    type=click.IntRange(min=1, max=1 << 30),
+    default=8192,
+    show_default=True,
+    metavar="N",
+    help="For a model with recurrent state, the tokens for which one checkpoint is kept.",
+)
+@click.option(
+    "--ignore-field",
+    "ignored",
+    multiple=True,
+    metavar="NAME",
+    help="A field of the config that you know not to change the KV; may be repeated.",
 )
 def size(
     model: str,
@@ -47,24 +72,29 @@ def size(
     as_json: bool,
     sizes: tuple[int, ...],
     kv_dtype: str | None,
+    ranks: int,
     chunk_tokens: int,
+    checkpoint_tokens: int,
+    ignored: tuple[str, ...],
 ) -> None:
     """Show a model's bytes per token, and tokens per pool.
 
     MODEL is a Hugging Face config.json, its folder, or a name such as Qwen/Qwen3-8B.
     """
-    kv = model_size(load_config(model), kv_dtype)
+    kv = model_size(load_config(model), kv_dtype, ranks, ignored)
     chunk = kv.bytes_per_token * chunk_tokens
+    state = (kv.checkpoint_bytes or 0) / checkpoint_tokens
     tokens = {
-        pool: tokens_in_pool(pool, kv.bytes_per_token, chunk_tokens)
+        pool: tokens_in_pool(pool, kv.bytes_per_token, chunk_tokens, ranks, state)
         for pool in sizes or sorted({*_running_size(location), *_USUAL_SIZES})
     }
     if as_json:
         pools = [{"size_bytes": pool, "tokens": count} for pool, count in tokens.items()]
         chunks = {"chunk_tokens": chunk_tokens, "chunk_bytes": chunk}
+        chunks["checkpoint_tokens"] = checkpoint_tokens
         print_json({"model": model, **asdict(kv), **chunks, "pools": pools})
     else:
-        show(_report(model, kv, chunk_tokens, tokens))
+        show(_report(model, kv, chunk_tokens, checkpoint_tokens, tokens))
 
 
 def _running_size(location: Location) -> list[int]:
@@ -73,11 +103,22 @@ def _running_size(location: Location) -> list[int]:
     return []
 
 
-def _report(model: str, kv: ModelSize, chunk_tokens: int, tokens: dict[int, int]) -> RenderableType:
+def _report(
+    model: str, kv: ModelSize, chunk_tokens: int, checkpoint_tokens: int, tokens: dict[int, int]
+) -> RenderableType:
     chunk, notes = kv.bytes_per_token * chunk_tokens, list(kv.notes)
-    if chunk > MAX_CHUNK:
+    rank_chunk = kv.rank_bytes_per_token * chunk_tokens
+    sizes = [f"{format_size(chunk)} per chunk of {chunk_tokens:,} tokens, over all ranks"]
+    if kv.tensor_parallel_size > 1:
+        sizes[0] += f"; {format_size(rank_chunk)} on each of {kv.tensor_parallel_size}"
+    if kv.checkpoint_bytes:
+        sizes.append(
+            f"{format_size(kv.checkpoint_bytes)} per checkpoint of {kv.state_layers} recurrent "
+            f"layers, counted once for every {checkpoint_tokens:,} tokens"
+        )
+    if rank_chunk > MAX_CHUNK:
         notes.append("A chunk is at most 1 GiB on each rank. Lower chunk_tokens if need be.")
-    elif chunk < 64 * KIB:
+    elif rank_chunk < 64 * KIB:
         notes.append(
             "Chunks are under 64 KiB, so lower the daemon's --min-chunk to hold this many."
         )
@@ -87,7 +128,7 @@ def _report(model: str, kv: ModelSize, chunk_tokens: int, tokens: dict[int, int]
     return Group(
         paragraph(f"{model}: {kv.attention} attention, {kv.kv_dtype}", "bold"),
         paragraph(f"{kv.bytes_per_token:,} bytes per token = {kv.formula}", hang=2),
-        paragraph(f"{format_size(chunk)} per chunk of {chunk_tokens:,} tokens, over all ranks"),
+        *(paragraph(line, hang=2) for line in sizes),
         Text(),
         table(["pool", "tokens"], rows, text=()),
         *(part for note in notes for part in (Text(), paragraph(note))),

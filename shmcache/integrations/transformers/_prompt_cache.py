@@ -231,7 +231,8 @@ class PromptCache:
         def held(cache: Cache) -> int | None:
             return len(tokens) if cache.put_prefix(keys, []) == len(keys) else None
 
-        return self._connection.attempt(held, 0)
+        without_pool: int | None = 0
+        return self._connection.attempt(held, without_pool)
 
     def _recompute(
         self, tokens: list[int], kv: list[torch.Tensor], known: int, gap: Gap
