@@ -6,7 +6,7 @@ from pathlib import Path
 
 import cffi
 
-HEADERS = ["shmcache.h", "api/chunks.h", "memory.h", "tier/tier.h"]
+HEADERS = ["shmcache.h", "api/chunks.h", "memory.h", "tier/tier.h", "replay/replay.h"]
 
 # cffi lets go of the GIL round every call. These never wait, and take less time than that does.
 # Worse, beside a busy thread the caller would wait up to 5 ms to get the GIL back.

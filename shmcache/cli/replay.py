@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, get_args
 
 import click
 from rich.console import Console
@@ -17,16 +18,16 @@ from rich.table import Table
 from shmcache._sizing import model_config
 from shmcache._sizing.replay import plot, run
 from shmcache._sizing.replay.capacities import DEFAULT_SIZES, parse_rooms
-from shmcache._sizing.replay.trace import Trace, read_trace
+from shmcache._sizing.replay.prompts import SessionRows
+from shmcache._sizing.replay.trace import DEFAULT_BLOCK_TOKENS, Trace, read_traces
 from shmcache._util.sizes import format_size
 from shmcache._util.text import counted, plain
 from shmcache.cli.options import json_option, kv_dtype_option, print_json
-
-_POLICIES = {"shmcache": "shmcache", "lru": "LRU", "arc": "ARC", "optimum": "optimum"}
+from shmcache.errors import ShmCacheError
 
 
 @click.command()
-@click.argument("file", metavar="TRACE", type=click.File("rb"))
+@click.argument("files", metavar="TRACE...", nargs=-1, required=True, type=click.File("rb"))
 @click.option(
     "--sizes",
     default=DEFAULT_SIZES,
@@ -39,10 +40,16 @@ _POLICIES = {"shmcache": "shmcache", "lru": "LRU", "arc": "ARC", "optimum": "opt
 @click.option(
     "--block-tokens",
     type=click.IntRange(min=1),
-    default=512,
-    show_default=True,
     metavar="N",
-    help="The tokens that each of the trace's hash_ids stands for.",
+    help="The tokens that each of the trace's hash_ids stands for.  "
+    f"[default: the rows' block_tokens, else {DEFAULT_BLOCK_TOKENS}]",
+)
+@click.option(
+    "--session-rows",
+    type=click.Choice(get_args(SessionRows), case_sensitive=False),
+    default="auto",
+    show_default=True,
+    help="Whether a row with a session_id holds only its turn, as in AIPerf, or its whole prompt.",
 )
 @click.option(
     "--workers",
@@ -60,11 +67,12 @@ _POLICIES = {"shmcache": "shmcache", "lru": "LRU", "arc": "ARC", "optimum": "opt
 @click.option("--pool", expose_value=False, help="Ignored: a replay makes pools of its own.")
 @json_option
 def replay(
-    file: IO[bytes],
+    files: Sequence[IO[bytes]],
     sizes: str,
     model: str | None,
     kv_dtype: str | None,
-    block_tokens: int,
+    block_tokens: int | None,
+    session_rows: SessionRows,
     workers: int,
     picture: Path | None,
     as_json: bool,
@@ -72,42 +80,56 @@ def replay(
     """Show a trace's hit ratio at each size of pool.
 
     TRACE is JSON Lines, gzipped or not, or - for standard input. Each line is a request like
-    {"input_length": 1024, "hash_ids": [0, 1]}, in which equal ids mean equal blocks.
+    {"input_length": 1024, "hash_ids": [0, 1]}, in which equal ids mean equal blocks. With
+    "timestamp", "duration_ms" and "finish_reason", requests are stored as the vLLM connector stores
+    them. Several files are merged by their timestamps.
     """
-    block_bytes = _block_bytes(model, kv_dtype, block_tokens)
+    token_bytes = _token_bytes(model, kv_dtype)
     try:
         figure = plot.new_figure(picture) if picture else None
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--plot") from None
-    name = plain(os.path.basename(getattr(file, "name", "<stdin>")))
-    trace = read_trace(file, name, block_tokens)
+    names = [plain(os.path.basename(getattr(file, "name", "<stdin>"))) for file in files]
+    with _within_memory():
+        trace = read_traces(list(zip(files, names, strict=True)), block_tokens, session_rows)
+    for warning in trace.warnings:
+        click.echo(f"warning: {plain(warning)}", err=True)
+    name, block_tokens = ", ".join(names), trace.block_tokens
+    block_bytes = token_bytes and token_bytes * block_tokens
     try:
         rooms = parse_rooms(sizes, trace.unique_blocks, block_bytes)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--sizes") from None
 
-    outcomes = _run_with_progress(trace, rooms, workers)
+    with _within_memory():
+        outcomes = _run_with_progress(trace, rooms, workers)
+    policies = _policies(trace, workers)
     if as_json:
         facts = {"trace": name, "block_tokens": block_tokens, "workers": workers}
         print_json(facts | _report(trace, outcomes, block_bytes))
     else:
         click.echo(
-            f"{name}: {counted(len(trace.requests), 'request')}, {counted(trace.blocks, 'block')} "
+            f"{name}: {counted(trace.requests, 'request')}, {counted(trace.blocks, 'block')} "
             f"of {block_tokens} tokens, {trace.unique_blocks:,} unique"
         )
-        Console().print(_table(trace, outcomes, block_bytes, workers))
+        Console().print(_table(trace, outcomes, block_bytes, policies))
     if figure:
         labels = [_memory(room, block_bytes) or _share(room, trace) for room in rooms]
-        plot.draw(figure, outcomes, labels, name)
+        plot.draw(figure, outcomes, policies, labels, name)
         figure.savefig(picture)
 
 
-def _block_bytes(model: str | None, kv_dtype: str | None, block_tokens: int) -> int | None:
+@contextlib.contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise ShmCacheError("there is not enough memory for this trace; use part of it") from None
+
+
+def _token_bytes(model: str | None, kv_dtype: str | None) -> int | None:
     if model is not None:
-        return (
-            model_config.model_size(model_config.load_config(model), kv_dtype).bytes_per_token
-            * block_tokens
-        )
+        return model_config.model_size(model_config.load_config(model), kv_dtype).bytes_per_token
     if kv_dtype:
         raise click.UsageError("--kv-dtype needs --model")
     return None
@@ -116,8 +138,22 @@ def _block_bytes(model: str | None, kv_dtype: str | None, block_tokens: int) -> 
 def _run_with_progress(trace: Trace, rooms: Sequence[int], workers: int) -> list[run.Outcome]:
     hidden = not sys.stderr.isatty()
     with Progress(console=Console(stderr=True), transient=True, disable=hidden) as progress:
-        task = progress.add_task("replaying", total=len(rooms) * run.passes_per_size(workers))
-        return list(run.replay(trace, rooms, workers, lambda: progress.advance(task)))
+        task = progress.add_task("replaying", total=1)
+        return run.replay(trace, rooms, workers, lambda done: progress.update(task, completed=done))
+
+
+def _policies(trace: Trace, workers: int) -> dict[str, str]:
+    """The fields of an outcome that are worth showing, with their headings."""
+    timed = {"lru_timed": "timed LRU"} if trace.has_durations else {}
+    private = {"private": f"{workers} private"} if workers > 1 else {}
+    return {
+        "shmcache": "shmcache",
+        "lru": "LRU",
+        **timed,
+        "arc": "ARC",
+        "optimum": "optimum",
+        **private,
+    }
 
 
 def _report(
@@ -133,7 +169,7 @@ def _report(
         }
 
     return {
-        "requests": len(trace.requests),
+        "requests": trace.requests,
         "blocks": trace.blocks,
         "unique_blocks": trace.unique_blocks,
         "sizes": [size(outcome) for outcome in outcomes],
@@ -149,9 +185,8 @@ def _memory(room: int, block_bytes: int | None) -> str:
 
 
 def _table(
-    trace: Trace, outcomes: Sequence[run.Outcome], block_bytes: int | None, workers: int
+    trace: Trace, outcomes: Sequence[run.Outcome], block_bytes: int | None, policies: dict[str, str]
 ) -> Table:
-    policies = _POLICIES | ({"private": f"{workers} private"} if workers > 1 else {})
     table = Table(box=None, pad_edge=False)
     for heading in ("room", "blocks", *(["memory"] if block_bytes else []), *policies.values()):
         table.add_column(heading, justify="right", overflow="fold")

@@ -1,82 +1,108 @@
-"""`shmcache replay`, and traces as people really save them."""
+"""`shmcache replay` and the policies that it compares."""
 
-import codecs
 import gzip
-import io
 import json
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
+from compatibility import released
 
-from shmcache._sizing.replay import baselines
+from shmcache._pool.replay import arc_hits, lru_hits, optimum_hits
 from shmcache._sizing.replay.run import pool_hits
-from shmcache._sizing.replay.trace import TraceError, read_trace
+from shmcache._sizing.replay.trace import Trace
 from shmcache.cli import main
-
-LINES = [
-    '{"timestamp": 0, "input_length": 1536, "hash_ids": [0, 1, 2]}',
-    '{"timestamp": 1, "input_length": 1100, "hash_ids": [0, 1, 7]}',
-    '{"timestamp": 2, "input_length": 2048, "hash_ids": [0, 1, 2, 3]}',
-]
-TEXT = "\n".join(LINES)
-SAVED = {
-    "plain": TEXT.encode(),
-    "crlf": "\r\n".join([*LINES, ""]).encode(),
-    "blank lines": ("\n \n" + "\n\n".join(LINES) + "\n\n").encode(),
-    "byte-order mark": codecs.BOM_UTF8 + TEXT.encode(),
-    "numbers with a point": TEXT.replace("[0, 1, 2]", "[0.0, 1.0, 2.0]").encode(),
-    "utf-16": TEXT.encode("utf-16"),
-    "gzip": gzip.compress(codecs.BOM_UTF8 + TEXT.encode()),
-    "joined gzips": b"".join(gzip.compress(line.encode() + b"\n") for line in LINES),
-}
-
-
-def read(data):
-    return read_trace(io.BytesIO(data), "trace", 512)
-
-
-@pytest.mark.parametrize("form", SAVED)
-def test_trace_reads_the_same_however_it_was_saved(form):
-    assert read(SAVED[form]).requests == [[0, 1, 2], [0, 1], [0, 1, 2, 3]]
-
-
-def test_equal_ids_after_different_prefixes_are_different_blocks():
-    assert read(b'{"hash_ids": [1, 9]}\n{"hash_ids": [2, 9]}').unique_blocks == 4
-
-
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        ('{"hash_ids": [0, 1', "not JSON"),
-        ("[0, 1]", "no hash_ids"),
-        ('{"hash_ids": [0, null]}', "list of integers"),
-        ('{"hash_ids": [0], "input_length": "512"}', "whole number"),
-        ('{"hash_ids": [0, 1, 2, 3], "input_length": 64}', "--block-tokens"),
-    ],
-)
-def test_bad_line_is_named_with_its_cause(line, cause):
-    with pytest.raises(TraceError, match=f"line 5: .*{cause}"):
-        read(f"{TEXT}\n\n{line}\n".encode())
-
-
-def test_empty_and_cut_files_are_errors():
-    with pytest.raises(TraceError, match="no request"):
-        read(b"\n")
-    with pytest.raises(TraceError, match="cannot be read"):
-        read(SAVED["gzip"][:-12])
 
 
 def test_baselines_on_a_loop_that_is_one_block_too_long():
-    requests = [[0], [1], [2]] * 4
-    assert baselines.lru(requests, 2) == 0
-    assert baselines.optimum(requests, 2) == 5
-    assert baselines.lru(requests, 3) == baselines.arc(requests, 3) == 9
+    loop = Trace.of([[0], [1], [2]] * 4).instant
+    assert lru_hits(loop, 2) == 0
+    assert optimum_hits(loop, 2) == 5
+    assert lru_hits(loop, 3) == arc_hits(loop, 3) == 9
 
 
 def test_arc_keeps_what_returned_through_a_scan():
-    requests = [[0], [0], *([block] for block in range(1, 20)), [0]]
-    assert (baselines.lru(requests, 4), baselines.arc(requests, 4)) == (1, 2)
+    scan = Trace.of([[0], [0], *([block] for block in range(1, 20)), [0]]).instant
+    assert (lru_hits(scan, 4), arc_hits(scan, 4)) == (1, 2)
+
+
+def released_baselines(prompts, capacities):
+    from shmcache.replay import baselines, trace
+
+    requests = trace.Trace.of(prompts).requests
+    policies = baselines.lru, baselines.arc, baselines.optimum
+    return [[policy(requests, capacity) for policy in policies] for capacity in capacities]
+
+
+def test_baselines_give_the_same_hits_as_in_the_release():
+    rng, prompts, capacities = random.Random(0), [[0]], [1, 2, 7, 30, 100, 400, 5000]
+    for _ in range(600):
+        head = rng.choice(prompts[-40:])[: rng.randrange(30)]
+        prompts.append(head + [rng.randrange(3) for _ in range(rng.randint(1, 6))])
+    traffic, policies = Trace.of(prompts).instant, (lru_hits, arc_hits, optimum_hits)
+    ours = [[policy(traffic, capacity) for policy in policies] for capacity in capacities]
+    assert ours == released.call(released_baselines, prompts, capacities)
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def timed(start, end, ids, **fields):
+    return {"timestamp": start, "duration_ms": end - start, "hash_ids": ids, **fields}
+
+
+def ratios(text, *flags):
+    result = replay("-", "--json", *flags, input=text)
+    return json.loads(result.stdout)["sizes"][0]["hit_ratio"]
+
+
+def test_running_request_does_not_push_out_a_waiting_conversation():
+    waiting, running = [1, 2, 3, 4], [5, 6, 7, 8]
+    text = lines(timed(0, 1, waiting), timed(2, 9, running), timed(3, 4, waiting))
+    hits = ratios(text, "--sizes", "50%")
+    assert (hits["shmcache"], hits["lru_timed"], hits["lru"]) == (1 / 3, 1 / 3, 0)
+
+
+def test_twin_hits_at_once_while_there_is_room():
+    hits = ratios(lines(timed(0, 9, [1, 2]), timed(1, 9, [1, 2])), "--sizes", "100%")
+    assert (hits["shmcache"], hits["lru_timed"]) == (0.5, 0.5)
+
+
+def test_timed_lru_is_shown_only_for_a_trace_with_durations():
+    assert "timed LRU" in replay("-", input=lines(timed(0, 1, [1]))).stdout
+    untimed = lines({"timestamp": 0, "hash_ids": [1]}, {"timestamp": 1, "hash_ids": [1]})
+    assert "timed" not in replay("-", input=untimed).stdout
+    assert ratios(untimed)["lru_timed"] == ratios(untimed)["lru"] == 0.5
+
+
+def test_files_of_several_engines_are_merged(tmp_path):
+    (first := tmp_path / "a.jsonl").write_text(lines(timed(4, 5, [2]), timed(0, 1, [1])))
+    (second := tmp_path / "b.jsonl").write_text(lines(timed(2, 3, [1]), timed(6, 7, [2])))
+    report = json.loads(replay(first, second, "--sizes", "50%", "--json").stdout)
+    assert (report["trace"], report["requests"]) == ("a.jsonl, b.jsonl", 4)
+    assert report["sizes"][0]["hit_ratio"]["lru"] == 0.5
+
+
+def test_unknown_value_warns_and_leaves_the_json_whole():
+    result = replay("-", "--json", input=lines(timed(0, 1, [1], finish_reason="content_filter")))
+    assert (result.exit_code, json.loads(result.stdout)["requests"]) == (0, 1)
+    assert "warning: " in result.stderr
+    assert "line 1 has 'content_filter'" in result.stderr
+
+
+def test_endless_line_is_an_error_within_little_memory():
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))"
+    command = [sys.executable, "-c", f"{limit}; from shmcache.cli import main; main()"]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [*command, "replay", "/dev/zero"], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: zero, line 1: longer than")
 
 
 @pytest.fixture
@@ -120,7 +146,8 @@ def test_model_puts_sizes_in_memory_in_the_table_and_the_plot(trace, model, tmp_
 
 
 def test_trace_may_come_from_standard_input():
-    assert json.loads(replay("-", "--json", input=SAVED["gzip"]).stdout)["requests"] == 3
+    zipped = gzip.compress(lines(*[{"hash_ids": [0]}] * 3).encode())
+    assert json.loads(replay("-", "--json", input=zipped).stdout)["requests"] == 3
 
 
 @pytest.mark.parametrize(
@@ -141,4 +168,4 @@ def test_bad_usage_says_what_to_do(trace, flags, advice):
 
 def test_replay_runs_on_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr("os.memfd_create", raising=False)
-    assert pool_hits([[0, 1], [0, 1]], 2) == 2
+    assert pool_hits(Trace.of([[0, 1], [0, 1]]), 2) == 2

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ _LINES: dict[str, tuple[str, dict[str, Any]]] = {
     "optimum": ("optimum", {"color": "0.6", "linestyle": ":"}),
     "shmcache": ("shmcache", {"color": "tab:blue", "linewidth": 2.5, "zorder": 3}),
     "arc": ("ARC", {"color": "tab:green"}),
+    "lru_timed": ("LRU, storing as requests end", {"color": "tab:orange", "linestyle": "--"}),
     "lru": ("LRU", {"color": "tab:orange"}),
     "private": ("shmcache, split among the workers", {"color": "tab:red", "linestyle": "--"}),
 }
@@ -32,13 +33,19 @@ def new_figure(path: Path) -> Any:
     return figure
 
 
-def draw(figure: Any, outcomes: Sequence[Outcome], labels: Sequence[str], title: str) -> None:
+def draw(
+    figure: Any,
+    outcomes: Sequence[Outcome],
+    policies: Collection[str],
+    labels: Sequence[str],
+    title: str,
+) -> None:
     axes = figure.add_subplot()
     rooms = [outcome.blocks for outcome in outcomes]
     for field, (name, style) in _LINES.items():
-        ratios = [getattr(outcome, field) for outcome in outcomes]
-        if None not in ratios:
-            axes.plot(rooms, [100 * ratio for ratio in ratios], marker=".", label=name, **style)
+        if field in policies:
+            percents = [100 * getattr(outcome, field) for outcome in outcomes]
+            axes.plot(rooms, percents, marker=".", label=name, **style)
     axes.set_xscale("log")
     axes.set_xticks(rooms, labels)
     axes.minorticks_off()

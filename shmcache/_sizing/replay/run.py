@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
 from shmcache._client.cache import Cache
-from shmcache._pool.location import Location
-from shmcache._pool.mapping import Pool
-from shmcache._pool.native import NULL, error_for, ffi, lib
-from shmcache._sizing.replay import baselines
-from shmcache._sizing.replay.trace import Request, Trace
+from shmcache._pool import replay as native
+from shmcache._pool.replay import Traffic
+from shmcache._sizing.replay.trace import Trace
 
-_PAGE = 4096  # the least that a chunk takes
-_METADATA_PER_CHUNK = 320
-_SPARE = 16 << 20
-_SEED = 0x5851F42D4C957F2D
-_MFD_CLOEXEC = 1
+_MOST_THREADS = 8  # each may hold a pool's metadata
+_EVENTS_PER_CALL = 256  # so that an interrupt ends a long replay soon
 
 
 @dataclass(frozen=True)
@@ -28,93 +24,75 @@ class Outcome:
     blocks: int
     shmcache: float
     lru: float
+    lru_timed: float
     arc: float
     optimum: float
-    private: float | None
-
-
-def _nameless_file() -> int:
-    """conda's Pythons are built without `os.memfd_create`, though the C library has it."""
-    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"shmcache-replay", _MFD_CLOEXEC)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
+    private: float | None = None
 
 
 def stand_in_pool(chunks: int) -> Cache:
-    """A nameless pool with room for exactly this many chunks of one page.
-
-    Its file is sparse, so empty values cost only their metadata. Its seed is fixed, so a replay
-    gives the same figures each time.
-    """
-    size = chunks * (_PAGE + _METADATA_PER_CHUNK) + _SPARE
-    config = {
-        "size": size - size % _PAGE,
-        "min_chunk": _PAGE,
-        "capacity_limit": chunks * _PAGE,
-        "seed": _SEED,
-        "pin_timeout_ms": 30_000,
-    }
-    fd = _nameless_file()
-    try:
-        os.ftruncate(fd, config["size"])
-        if (base := lib.shmc_map(fd, config["size"])) == NULL:
-            raise error_for(lib.SHMC_SYSTEM)
-        lib.shmc_format(base, ffi.new("shmc_config *", config))
-        lib.shmc_unmap(base, config["size"])
-        return Cache(Pool(Location.of("replay"), fd), "replay")
-    finally:
-        os.close(fd)
+    """A client of a private pool with room for exactly this many empty chunks."""
+    return Cache(native.nameless_pool(chunks), "replay")
 
 
-def pool_hits(requests: Sequence[Request], capacity: int) -> int:
-    """Do as an engine does: look each prompt up, then store what was missing."""
+def pool_hits(trace: Trace, capacity: int, stop: threading.Event | None = None) -> int:
+    """How many blocks the pool has when their request arrives, if an engine sends the trace."""
+    return _pool_hits(trace.timed, capacity, stop)
+
+
+def _pool_hits(traffic: Traffic, capacity: int, stop: threading.Event | None) -> int:
     if not capacity:
         return 0
-    hits = 0
-    with stand_in_pool(capacity) as cache:
-        for request in requests:
-            keys = [block.to_bytes(8, "little") for block in request]
-            found = cache.lookup(keys)
-            hits += found
-            if found < len(keys):
-                cache.put_prefix(keys, [b""] * (len(keys) - found), start=found)
+    client, hits = native.nameless_pool(capacity).new_client("replay", "replay"), 0
+    for first in range(0, len(traffic.events), _EVENTS_PER_CALL):
+        if stop and stop.is_set():
+            raise CancelledError
+        events = traffic.events[first : first + _EVENTS_PER_CALL]
+        hits += native.pool_hits(traffic._replace(events=events), client)
     return hits
 
 
-def _private_hits(requests: Sequence[Request], capacity: int, workers: int) -> int:
+def _private_hits(trace: Trace, capacity: int, workers: int, stop: threading.Event) -> int:
     """The same room split evenly among workers, which take the requests in turn."""
-    return sum(
-        pool_hits(requests[worker::workers], (capacity + worker) // workers)
-        for worker in range(workers)
-    )
-
-
-def passes_per_size(workers: int) -> int:
-    return 4 + (workers > 1)
+    # More room than the trace can fill changes nothing, and need not be allocated.
+    capacity = min(capacity, trace.unique_blocks * workers)
+    timed, takers = trace.timed, trace.timed_requests % workers
+    shares = (timed._replace(events=timed.events[takers == n]) for n in range(workers))
+    return sum(_pool_hits(share, (capacity + n) // workers, stop) for n, share in enumerate(shares))
 
 
 def replay(
-    trace: Trace, capacities: Sequence[int], workers: int, after_pass: Callable[[], object]
-) -> Iterator[Outcome]:
-    total = trace.blocks
+    trace: Trace,
+    capacities: Sequence[int],
+    workers: int = 1,
+    show_progress: Callable[[float], object] = lambda share_done: None,
+) -> list[Outcome]:
+    """Run every policy at every capacity, on as many processors as there are."""
+    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+    stop = threading.Event()
 
-    def ratio(hits: int) -> float:
-        after_pass()
-        return hits / total
-
-    for capacity in capacities:
-        # More room than the trace can fill changes nothing, and need not be allocated.
+    def start(capacity: int) -> dict[str, Future[int]]:
         room = min(capacity, trace.unique_blocks)
-        private_room = min(capacity, trace.unique_blocks * workers)
-        private = None
+        passes = {"shmcache": threads.submit(pool_hits, trace, room, stop)}
         if workers > 1:
-            private = ratio(_private_hits(trace.requests, private_room, workers))
-        yield Outcome(
-            blocks=capacity,
-            shmcache=ratio(pool_hits(trace.requests, room)),
-            lru=ratio(baselines.lru(trace.requests, room)),
-            arc=ratio(baselines.arc(trace.requests, room)),
-            optimum=ratio(baselines.optimum(trace.requests, room)),
-            private=private,
-        )
+            passes["private"] = threads.submit(_private_hits, trace, capacity, workers, stop)
+        passes["lru"] = passes["lru_timed"] = threads.submit(native.lru_hits, trace.instant, room)
+        if trace.has_durations:
+            passes["lru_timed"] = threads.submit(native.lru_hits, trace.timed, room)
+        passes["arc"] = threads.submit(native.arc_hits, trace.instant, room)
+        passes["optimum"] = threads.submit(native.optimum_hits, trace.instant, room)
+        return passes
+
+    try:
+        started = {capacity: start(capacity) for capacity in capacities}
+        futures = {future for passes in started.values() for future in passes.values()}
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()
+            show_progress(done / len(futures))
+    finally:
+        stop.set()
+        threads.shutdown(cancel_futures=True)
+    return [
+        Outcome(capacity, **{name: hits.result() / trace.blocks for name, hits in passes.items()})
+        for capacity, passes in started.items()
+    ]

@@ -1,109 +1,143 @@
-"""Reading a trace: JSON Lines, each a request whose `hash_ids` name its blocks in order."""
+"""A trace: the requests of one or more files, in order of arrival, with their blocks numbered."""
 
 from __future__ import annotations
 
-import codecs
-import gzip
-import io
-import json
-import zlib
-from collections.abc import Iterable
+from array import array
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
-from shmcache.errors import ShmCacheError
+import numpy as np
+import numpy.typing as npt
 
-Request = list[int]
+from shmcache._pool.prefix_usage import Usage
+from shmcache._pool.replay import EVENT, MAX_BLOCKS, Traffic, number_blocks
+from shmcache._sizing.replay.prompts import Prompt, PromptBuilder, SessionRows
+from shmcache._sizing.replay.rows import Row, TraceError, Warnings, read_rows
 
-
-class TraceError(ShmCacheError):
-    """The trace cannot be read."""
+DEFAULT_BLOCK_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Blocks are numbered from 0. Equal numbers mean equal prefixes, whatever the file's ids."""
-
-    requests: list[Request]
-    unique_blocks: int
+    #: One event for each request, which is stored as it arrives.
+    instant: Traffic
+    #: The same, but a request with a duration has one event for its arrival and one for its end.
+    timed: Traffic
+    #: The request of each event in `timed`.
+    timed_requests: npt.NDArray[np.intp]
+    block_tokens: int = DEFAULT_BLOCK_TOKENS
+    warnings: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, prompts: Iterable[Iterable[object]]) -> Trace:
-        numbers: dict[tuple[int, object], int] = {}
-        requests = []
-        for prompt in prompts:
-            block = -1
-            request = [block := numbers.setdefault((block, id_), len(numbers)) for id_ in prompt]
-            if request:
-                requests.append(request)
-        return cls(requests, len(numbers))
+    def of(cls, prompts: Iterable[Iterable[Hashable]]) -> Trace:
+        """A trace with no times, from each request's block ids."""
+        numbers: dict[Hashable, int] = {}
+        packed = ([numbers.setdefault(id_, len(numbers)) for id_ in ids] for ids in prompts)
+        return _build([Prompt(array("q", ids)) for ids in packed if ids], DEFAULT_BLOCK_TOKENS, ())
+
+    @property
+    def requests(self) -> int:
+        return len(self.instant.events)
 
     @property
     def blocks(self) -> int:
-        return sum(map(len, self.requests))
+        return len(self.instant.blocks)
+
+    @property
+    def unique_blocks(self) -> int:
+        return self.instant.unique_blocks
+
+    @property
+    def has_durations(self) -> bool:
+        return len(self.timed.events) > self.requests
 
 
-def read_trace(file: IO[bytes], name: str, block_tokens: int) -> Trace:
-    """Read a trace, gzipped or not. Only full blocks count, as an engine stores no others."""
-    number = 0
-
-    def prompts() -> Iterable[list[Any]]:
-        nonlocal number
-        for number, line in enumerate(_as_text(file), 1):  # noqa: B007
-            # Files that were joined with cat have a byte-order mark at each seam.
-            if line := line.replace("\ufeff", "").strip():
-                yield _full_blocks(line, block_tokens)
-
-    try:
-        trace = Trace.of(prompts())
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise TraceError(f"{name} cannot be read after line {number}: {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise TraceError(f"{name}, line {number}: {error}") from None
-    if not trace.requests:
-        raise TraceError(f"{name} holds no request with a full block of {block_tokens} tokens")
-    return trace
+def read_trace(file: IO[bytes], name: str, block_tokens: int | None = None) -> Trace:
+    """As `read_traces`, for one file."""
+    return read_traces([(file, name)], block_tokens)
 
 
-def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
-    stream: Any = io.BufferedReader(file)  # type: ignore[type-var,unused-ignore]
-    if stream.peek(2).startswith(b"\x1f\x8b"):
-        stream = gzip.GzipFile(fileobj=stream)
-    head = stream.peek(4)[:4]
-    encoding = "utf-8"
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes
-        encoding = "utf-16"
-    # Bytes that are not text can only be in a field that is ignored, or in a line that fails.
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+def read_traces(
+    files: Sequence[tuple[IO[bytes], str]],
+    block_tokens: int | None = None,
+    session_rows: SessionRows = "auto",
+) -> Trace:
+    """Read files, each given with its name, and merge them by their timestamps."""
+    notes = [Warnings(name) for _, name in files]
+    tables = [(read_rows(file, note), note) for (file, _), note in zip(files, notes, strict=True)]
+    size = _block_size(tables, block_tokens)
+    builder, prompts = PromptBuilder(size, session_rows), list[Prompt]()
+    for rows, note in tables:
+        start = len(prompts)
+        prompts += (prompt for prompt in builder.prompts(rows, note) if prompt.ids)
+        if len(files) > 1 and start < len(prompts) and prompts[-1].arrival_ms is None:
+            note.add(rows[0].line, "with no timestamp to merge it by, it follows the file before")
+        rows.clear()
+    if not prompts:
+        names = ", ".join(name for _, name in files)
+        raise TraceError(f"there is no request with a full block of {size} tokens in {names}")
+    # A plain trace is in order of arrival already, whatever its timestamps say.
+    if len(files) > 1 or any(p.duration_ms is not None or p.in_session for p in prompts):
+        prompts = _by_arrival(prompts)
+    return _build(prompts, size, tuple(text for note in notes for text in note))
 
 
-def _is_id(id_: object) -> bool:
-    # A data frame writes 7 as 7.0. Above 2**53 that has lost digits, and two ids may have merged.
-    return type(id_) in (int, str) or (type(id_) is float and id_.is_integer() and abs(id_) < 2**53)
+def _block_size(tables: Iterable[tuple[list[Row], Warnings]], given: int | None) -> int:
+    size, source = given, "--block-tokens says"
+    for rows, note in tables:
+        for row in rows:
+            if row.block_tokens is None or row.block_tokens == size:
+                continue
+            if size is not None:
+                raise TraceError(
+                    f"{note.name}, line {row.line}: block_tokens is {row.block_tokens}, but "
+                    f"{source} {size}; a replay takes one block size"
+                )
+            size, source = row.block_tokens, f"line {row.line} of {note.name} has"
+    return size or DEFAULT_BLOCK_TOKENS
 
 
-def _full_blocks(line: str, block_tokens: int) -> list[Any]:
-    example = 'each line is one request, like {"input_length": 1024, "hash_ids": [0, 1]}'
-    try:
-        request = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON ({error.msg}, column {error.colno}); {example}") from None
-    if not isinstance(request, dict) or "hash_ids" not in request:
-        raise ValueError(f"no hash_ids; {example}")
-    ids = request["hash_ids"]
-    if not isinstance(ids, list) or not all(map(_is_id, ids)):
-        raise ValueError("hash_ids must be a list of integers or strings")
-    length = request.get("input_length")
-    if length is None:
-        return ids
-    if type(length) not in (int, float) or not 0 <= length < 2**63 or length != int(length):
-        raise ValueError(f"input_length must be a whole number of tokens, not {length!r}")
-    full = int(length) // block_tokens
-    if len(ids) not in (full, -(-int(length) // block_tokens)):
-        raise ValueError(
-            f"{len(ids)} hash_ids do not fit {length} tokens in blocks of {block_tokens}; "
-            "give the trace's block size with --block-tokens"
-        )
-    return ids[:full]
+def _by_arrival(prompts: list[Prompt]) -> list[Prompt]:
+    """Sort the prompts. One with no time goes after all that are listed before it."""
+    latest, timed = -float("inf"), []
+    for prompt in prompts:
+        if prompt.arrival_ms is None:
+            timed.append(prompt._replace(arrival_ms=latest))
+        else:
+            latest = max(latest, prompt.arrival_ms)
+            timed.append(prompt)
+    return sorted(timed, key=lambda prompt: prompt.arrival_ms or 0)
+
+
+def _build(prompts: Sequence[Prompt], block_tokens: int, warnings: tuple[str, ...]) -> Trace:
+    lengths = np.array([len(prompt.ids) for prompt in prompts], np.uint32)
+    if lengths.sum() >= MAX_BLOCKS:
+        raise TraceError(f"a replay takes fewer than {MAX_BLOCKS:,} blocks; use part of the trace")
+    ids = np.frombuffer(b"".join(prompt.ids for prompt in prompts), np.int64)
+    blocks, unique = number_blocks(ids, lengths)
+    arrivals = np.zeros(len(prompts), EVENT)
+    arrivals["start"], arrivals["length"] = lengths.cumsum() - lengths, lengths
+
+    requests, usages = _schedule(prompts)
+    events = arrivals[requests]
+    events["usage"] = usages
+    instant, timed = Traffic(blocks, unique, arrivals), Traffic(blocks, unique, events)
+    return Trace(instant, timed, requests, block_tokens, warnings)
+
+
+def _schedule(prompts: Sequence[Prompt]) -> tuple[npt.NDArray[np.intp], list[Usage]]:
+    """The request and the usage of each event, in order of time."""
+    if all(prompt.duration_ms is None for prompt in prompts):
+        return np.arange(len(prompts)), [Usage.PLAIN] * len(prompts)
+    # At equal times the earlier request goes first, and a request arrives before it ends.
+    events: list[tuple[float, int, Usage]] = []
+    for number, prompt in enumerate(prompts):
+        arrival = prompt.arrival_ms or 0
+        if prompt.duration_ms is None:
+            events.append((arrival, number, Usage.PLAIN))
+        else:
+            events.append((arrival, number, Usage.IN_USE))
+            events.append((arrival + prompt.duration_ms, number, Usage.ended(prompt.finish_reason)))
+    events.sort()
+    return np.array([number for _, number, _ in events], np.intp), [usage for *_, usage in events]

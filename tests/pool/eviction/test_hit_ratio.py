@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from shmcache._sizing.replay import baselines
+from shmcache._pool.replay import lru_hits
 from shmcache._sizing.replay.run import pool_hits
 from shmcache._sizing.replay.trace import Trace
 
@@ -15,7 +15,7 @@ workloads = runpy.run_path(str(Path(__file__).parents[3] / "bench/eviction/workl
 def lead_over_lru(name, percent):
     trace = Trace.of(workloads["generate"](workloads[name], 3000))
     room = trace.unique_blocks * percent // 100
-    hits = pool_hits(trace.requests, room) - baselines.lru(trace.requests, room)
+    hits = pool_hits(trace, room) - lru_hits(trace.instant, room)
     return 100 * hits / trace.blocks
 
 

@@ -1,0 +1,121 @@
+"""From a file's rows to whole prompts.
+
+A row need not name all of its prompt. In AIPerf's traces its ids may cover only the start, and a
+row with a `session_id` holds only what its turn adds to the conversation.
+"""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from shmcache._sizing.replay.rows import EXAMPLE, Row, TraceError, Warnings
+
+SessionRows = Literal["auto", "deltas", "whole"]
+
+_MOST_UNNAMED_BLOCKS = 1 << 22  # in one prompt, so that a wrong length cannot use up the memory
+
+
+class Prompt(NamedTuple):
+    """The ids of a request's full blocks, which are all that an engine stores."""
+
+    ids: array[int]
+    arrival_ms: float | None = None
+    duration_ms: float | None = None
+    finish_reason: str | None = None
+    #: Whether it was put together from a session's rows, which files often list session by session.
+    in_session: bool = False
+
+
+@dataclass
+class _Conversation:
+    ids: array[int] = field(default_factory=lambda: array("q"))
+    tokens: int = 0
+    end_ms: float | None = None
+
+
+class PromptBuilder:
+    """Use one for all the files of a trace, so that no two unnamed blocks get the same id."""
+
+    def __init__(self, block_tokens: int, session_rows: SessionRows) -> None:
+        self._block_tokens, self._session_rows = block_tokens, session_rows
+        self._unused_ids = itertools.count(-(2**63))
+
+    def prompts(self, rows: Sequence[Row], warnings: Warnings) -> Iterator[Prompt]:
+        if rows and all(row.ids is None and row.session_id is None for row in rows):
+            raise TraceError(f"{warnings.name}, line {rows[0].line}: no hash_ids; {EXAMPLE}")
+        default_is_delta = self._session_rows == "deltas" or (
+            self._session_rows == "auto" and not _repeat_their_history(rows)
+        )
+        sessions: dict[object, _Conversation] = {}
+        last_timestamp = None
+        for row in rows:
+            is_delta = row.session_id is not None and (
+                row.context_mode.startswith("deltas") if row.context_mode else default_is_delta
+            )
+            conversation = _Conversation()
+            if is_delta:
+                conversation = sessions.setdefault(row.session_id, conversation)
+            if (arrival := row.timestamp) is not None:
+                last_timestamp = arrival
+            elif conversation.end_ms is not None:
+                arrival = conversation.end_ms + (row.delay or 0)
+            else:
+                arrival = last_timestamp
+            if arrival is None and row.duration_ms is not None:
+                warnings.add(row.line, "duration_ms is ignored without a timestamp")
+            try:
+                self._add_input(conversation, row, warnings)
+                ids = conversation.ids[:]
+                if is_delta and row.context_mode != "deltas_with_responses":
+                    self._add_unnamed(conversation, int(row.output_length or 0))
+            except ValueError as error:
+                raise TraceError(f"{warnings.name}, line {row.line}: {error}") from None
+            duration = None if arrival is None else row.duration_ms
+            conversation.end_ms = None if arrival is None else arrival + (duration or 0)
+            yield Prompt(ids, arrival, duration, row.finish_reason, is_delta)
+
+    def _add_input(self, conversation: _Conversation, row: Row, warnings: Warnings) -> None:
+        size, ids = self._block_tokens, row.ids or array("q")
+        if row.ids is None and row.input_length is None:
+            warnings.add(row.line, "a row with neither hash_ids nor input_length adds no blocks")
+        tokens = len(ids) * size if row.input_length is None else row.input_length
+        # Some exporters write one id more than the length needs.
+        if len(ids) > -(-tokens // size) + 1:
+            raise ValueError(
+                f"{len(ids)} hash_ids do not fit {tokens} tokens in blocks of {size}; "
+                "give the trace's block size with --block-tokens"
+            )
+        if 0 < len(ids) < tokens // size:
+            warnings.add(
+                row.line,
+                f"hash_ids cover only the start of a prompt, so its other blocks count as new; "
+                f"if a block is not {size} tokens, give its size with --block-tokens",
+            )
+        # Ids say nothing about blocks that begin at another offset than theirs.
+        if conversation.tokens % size == 0:
+            conversation.ids += ids[: tokens // size]
+        self._add_unnamed(conversation, tokens)
+
+    def _add_unnamed(self, conversation: _Conversation, tokens: int) -> None:
+        """Add tokens, and give each full block that has no id yet one that nothing shares."""
+        conversation.tokens += tokens
+        missing = conversation.tokens // self._block_tokens - len(conversation.ids)
+        if missing > _MOST_UNNAMED_BLOCKS:
+            raise ValueError(f"{tokens:,} tokens are too many for one request")
+        conversation.ids.extend(itertools.islice(self._unused_ids, missing))
+
+
+def _repeat_their_history(rows: Sequence[Row]) -> bool:
+    """Whether most later turns start as the turn before did, and so hold their whole prompt."""
+    first_ids: dict[object, int] = {}
+    balance = 0
+    for row in rows:
+        if row.session_id is not None and row.ids and not row.context_mode:
+            if row.session_id in first_ids:
+                balance += 1 if first_ids[row.session_id] == row.ids[0] else -1
+            first_ids[row.session_id] = row.ids[0]
+    return balance > 0
