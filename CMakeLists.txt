@@ -19,8 +19,10 @@ check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src_c/*.c)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS src_c/*.h)
+# Every file is compiled for Python's limited API, but only those in src_c/python use Python.
 add_library(pool OBJECT ${sources})
-target_compile_definitions(pool PRIVATE _GNU_SOURCE)
+target_compile_definitions(pool PRIVATE _GNU_SOURCE Py_LIMITED_API=0x030A0000)
+target_include_directories(pool SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
 target_compile_options(pool PRIVATE -iquote${CMAKE_CURRENT_SOURCE_DIR}/src_c)
 target_compile_options(pool PRIVATE -Wall -Wextra -Wconversion -Wshadow
                                     $<$<BOOL:${SHMCACHE_WERROR}>:-Werror>)

@@ -6,9 +6,22 @@ The names in `__all__` are the public interface. The modules that define them ar
 from shmcache._client.attachment import attach, create, destroy
 from shmcache._client.cache import Cache
 from shmcache._pool.chunk import Pin, Reservation
-from shmcache._pool.keys import prefix_keys
-from shmcache._pool.stats import Stats
-from shmcache._pool.values import Spans
+from shmcache._pool.keys import Key, prefix_keys
+from shmcache._pool.location import PoolArgument
+from shmcache._pool.stats import (
+    ByteStats,
+    ClearStats,
+    ClientStats,
+    EvictionAge,
+    NamespaceStats,
+    Refusals,
+    SlabStats,
+    Stats,
+    TierStats,
+    TokenStats,
+)
+from shmcache._pool.tensor_meta import DType
+from shmcache._pool.values import Spans, Value
 from shmcache.errors import (
     CacheClosed,
     NotEnoughMemory,
@@ -24,20 +37,33 @@ from shmcache.errors import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "ByteStats",
     "Cache",
     "CacheClosed",
+    "ClearStats",
+    "ClientStats",
+    "DType",
+    "EvictionAge",
+    "Key",
+    "NamespaceStats",
     "NotEnoughMemory",
     "Pin",
     "PinExpired",
+    "PoolArgument",
     "PoolBusy",
     "PoolInvalid",
     "PoolNotFound",
     "PutRefused",
     "PutResult",
+    "Refusals",
     "Reservation",
     "ShmCacheError",
+    "SlabStats",
     "Spans",
     "Stats",
+    "TierStats",
+    "TokenStats",
+    "Value",
     "attach",
     "create",
     "destroy",

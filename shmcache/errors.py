@@ -6,14 +6,20 @@ import enum
 
 
 class PutResult(enum.Enum):
-    """How a store ended. True if the key is now present or being written."""
+    """How a store ended. The result is true if the key is now present or being written."""
 
     STORED = "stored"
+    """The chunk was stored."""
     EXISTS = "exists"
+    """The key is present already, or another client is writing it."""
     FULL = "full"
+    """Nothing may be evicted, or the value is larger than the pool."""
     BUSY = "busy"
+    """The writer lock stayed held, or a clear or the pin timeout overtook the copy."""
     QUOTA = "quota"
+    """The namespace is at its quota, and none of its own chunks may be evicted."""
     NO_PARENT = "no_parent"
+    """The parent is neither present nor being written."""
 
     def __bool__(self) -> bool:
         return self._value_ in ("stored", "exists")
@@ -62,6 +68,7 @@ class PutRefused(ShmCacheError):
     def __init__(self, result: PutResult) -> None:
         super().__init__(result)
         self.result = result
+        """The reason. It is true if the key exists, and so needs no store."""
 
     def __str__(self) -> str:
         return f"{self.result.name}: {_REASONS.get(self.result, 'refused')}"

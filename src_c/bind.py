@@ -6,11 +6,19 @@ from pathlib import Path
 
 import cffi
 
-HEADERS = ["shmcache.h", "api/chunks.h", "memory.h", "tier/tier.h", "replay/replay.h"]
+HEADERS = [
+    "shmcache.h",
+    "api/chunks.h",
+    "memory.h",
+    "tier/tier.h",
+    "copy/copy.h",
+    "python/cells.h",
+    "replay/replay.h",
+]
 
-# cffi lets go of the GIL round every call. These never wait, and take less time than that does.
-# Worse, beside a busy thread the caller would wait up to 5 ms to get the GIL back.
-BRIEF = ["shmc_contains", "shmc_lookup", "shmc_pin", "shmc_renew", "shmc_release", "shmc_usable"]
+# cffi releases the GIL around every call, and beside a busy thread the caller then waits up to
+# 5 ms to get it back. These functions are quick and never wait, so they keep it.
+KEEP_THE_GIL = ["shmc_epoch", "shmc_lookup", "shmc_usable"]
 
 builder = cffi.FFI()
 for header in HEADERS:
@@ -21,7 +29,7 @@ builder.emit_c_code(sys.argv[1])
 
 output = Path(sys.argv[1])
 source = output.read_text()
-for name in BRIEF:
+for name in KEEP_THE_GIL:
     call = rf"({{ result = {name}\(.*)"
     wrapped = rf"Py_BEGIN_ALLOW_THREADS\s+.*errno.*\s+{call}\s+.*errno.*\s+Py_END_ALLOW_THREADS"
     source = re.sub(wrapped, r"\1", source)

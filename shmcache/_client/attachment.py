@@ -1,4 +1,4 @@
-"""The ways in: attach to a pool, create one, destroy one."""
+"""Attaching to a pool, creating one and destroying one."""
 
 from __future__ import annotations
 
@@ -15,10 +15,22 @@ def attach(
     name: str | None = None,
     timeout: float = 0.0,
 ) -> Cache:
-    """Attach to a pool, waiting up to `timeout` seconds for it; else raise `PoolNotFound`.
+    """Attach to a pool that exists, and return the new client.
 
-    `pool` is a name or a path, by default `$SHMCACHE_POOL` or "default". `name` labels this
-    client in stats.
+    Args:
+        pool: A name, or a path if it holds a "/". The default is `$SHMCACHE_POOL`, or "default".
+        namespace: 1 to 255 bytes as UTF-8. Clients see only the keys of their own namespace.
+        name: Labels this client in stats. The default is the program's name.
+        timeout: Seconds to wait for the pool to appear.
+
+    Raises:
+        PoolNotFound: There is no such pool, or it is still being made.
+        PoolInvalid: The file is not a pool that this process may use.
+        PoolBusy: The pool has no free slot for a client or a namespace.
+
+    Example:
+        >>> with shmcache.attach(namespace="my-model/bf16") as cache:
+        ...     cache.put(b"key", b"value")
     """
     _check_names(namespace, name)
     return Cache(Pool.open(Location.of(pool), timeout), namespace, name)
@@ -33,9 +45,21 @@ def create(
     min_chunk: int | str = "64KiB",
     name: str | None = None,
 ) -> Cache:
-    """Make a pool and attach to it, or attach to an existing one of that size.
+    """Make a pool and attach to it, or attach to an existing one of the same size.
 
-    It needs no daemon, and stays until `destroy`.
+    The pool needs no daemon, and stays until `destroy`. Of many callers that race, one makes it.
+
+    Args:
+        pool: As for `attach`.
+        size: Bytes, or text such as "32GiB". All of this memory is allocated now.
+        namespace: As for `attach`.
+        pin_timeout: The most seconds that a pin, a lease or a reservation can hold a chunk.
+        min_chunk: The pool has one index entry for each `min_chunk` of its size.
+        name: As for `attach`.
+
+    Raises:
+        NotEnoughMemory: A pool of this size does not fit.
+        PoolInvalid: The pool exists with another size, or its file cannot be used.
     """
     _check_names(namespace, name)  # a bad argument must not leave a pool behind
     plan = Plan.of(size, pin_timeout, min_chunk)
@@ -43,7 +67,14 @@ def create(
 
 
 def destroy(pool: PoolArgument = None) -> None:
-    """Remove the pool's name, if there is one. Its memory is freed when its last client goes."""
+    """Remove a pool, if there is one. Its memory is freed when its last client has gone.
+
+    Args:
+        pool: As for `attach`.
+
+    Raises:
+        PoolInvalid: The file is not a pool, or is not this user's to remove.
+    """
     destroy_pool(Location.of(pool))
 
 

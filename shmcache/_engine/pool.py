@@ -7,7 +7,7 @@ from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.keys import Key
 from shmcache._pool.location import Location, PoolArgument
 from shmcache._pool.mapping import encode_namespace
-from shmcache._pool.native import tiers_are_served
+from shmcache._pool.tier_prefetch import served_tiers
 
 __all__ = [
     "Key",
@@ -26,7 +26,7 @@ def pool_id(cache: Cache) -> int:
 
 def has_tiers(cache: Cache) -> bool:
     """Return whether a daemon serves a disk or a remote tier for this pool right now."""
-    return tiers_are_served(cache._pool.handle)
+    return bool(served_tiers(cache._pool))
 
 
 def pool_name(pool: PoolArgument) -> str:

@@ -1,55 +1,52 @@
-"""Zero-copy access to one chunk: a pin to read it, a reservation to write it."""
+"""Zero-copy access to one chunk: a pin to read it, and a reservation to write it."""
 
 from __future__ import annotations
 
-import threading
-import weakref
-from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
+from shmcache._pool.extension import PinBase, ReservationBase, configure
+from shmcache._pool.keys import held_form
 from shmcache._pool.mapping import Pool
-from shmcache._pool.native import OK, error_for, ffi, lib
-from shmcache._pool.tensor_meta import read_label
-from shmcache.errors import PinExpired, ShmCacheError
+from shmcache._pool.native import PUT_RESULTS, address_of, error_for, ffi, lib, require_ok
+from shmcache._pool.tensor_meta import label_of, read_label
+from shmcache.errors import ShmCacheError
 
 if TYPE_CHECKING:
     import torch
 
-_release = lib.shmc_release
+    from shmcache._pool.extension import Attachment
+
+T = TypeVar("T")
 
 
-class Pin:
-    """A chunk held in place for reading. What was read is proven good when `release` returns."""
+class Pin(PinBase):
+    """A chunk that is held in place, so that it can be read with no copy. See `Cache.pin`.
 
-    __slots__ = ("_client", "_hold", "_pool", "data")
+    What was read is proven good only when `release` returns, which leaving a `with` block calls.
+    A pin that is never released holds its chunk until it times out.
+    """
 
-    _client: Any
-    _hold: Any
-    _pool: Pool
-    data: memoryview
+    __slots__ = ()
 
     @property
     def dtype(self) -> str | None:
-        """The name of the dtype that was stored, or None for plain bytes."""
+        """The name of the dtype that was stored, such as "bfloat16", or None for plain bytes."""
         return read_label(self._label, len(self.data))[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape that was stored, or `(nbytes,)` for plain bytes."""
         return read_label(self._label, len(self.data))[1]
 
-    @property
-    def _label(self) -> bytes:
-        return bytes(ffi.buffer(self._hold.label))
-
-    @property
-    def _address(self) -> int:
-        return self._pool.address + int(self._hold.offset)
-
     def numpy(self) -> npt.NDArray[Any]:
-        """The chunk as a read-only array."""
+        """Return the chunk as a read-only array, with no copy.
+
+        Raises:
+            TypeError: NumPy does not have the chunk's dtype, as with bfloat16.
+        """
         try:
             dtype = np.dtype(self.dtype or "uint8")
         except TypeError:
@@ -57,153 +54,106 @@ class Pin:
         return np.frombuffer(self.data, dtype).reshape(self.shape)
 
     def tensor(self) -> torch.Tensor:
-        """The chunk as a CPU tensor. It must not be written to, which torch cannot enforce."""
+        """Return the chunk as a CPU tensor, with no copy.
+
+        Never write to it. torch cannot enforce that, and every reader would see the change.
+
+        Raises:
+            TypeError: torch does not have the chunk's dtype.
+        """
         import torch
 
         dtype = getattr(torch, self.dtype or "uint8", None)
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"torch has no dtype {self.dtype}; use .numpy() or .data")
-        if not self._hold.nbytes:
+        hold = self._hold
+        if not hold.nbytes:
             return torch.empty(self.shape, dtype=dtype)
-        # torch warns about a read-only buffer.
-        start = self._hold.offset
-        writable = self._pool.writable[start : start + self._hold.nbytes]
+        # torch warns about a read-only buffer, so it gets a writable view of the same mapping.
+        writable = memoryview(self.data.obj)[hold.offset : hold.offset + hold.nbytes]
         return torch.frombuffer(writable, dtype=dtype).reshape(self.shape)
 
     def renew(self) -> None:
-        """Start the pin's timeout again. Raises `PinExpired` if the chunk was recycled."""
-        status = lib.shmc_renew(self._client, self._hold) if self._client else lib.SHMC_CLOSED
-        if status == lib.SHMC_CLOSED:
+        """Start the pin's timeout again.
+
+        Raises:
+            PinExpired: The pin had timed out, and its chunk was recycled.
+            ShmCacheError: The pin was released.
+        """
+        if (status := self._renew()) == lib.SHMC_CLOSED:
             raise ShmCacheError("this pin was released; pin the key again")
-        if status:
-            raise _failure(status)
+        require_ok(status)
 
     def release(self) -> None:
-        """Let go. Raises `PinExpired` if the chunk was recycled. A second call does nothing."""
+        """Let go of the chunk, and confirm what was read. A second call does nothing.
+
+        Raises:
+            PinExpired: The pin timed out and its chunk was recycled, so discard what was read.
+        """
         self.__exit__(None, None, None)
 
-    def __enter__(self) -> Pin:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        client = self._client
-        if client is not None:
-            # A closed Cache gives up its slot when its last pin has let go of it.
-            self._client = None
-            if status := _release(client, self._hold):
-                raise _failure(status)
+    @property
+    def _hold(self) -> Any:
+        return ffi.cast("shmc_hold *", self._hold_address)
 
 
-def _failure(status: int) -> ShmCacheError:
-    if status != lib.SHMC_EXPIRED:
-        return error_for(status)
-    return PinExpired(
-        "the pin timed out and its chunk was recycled, so discard what was read; "
-        "to hold a chunk for longer, call renew()"
-    )
+class Reservation(ReservationBase):
+    """Room for one chunk, to be filled in place and then committed. See `Cache.reserve`.
 
-
-class Reservation:
-    """Room for one chunk, to be filled in place and then committed.
-
-    The bytes go back to the pool only when no view of them is left, so that a straggling
-    writer cannot harm the chunk that would get them next.
+    Leaving a `with` block commits it, or aborts it if there is an exception. Dropping it aborts
+    it. The bytes go back to the pool only when no view of them is left, so that a late writer
+    cannot harm the chunk that gets them next.
     """
-
-    def __init__(self, pool: Pool, client: Any, hold: Any) -> None:
-        self._mutex = threading.Lock()
-        self._client, self._hold = client, hold
-        self._committed = False
-        self._start = pool.address + int(hold.offset)
-        self._lent: Any = None
-        claim = ffi.gc(ffi.cast("char *", self._start), lambda _: lib.shmc_abort(client, hold))
-        self._data: memoryview | None = memoryview(ffi.buffer(claim, hold.nbytes))
-        # A tensor holds on to this object but not to its buffer, and is a view like any other.
-        weakref.finalize(self._data, _keep_until_now, pool.writable, claim).atexit = False
 
     @property
     def data(self) -> memoryview:
-        """The chunk's bytes, to be written before `commit` and never after."""
-        if (data := self._data) is None:
-            raise ShmCacheError("this reservation has ended: committed, aborted or closed")
-        return data
+        """The chunk's bytes, to be written before `commit` and never after.
+
+        Raises:
+            ShmCacheError: The reservation was committed or aborted, or its cache was closed.
+        """
+        return _unless_ended(self._view())
+
+    def commit(self) -> bool:
+        """Publish the chunk. A second call gives the same answer.
+
+        Returns:
+            False if the pool's pin timeout, a `clear`, an `abort` or the cache's close came first.
+        """
+        return self._finish(True)
+
+    def abort(self) -> None:
+        """Free the key at once, and the room when no view is left. After a commit, do nothing."""
+        self._finish(False)
 
     @property
     def _address(self) -> int:
-        """For a device's copy, which holds no view and must survive `Cache.close`."""
-        self._lent = self.data
-        return self._start
+        """The bytes' address, for a device. They then stay held even if the cache is closed."""
+        return _unless_ended(self._give_address())
 
-    def commit(self) -> bool:
-        """Publish the chunk. False if it timed out, or the namespace was cleared meanwhile."""
-        with self._mutex:
-            if self._client is not None:
-                status = lib.shmc_commit(self._client, self._hold)
-                if status == lib.SHMC_FORKED:
-                    raise error_for(status)
-                self._committed = status == OK
-            self._end()
-            return self._committed
 
-    def abort(self) -> None:
-        """Give the room back. Does nothing after a commit."""
-        with self._mutex:
-            self._end()
+configure(Pin, np.ndarray, PUT_RESULTS, held_form, label_of, error_for)
 
-    def _end(self) -> None:
-        data, self._lent = self._data, None
-        self._let_go()
-        try:
-            if data is not None:
-                data.release()
-        except BufferError:
-            return  # an array still uses the view, and the bytes stay held until it has gone
 
-    def _let_go(self) -> None:
-        if self._client is not None:
-            lib.shmc_abandon(self._client, self._hold)
-        self._client = self._data = None
-
-    def _orphan(self) -> None:
-        """The Cache is closing. Another thread may still be writing, so its view stays valid."""
-        with self._mutex:
-            self._let_go()
-
-    def __enter__(self) -> Reservation:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.commit()
-        else:
-            self.abort()
+def attachment_of(pool: Pool, client: Any) -> Attachment:
+    """Describe a client's handle for the objects that are written in C."""
+    return address_of(client), pool.address, client, pool.readable
 
 
 def adopt_pin(pool: Pool, client: Any, hold: Any) -> Pin:
-    """Return a Pin that owns a `shmc_hold *`, which C has filled."""
-    pin = Pin()
-    pin._pool, pin._client, pin._hold = pool, client, hold
-    pin.data = pool.readable[hold.offset : hold.offset + hold.nbytes]
-    return pin
+    """Return a Pin that owns a `shmc_hold *`, and releases it even if the Pin is only dropped.
 
-
-def adopt_reservation(pool: Pool, client: Any, hold: Any, owner: object = None) -> Reservation:
-    """Return a Reservation that owns a `shmc_hold *`, which C has filled.
-
-    If the hold is an element of an array, `owner` is that array.
+    Adopt a hold of zeros before C fills it, so that no interrupt can come between the two.
     """
-    return Reservation(pool, client, ffi.gc(hold, lambda _: owner))
+    return Pin(attachment_of(pool, client), address_of(hold), hold)
 
 
-def _keep_until_now(mapping: memoryview, claim: object) -> None:
-    """Being this function's arguments is what kept them alive."""
+def adopt_reservation(pool: Pool, client: Any, hold: Any) -> Reservation:
+    """Return a Reservation that owns a `shmc_hold *`. As for `adopt_pin`, C fills it later."""
+    return Reservation(attachment_of(pool, client), address_of(hold), hold)
+
+
+def _unless_ended(result: T | None) -> T:
+    if result is None:
+        raise ShmCacheError("this reservation has ended: committed, aborted or closed")
+    return result

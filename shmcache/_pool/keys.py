@@ -3,29 +3,46 @@
 from __future__ import annotations
 
 import array
-import functools
 import hashlib
 import operator
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from shmcache._pool.extension import pack_short_keys
+
+#: A chunk's name within its namespace: 1 to 4,096 bytes. A str stands for its UTF-8.
 Key = bytes | str
 
 MAX_KEY = 4096
 HELD = 32  # the pool holds a key of up to this many bytes as it is, and a longer one as a digest
 DIGEST = 255  # the length that marks a digest
 RECORD = 34  # sizeof(shmc_key)
+_RECORD = struct.Struct(f"B{RECORD - 1}s")
 
 
 def prefix_keys(
     token_ids: Iterable[int], chunk_tokens: int = 256, *, salt: bytes = b""
 ) -> list[bytes]:
-    """One 32-byte key for each full chunk of tokens. Each covers the salt and all tokens so far.
+    """Return one 32-byte key for each full chunk of a prompt.
 
-    The keys are the same in every process and release.
+    Each key covers the salt and all the tokens up to the end of its chunk, so two prompts share
+    keys exactly as far as they share tokens. The keys are the same in every process and release.
+
+    Args:
+        token_ids: One prompt, as a list, an array or a tensor of integers below 2**32.
+        chunk_tokens: The number of tokens in a chunk. A partial last chunk gets no key.
+        salt: Bytes that keep otherwise equal prompts apart, such as a tenant's name.
+
+    Raises:
+        TypeError: The tokens are not integers, or the salt is not bytes.
+        ValueError: A token or `chunk_tokens` is out of range, or the tokens are a batch.
+
+    Example:
+        >>> len(prefix_keys(range(1100), chunk_tokens=256))
+        4
     """
     chunk_tokens = operator.index(chunk_tokens)
     if not 0 < chunk_tokens < 2**32:
@@ -42,7 +59,7 @@ def prefix_keys(
 
 
 def _token_bytes(token_ids: Any) -> bytes:
-    """Each id as four bytes, little-endian as both supported architectures are."""
+    """Return each id as four little-endian bytes. Both supported architectures use that order."""
     out_of_range = ValueError("token ids must be from 0 to 2**32 - 1")
     if isinstance(token_ids, str | bytes | bytearray):
         raise TypeError("token_ids must be a sequence of integers: tokenize the text first")
@@ -64,7 +81,7 @@ def _token_bytes(token_ids: Any) -> bytes:
 
 
 def held_form(key: Key) -> tuple[bytes, int]:
-    """The bytes and the length by which the pool knows a key."""
+    """Return the bytes and the length by which the pool knows a key."""
     if isinstance(key, str):
         key = key.encode()
     elif not isinstance(key, bytes | bytearray):
@@ -76,29 +93,22 @@ def held_form(key: Key) -> tuple[bytes, int]:
     return bytes(key), len(key)
 
 
-@functools.lru_cache(maxsize=32)
-def _packer(count: int) -> struct.Struct:
-    return struct.Struct(f"{RECORD}p" * count)
+def pack_keys(keys: Iterable[Key]) -> bytes:
+    """Return the keys as an array of shmc_key."""
+    if (packed := pack_short_keys(keys)) is not None:
+        return packed
+    _require_many(keys)
+    return b"".join([_RECORD.pack(length, held) for held, length in map(held_form, keys)])
 
 
-def pack_keys(keys: Sequence[Key]) -> bytes:
-    """An array of shmc_key."""
+def list_keys(keys: Iterable[Key]) -> list[Key]:
+    """Return the keys as a list. An iterator may yield one bytearray again and again."""
+    if type(keys) is list:
+        return keys
+    _require_many(keys)
+    return [bytes(key) if isinstance(key, bytearray) else key for key in keys]
+
+
+def _require_many(keys: object) -> None:
     if isinstance(keys, str | bytes):
         raise TypeError("expected a list of keys, not one key")
-    if not isinstance(keys, list | tuple):
-        keys = list(keys)
-    # shmc_key is a Pascal string, so struct packs short bytes keys with no Python work for each.
-    if keys and type(keys[0]) is bytes and len(keys) <= 4096:
-        try:
-            packed = _packer(len(keys)).pack(*keys)
-        except struct.error:
-            return _pack_one_by_one(keys)
-        lengths = packed[::RECORD]
-        if 0 not in lengths and HELD + 1 not in lengths:
-            return packed
-    return _pack_one_by_one(keys)
-
-
-def _pack_one_by_one(keys: Sequence[Key]) -> bytes:
-    record = struct.Struct(f"B{RECORD - 1}s").pack
-    return b"".join([record(length, held) for held, length in map(held_form, keys)])

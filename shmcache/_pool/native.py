@@ -6,7 +6,7 @@ import importlib
 import os
 from typing import Any
 
-from shmcache.errors import CacheClosed, PoolBusy, PutResult, ShmCacheError
+from shmcache.errors import CacheClosed, PinExpired, PoolBusy, PutResult, ShmCacheError
 
 try:
     _native = importlib.import_module("shmcache._native")
@@ -21,6 +21,7 @@ except ModuleNotFoundError as error:
 
 ffi: Any = _native.ffi
 lib: Any = _native.lib
+LIBRARY_PATH = str(_native.__file__)
 
 NULL = ffi.NULL
 OK: int = lib.SHMC_OK
@@ -37,6 +38,11 @@ _ERRORS: dict[int, tuple[type[ShmCacheError], str]] = {
         CacheClosed,
         "this cache belongs to the process that forked this one; "
         "call shmcache.attach() again in the child",
+    ),
+    lib.SHMC_EXPIRED: (
+        PinExpired,
+        "the pin timed out and its chunk was recycled, so discard what was read; "
+        "to hold a chunk for longer, call renew()",
     ),
     lib.SHMC_BUSY: (
         PoolBusy,
@@ -67,8 +73,15 @@ def require_ok(status: int) -> None:
         raise error_for(status)
 
 
-def tiers_are_served(pool_handle: Any) -> bool:
-    return bool(lib.shmc_tier_is_served(pool_handle))
+def require_count(result: int) -> int:
+    """Return the result of a call that answers with a count, or raise its error."""
+    if result < 0:
+        raise error_for(result)
+    return result
+
+
+def address_of(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
 
 
 def text_of(field: Any, size: int) -> str:

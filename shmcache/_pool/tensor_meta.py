@@ -1,7 +1,7 @@
 """A chunk's label: the dtype and shape that the pool keeps beside its bytes.
 
-16 bytes of dtype name, then six 32-bit dimensions, each stored plus one so that zero ends them.
-All zeros is a chunk of plain bytes.
+A label is 16 bytes of the dtype's name, followed by six 32-bit dimensions. Each dimension is stored
+plus one, so that a zero ends the shape. A label of all zeros stands for plain bytes.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import operator
 import re
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -20,8 +20,19 @@ MAX_DIMENSIONS = 6
 _LABEL = struct.Struct(f"<16s{MAX_DIMENSIONS}I")
 
 
+class TorchDType(Protocol):
+    """A torch dtype, described so that torch need not be installed."""
+
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+#: The type of a chunk's elements: a name such as "bfloat16", or a dtype of NumPy or torch.
+DType: TypeAlias = str | type | np.dtype[Any] | TorchDType
+
+
 def dtype_name(dtype: Any) -> str:
-    """One name for a dtype, whether it comes from NumPy or torch, or is a name already."""
+    """Return one name for a dtype, whether it comes from NumPy or torch, or is a name already."""
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
     if isinstance(dtype, str) and _torch_only_bits(dtype):
@@ -57,7 +68,7 @@ def label_of(dtype: Any, shape: tuple[int, ...]) -> bytes:
 
 
 def label_for_bytes(nbytes: int, dtype: Any, shape: Sequence[int] | None) -> bytes:
-    """The label for raw memory whose owner says what it holds. Without a shape it is flat."""
+    """Return the label for raw memory whose owner says what it holds. The default shape is flat."""
     name = dtype_name("uint8" if dtype is None else dtype)
     size = item_size(name)
     dimensions = (nbytes // max(size, 1),) if shape is None else tuple(map(operator.index, shape))
@@ -67,7 +78,7 @@ def label_for_bytes(nbytes: int, dtype: Any, shape: Sequence[int] | None) -> byt
 
 
 def read_label(label: bytes, nbytes: int) -> tuple[str | None, tuple[int, ...]]:
-    """The dtype's name, or None for plain bytes, and the shape."""
+    """Return the dtype's name, or None for plain bytes, and the shape."""
     name, *dimensions = _LABEL.unpack(label)
     if not name[0]:
         return None, (nbytes,)

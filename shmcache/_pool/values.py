@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from shmcache._pool.native import NULL, ffi
-from shmcache._pool.tensor_meta import dtype_name, label_for_bytes, label_of
+from shmcache._pool.tensor_meta import DType, dtype_name, label_for_bytes, label_of
 
 #: The fields of a shmc_value: data, nbytes, span_count and label.
 Fields = tuple[Any, int, int, Any]
@@ -23,9 +23,23 @@ _POINTER, _VALUES = ffi.typeof("void *"), ffi.typeof("shmc_value[]")
 class Spans:
     """Runs of host memory, given by address, that stand for one value.
 
-    This is how an engine's pages are gathered and scattered with no Python work for each.
-    Nothing can check the addresses. `owner` is kept alive with them, and `dtype` is recorded
-    with the chunk.
+    This is how an engine's pages are gathered and scattered with no Python work for each page.
+    Nothing can check the addresses, so a wrong one crashes the process or corrupts its memory.
+
+    Args:
+        addresses: The start of each run, in the order of the value's bytes.
+        lengths: The bytes in each run, or one number for all of them.
+        owner: An object that is kept alive with the addresses, such as the array that they are in.
+        dtype: What the bytes hold. A store records it, and a read must match it.
+
+    Raises:
+        TypeError: An address or a length is not an integer.
+        ValueError: One is negative, or the total is not a whole number of `dtype`.
+
+    Example:
+        >>> pages = numpy.zeros((100, 4096), numpy.uint8)
+        >>> addresses = pages.ctypes.data + 4096 * numpy.array([7, 2, 40])
+        >>> cache.put(key, Spans(addresses, 4096, owner=pages))
     """
 
     __slots__ = ("_label", "_owner", "_table", "nbytes")
@@ -35,7 +49,7 @@ class Spans:
         addresses: npt.ArrayLike,
         lengths: npt.ArrayLike,
         owner: object = None,
-        dtype: object = None,
+        dtype: DType | None = None,
     ) -> None:
         starts, sizes = np.asarray(addresses), np.asarray(lengths)
         if starts.size and (starts.dtype.kind not in "iu" or sizes.dtype.kind not in "iu"):
@@ -47,7 +61,27 @@ class Spans:
             raise ValueError("addresses and lengths cannot be negative")
         self._owner = owner
         self.nbytes = int(self._table[:, 1].sum())
+        """The total length of the runs."""
         self._label = NULL if dtype is None else _flat_label(self.nbytes, dtype)
+
+
+class Buffer(Protocol):
+    """An object with the buffer protocol, such as bytes, a bytearray, a memoryview or an mmap."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+class Tensor(Protocol):
+    """A torch tensor, described so that torch need not be installed."""
+
+    def data_ptr(self) -> int: ...
+
+
+Part: TypeAlias = Buffer | npt.NDArray[Any] | np.generic | Tensor | Spans
+
+#: What a chunk is stored from or read into: a buffer, an array, a tensor, a `Spans`, or a flat
+#: list or tuple of those, whose bytes are joined. A destination must be writable.
+Value: TypeAlias = Part | Sequence[Part]
 
 
 @lru_cache(maxsize=256)
@@ -61,9 +95,10 @@ def _flat_label(nbytes: int, dtype: Any) -> Any:
 
 
 def plain_fields(value: Any, writable: bool) -> Fields | None:
-    """The short way for a value that C can copy as it lies. Any other needs a `Value`.
+    """Return the fields of a value that C can copy as it lies. Others need a `PreparedValue`.
 
-    The fields are good for as long as the value lives. A read matches the dtype, not the shape.
+    The fields are valid for as long as the value lives. A read must match the chunk's dtype but
+    not its shape, so a destination's label has no shape.
     """
     kind = type(value)
     if kind is np.ndarray:
@@ -77,14 +112,14 @@ def plain_fields(value: Any, writable: bool) -> Fields | None:
     elif kind is memoryview:
         if value.c_contiguous and value.format != "O" and not (writable and value.readonly):
             return _from_buffer(value), value.nbytes, 0, NULL
-    elif _is_tensor(value) and not _is_on_device(value) and _is_in_order(value):
+    elif is_tensor(value) and not _is_on_device(value) and _is_in_order(value):
         label = _label(value.dtype, () if writable else value.shape)
         return ffi.cast(_POINTER, value.data_ptr()), value.nbytes, 0, label
     return None
 
 
-class Value:
-    """Any value, or the place for one, in the terms of shmc_value.
+class PreparedValue:
+    """Any value or destination, described in the terms of shmc_value.
 
     A part that is not contiguous goes through a temporary, which `finish` copies back. If any
     part is on a device, C cannot copy it: `device_parts` then holds all the parts.
@@ -115,7 +150,7 @@ class Value:
         elif isinstance(value, list | tuple):
             self._gather(value, writable)
         else:
-            if isinstance(value, np.ndarray | np.generic) or _is_tensor(value):
+            if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
                 self.label = _label(value.dtype, () if writable else value.shape)
             if _is_on_device(value):
                 self.device_parts, self.nbytes = [value], _size_of(value)
@@ -123,10 +158,15 @@ class Value:
                 self.data, self.nbytes = self._locate(value, writable)
 
     @property
+    def label_bytes(self) -> bytes | None:
+        return None if self.label is NULL else bytes(ffi.buffer(self.label))
+
+    @property
     def fields(self) -> Fields:
         return self.data, self.nbytes, self.span_count, self.label
 
     def finish(self) -> None:
+        """Move what was read into temporaries to the caller's strided parts."""
         for copy_back in self._copy_backs:
             copy_back()
 
@@ -150,7 +190,7 @@ class Value:
         self._use_table(np.array(rows, np.int64), sum(length for _, length in rows))
 
     def _locate(self, part: Any, writable: bool) -> tuple[Any, int]:
-        if _is_tensor(part):
+        if is_tensor(part):
             return self._locate_tensor(part, writable)
         if not isinstance(part, np.ndarray):
             part = _as_view(part)
@@ -178,14 +218,14 @@ class Value:
         return ffi.cast(_POINTER, tensor.data_ptr()), tensor.nbytes
 
 
-def _is_tensor(value: Any) -> bool:
-    # Whoever has a tensor has imported torch.
+def is_tensor(value: Any) -> bool:
+    # A program that has a tensor has already imported torch.
     torch = sys.modules.get("torch")
     return isinstance(value, getattr(torch, "Tensor", ()))
 
 
 def _is_on_device(value: Any) -> bool:
-    if not _is_tensor(value):
+    if not is_tensor(value):
         return False
     dense = value.layout is sys.modules["torch"].strided and not value.is_quantized
     if not dense or value.is_meta or not _has_its_memory(value):
@@ -194,7 +234,7 @@ def _is_on_device(value: Any) -> bool:
 
 
 def _has_its_memory(tensor: Any) -> bool:
-    """A wrapper such as DTensor has none, and a storage can be shrunk beneath its tensors."""
+    """A wrapper such as DTensor has no memory, and a storage can shrink beneath its tensors."""
     if not (count := tensor.numel()):
         return True
     if not tensor.is_contiguous():
@@ -205,7 +245,7 @@ def _has_its_memory(tensor: Any) -> bool:
 
 
 def _is_in_order(tensor: Any) -> bool:
-    """Are its bytes its elements, in a row and with no change of sign pending?"""
+    """Return whether its bytes are its elements in order, with no lazy negation or conjugation."""
     return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
 
 
@@ -227,7 +267,7 @@ def _size_of(part: Any) -> int:
 
 
 def _shared_dtype(parts: list[Any] | tuple[Any, ...]) -> Any:
-    """A label for a read to match, if all the parts have one dtype."""
+    """Return a label for a read to match, if all the parts have one dtype."""
     dtypes = {getattr(part, "dtype", None) for part in parts}
     if len(dtypes) != 1 or None in dtypes:
         return NULL
@@ -235,7 +275,7 @@ def _shared_dtype(parts: list[Any] | tuple[Any, ...]) -> Any:
 
 
 def _copy_tensor(to: Any, source: Any) -> None:
-    # In this mode a tensor can be written to whichever mode it was made in.
+    # In inference mode, torch lets us write to any tensor, whichever mode it was made in.
     with sys.modules["torch"].inference_mode():
         to.copy_(source)
 
@@ -243,24 +283,24 @@ def _copy_tensor(to: Any, source: Any) -> None:
 class Batch:
     """Values for one call. It keeps alive all that its `array` of shmc_value points to."""
 
-    __slots__ = ("_awkward", "array", "fields", "on_device", "sources")
+    __slots__ = ("_prepared", "array", "fields", "on_device", "sources")
 
     def __init__(self, values: Iterable[Any], *, writable: bool) -> None:
         self.sources = list(values)
         self.fields: list[Fields] = []
         self.on_device = False
-        self._awkward: dict[int, Value] = {}
+        self._prepared: dict[int, PreparedValue] = {}
         for source in self.sources:
             fields = plain_fields(source, writable)
             if fields is None:
-                self._awkward[len(self.fields)] = value = Value(source, writable=writable)
+                self._prepared[len(self.fields)] = value = PreparedValue(source, writable=writable)
                 self.on_device |= value.device_parts is not None
                 fields = value.fields
             self.fields.append(fields)
         self.array = ffi.new(_VALUES, self.fields)
 
     def finish(self, count: int) -> None:
-        """The first `count` have been read."""
-        for position, value in self._awkward.items():
+        """Complete the first `count` destinations, which C has filled."""
+        for position, value in self._prepared.items():
             if position < count:
                 value.finish()

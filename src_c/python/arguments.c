@@ -1,0 +1,105 @@
+/* Keys and values, from Python's objects to the pool's arguments. */
+#include "python/buffer.h"
+
+/* Returns the bytes of a key that the pool holds as it is, or NULL with no exception. */
+static const char *short_key(PyObject *object, Py_ssize_t *length) {
+    char *bytes = NULL;
+    if (PyBytes_CheckExact(object))
+        PyBytes_AsStringAndSize(object, &bytes, length);
+    else if (PyUnicode_CheckExact(object) &&
+             !(bytes = (char *)PyUnicode_AsUTF8AndSize(object, length)))
+        PyErr_Clear();
+    return bytes && *length > 0 && *length <= SHMC_KEY ? bytes : NULL;
+}
+
+bool key_parse(PyObject *object, key_argument *key) {
+    Py_ssize_t length, size;
+    if ((key->bytes = short_key(object, &length))) {
+        key->owner = Py_NewRef(object);
+    } else {
+        key->owner = PyObject_CallFunctionObjArgs(python.held_form, object, NULL);
+        if (!key->owner || !PyArg_ParseTuple(key->owner, "y#n", &key->bytes, &size, &length)) {
+            Py_CLEAR(key->owner);
+            return false;
+        }
+    }
+    key->length = (size_t)length;
+    return true;
+}
+
+PyObject *pack_short_keys(PyObject *Py_UNUSED(module), PyObject *keys) {
+    if (!PyList_CheckExact(keys))
+        Py_RETURN_NONE;
+    Py_ssize_t count = PyList_Size(keys), length;
+    PyObject *packed = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(shmc_key));
+    if (!packed)
+        return NULL;
+    shmc_key *records = memset(PyBytes_AsString(packed), 0, (size_t)count * sizeof(shmc_key));
+    /* Keys lie all over the heap. Asking for them first lets the cache misses overlap. */
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const char *object = (const char *)PyList_GetItem(keys, i);
+        __builtin_prefetch(object);
+        __builtin_prefetch(object + 63);
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const char *bytes = short_key(PyList_GetItem(keys, i), &length);
+        if (!bytes) {
+            Py_DECREF(packed);
+            Py_RETURN_NONE;
+        }
+        records[i].length = (uint8_t)length;
+        if (length == SHMC_KEY) /* the usual case, which the compiler turns into two moves */
+            memcpy(records[i].bytes, bytes, SHMC_KEY);
+        else
+            memcpy(records[i].bytes, bytes, (size_t)length);
+    }
+    return packed;
+}
+
+/* A read must match the chunk's dtype but not its shape, so a destination's label has none. */
+static PyObject *array_label(PyObject *array, bool writable) {
+    static PyObject *dtype_name, *shape_name;
+    if (!dtype_name && !(dtype_name = PyUnicode_InternFromString("dtype")))
+        return NULL;
+    if (!shape_name && !(shape_name = PyUnicode_InternFromString("shape")))
+        return NULL;
+    PyObject *dtype = PyObject_GetAttr(array, dtype_name);
+    if (!dtype)
+        return NULL;
+    PyObject *shape = writable ? PyTuple_New(0) : PyObject_GetAttr(array, shape_name);
+    PyObject *label =
+        shape ? PyObject_CallFunctionObjArgs(python.label_of, dtype, shape, NULL) : NULL;
+    Py_DECREF(dtype);
+    Py_XDECREF(shape);
+    return label;
+}
+
+bool value_open(PyObject *object, bool writable, plain_value *value) {
+    bool is_array = (PyObject *)Py_TYPE(object) == python.array_type;
+    bool is_view = PyMemoryView_Check(object);
+    if (!is_array && !is_view && !PyBytes_CheckExact(object) && !PyByteArray_CheckExact(object))
+        return false;
+    /* With no BUFFER_STRIDES, an object whose bytes are not in a row refuses. */
+    int flags = (writable ? BUFFER_WRITABLE : 0) | (is_view ? BUFFER_SHAPE | BUFFER_FORMAT : 0);
+    int (*get)(PyObject *, buffer *, int) = PyType_GetSlot(Py_TYPE(object), SLOT_GET_BUFFER);
+    if (get(object, &value->view, flags) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    value->label_owner = is_array ? array_label(object, writable) : NULL;
+    value->label = value->label_owner ? PyBytes_AsString(value->label_owner) : NULL;
+    if ((is_array && !value->label) || (is_view && strcmp(value->view.format, "O") == 0)) {
+        value_close(value);
+        return false;
+    }
+    return true;
+}
+
+void value_close(plain_value *value) {
+    PyObject *object = value->view.obj;
+    void (*release)(PyObject *, buffer *) = PyType_GetSlot(Py_TYPE(object), SLOT_RELEASE_BUFFER);
+    if (release)
+        release(object, &value->view);
+    Py_DECREF(object);
+    Py_XDECREF(value->label_owner);
+}
