@@ -30,6 +30,7 @@ def select_method(kv: PagedKV, wanted: str, load: Stream, save: Stream) -> Metho
         except (DeviceError, RuntimeError, OSError) as error:  # torch raises RuntimeError.
             failures[name] = f"the method '{name}' failed its self-check: {error}"
             continue
+        failures.pop(name, None)  # The kernel works with plain copies as well as with batches.
         for failure in failures.values():
             logger.warning("shmcache: copying by the method '%s', since %s", name, failure)
         return method
