@@ -51,6 +51,7 @@ enum {
     SHMC_MISS = 6,
     SHMC_EXPIRED = 7,
     SHMC_DECLINED = 8, /* an engine's save is worth less than what it would evict */
+    SHMC_PARTLY_CHECKED = 30,
 
     SHMC_SYSTEM = -1, /* see errno */
     SHMC_CLOSED = -2,
@@ -193,7 +194,9 @@ int shmc_force_copy_loop(const char *name);
 /* Visits up to `count` entries from `*cursor`: expires leaked pins and reservations, and frees
  * what is cleared, deleted or left by the dead. `*cursor` is 0 at the start and end of a pass. */
 int shmc_sweep(shmc_client *client, uint32_t *cursor, uint32_t count);
-/* Verifies every invariant under the writer lock. SHMC_DAMAGED comes with a `problem`. */
+/* Verifies every invariant, holding the writer lock for about a millisecond at a time. SHMC_DAMAGED
+ * comes with a `problem`. SHMC_PARTLY_CHECKED means that no fault was found, but that other writers
+ * changed the pool meanwhile, so its totals could not be verified. */
 int shmc_check(shmc_client *client, char *problem, size_t size);
 
 typedef struct {

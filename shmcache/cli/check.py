@@ -17,17 +17,22 @@ from shmcache.errors import ShmCacheError
 def check(location: Location, as_json: bool) -> None:
     """Verify every invariant of a live or abandoned pool.
 
-    Reads go on meanwhile, but stores are refused.
+    Reads and stores go on meanwhile.
     """
     try:
         pool = open_pool(location)
-        pool.check()
+        complete = pool.check()
     except ShmCacheError as error:
         if as_json:
-            print_json({"pool": location.name, "ok": False, "problem": str(error)})
+            print_json(
+                {"pool": location.name, "ok": False, "problem": str(error), "complete": False}
+            )
         raise
     if as_json:
-        print_json({"pool": location.name, "ok": True, "problem": None})
+        print_json({"pool": location.name, "ok": True, "problem": None, "complete": complete})
+    elif not complete:
+        click.echo(plain(f"ok: every chunk and link is sound in the pool '{pool.name}'"))
+        click.echo("Its totals were not verified, because stores changed them during the check.")
     else:
         chunks = counted(pool.stats().chunks, "chunk")
         click.echo(plain(f"ok: every invariant holds in the pool '{pool.name}', with {chunks}"))

@@ -92,3 +92,5 @@ void lock_release(shmc_client *client) {
     atomic_store_explicit(&header->lock, LOAD(header->lock) & TURN_MASK, memory_order_release);
     robust_futex_disarm(client);
 }
+
+uint32_t lock_turn(const shmc_pool *pool) { return LOAD(pool->header->lock) & TURN_MASK; }

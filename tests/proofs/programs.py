@@ -27,7 +27,8 @@ DEBUG = ["gcc", "-O1", "-DSHMC_DEBUG"]
 FLAVOURS = {
     # As CMakeLists.txt builds it, and as a library, so that none of it is inlined into a test.
     "release": ["gcc", "-O3", "-DNDEBUG", "-flto", "-fPIC", "-fno-semantic-interposition"],
-    "plain": DEBUG,
+    "plain": ["gcc", "-O1"],
+    "debug": DEBUG,
     "asan": [*DEBUG, "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
     "tsan": [*DEBUG, "-g", "-fsanitize=thread", "-Wno-tsan"],
     "arm64": ["aarch64-linux-gnu-gcc", "-O3", "-static", "-Werror"],

@@ -28,6 +28,11 @@ def test_rivals_are_safe_from_a_stall_at_any_instruction(scenario, tally):
     tally("stall points", step(scenario, STALLS))
 
 
+@pytest.mark.parametrize("scenario", ["store-prefix", "grow-slab", "adopt", "sweep", "pin-leaked"])
+def test_assertions_hold_through_a_death_at_any_instruction(scenario):
+    assert run(build("stepper", "debug"), scenario, "crashes", needs="ptrace")["states"] > 3
+
+
 # The file, what is replaced and by what, and the run that must notice.
 SABOTAGE = {
     "no redo": ("sync/lock.c", "journal_replay(client->pool);", "", "store", "crashes"),
@@ -90,6 +95,7 @@ def test_stepping_catches_a_pool_that_is_broken_on_purpose(sabotage, tmp_path):
     assert source.count(right) == 1
     broken = tmp_path / (SOURCES / name).name
     broken.write_text(source.replace(right, wrong))
+    # Without assertions, which would hide whether the stepping itself notices.
     done = attempt(build("stepper", "plain", broken), scenario, mode, needs="ptrace")
     assert done.returncode == 1
     assert re.search(rf"broken: .*\n  {scenario}, after \d+ instructions", done.stderr)
