@@ -15,9 +15,11 @@ from rich.console import Console
 from rich.text import Text
 
 import shmcache
+from shmcache._engine import reports
 
 COMMAND = [sys.executable, "-m", "shmcache"]
 POOL = "picture"
+CHUNK_TOKENS = 256
 PICTURE = Path(__file__).parent.parent / "docs" / "stats.svg"
 # Name, namespace, KV dtype, bytes in a chunk, and requests in each round.
 ENGINES = [
@@ -34,6 +36,14 @@ def serve(cache, chunk, chats, chance):
     keys = chance.choice(chats[-8:])
     keys += [chance.randbytes(16) for _ in range(chance.randint(1, 4))]
     found = cache.lookup(keys)
+    tail, evicted = chance.randrange(CHUNK_TOKENS), reports.count_evicted(cache, keys[found:])
+    reports.report_request(
+        cache,
+        missed=len(keys) * CHUNK_TOKENS + tail,
+        served=found * CHUNK_TOKENS,
+        evicted=evicted * CHUNK_TOKENS,
+        too_short=tail,
+    )
     for key in keys[:found]:
         cache.get_into(key, chunk)
     cache.put_prefix(keys, [chunk] * (len(keys) - found), start=found)

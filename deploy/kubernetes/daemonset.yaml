@@ -51,7 +51,8 @@ spec:
             limits: {memory: 65Gi}
           securityContext:
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            # With SYS_NICE, the default seccomp profile allows the NUMA policy that spreads the pool.
+            capabilities: {drop: [ALL], add: [SYS_NICE]}
             readOnlyRootFilesystem: true
           volumeMounts:
             - {name: pool, mountPath: /pool}

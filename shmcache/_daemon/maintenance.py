@@ -8,7 +8,8 @@ from collections import deque
 
 from shmcache._diagnostics.health import describe, describe_clear
 from shmcache._pool.mapping import Pool
-from shmcache._pool.stats import ClientStats, Stats, read_stats
+from shmcache._pool.stats import ClientStats, Stats
+from shmcache._pool.stats_reader import read_stats
 from shmcache.errors import PoolInvalid, PoolNotFound
 
 log = logging.getLogger(__name__)

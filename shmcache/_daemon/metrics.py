@@ -15,7 +15,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from shmcache._pool.stats import Stats
+from shmcache._pool.stats import Stats, TokenStats
 from shmcache._util.text import plain
 
 # Each row is a field of the record, the metric's name, and its help. `_total` marks a counter.
@@ -28,6 +28,7 @@ _POOL = (
     ("stores", "stores_total", "Chunks stored."),
     ("evictions", "evictions_total", "Chunks evicted."),
     ("expired_pins", "expired_pins_total", "Pins that timed out."),
+    ("clears", "clears_total", "Clears that clients asked for."),
     ("dead_clients", "dead_clients_total", "Clients that died without closing."),
     (
         "recently_evicted_misses",
@@ -109,6 +110,22 @@ def _eviction_ages(stats: Stats) -> Metric:
     return HistogramMetricFamily("shmcache_eviction_age_seconds", text, buckets, total)
 
 
+def _outcomes(tokens: TokenStats) -> dict[str, int]:
+    return {name: count for name, count in asdict(tokens).items() if name != "missed_by_engines"}
+
+
+def _tokens(stats: Stats) -> Iterator[Metric]:
+    text = "Prompt tokens that the engines' own caches missed, by what became of them."
+    yield _split("tokens_total", text, "outcome", _outcomes(stats.tokens))
+    rows = (
+        ((namespace.name, outcome), count)
+        for namespace in stats.namespaces
+        if namespace.tokens.missed_by_engines
+        for outcome, count in _outcomes(namespace.tokens).items()
+    )
+    yield _family("namespace_tokens_total", text, ("cache_namespace", "outcome"), rows)
+
+
 def metrics_of(stats: Stats) -> Iterator[Metric]:
     identity = [((stats.pool, stats.format_version), 1)]
     yield _family("pool_info", "Which pool this is.", ("pool", "format_version"), identity)
@@ -118,11 +135,17 @@ def metrics_of(stats: Stats) -> Iterator[Metric]:
     misses = {"lookup": stats.lookup_misses, "read": stats.read_misses}
     yield _split("misses_total", "Keys not found.", "operation", misses)
     yield _split("refused_total", "Stores refused.", "reason", asdict(stats.refused))
+    yield from _tokens(stats)
     yield _eviction_ages(stats)
     # Kubernetes gives every target a label called `namespace`, so this one has another name.
     # Clients go by name, not id, or each restart of an engine would add series for ever.
     clients = Counter((client.name, client.namespace) for client in stats.clients)
     yield _family("clients", "Clients attached.", ("client", "cache_namespace"), clients.items())
+    methods = Counter((c.name, c.namespace, c.copy_method) for c in stats.clients if c.copy_method)
+    text = "Clients that copy KV by this method."
+    yield _family(
+        "client_copy_method", text, ("client", "cache_namespace", "method"), methods.items()
+    )
     tables: list[tuple[Iterable[tuple[str, str, str]], Iterable[Any], dict[str, str]]] = [
         (_POOL, [stats], {}),
         (_NAMESPACE, stats.namespaces, {"cache_namespace": "name"}),

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from shmcache._diagnostics import sharing
 from shmcache._diagnostics.health import leak, symptoms
 from shmcache._pool import limits
 from shmcache._pool.copy_threads import configure_copy_threads
@@ -33,6 +34,7 @@ _NOTABLE_TABLES = 16 * MIB
 _LAST_SYSTEM_UID = 999
 _LEAK_SAMPLES = 5
 _OTHER_POOLS = 3
+_COMPARED_NAMESPACES = 64
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ def examine(location: Location, size: int | Share | None) -> list[Finding]:
         _permissions(location),
         remove_ipc(location, file.st_uid if file else os.geteuid()),
         *(_clients(pool) if pool else ()),
+        *(_sharing(stats) if stats else ()),
     ]
 
 
@@ -284,3 +287,17 @@ def _clients(pool: Pool) -> Iterator[Finding]:
         yield Finding("leaks", "ok", "No client holds pins past their timeout.")
     for symptom in found:
         yield Finding(symptom.topic, "warning", symptom.cause, (symptom.fix,))
+
+
+def _sharing(stats: Stats) -> Iterator[Finding]:
+    attached = {client.namespace for client in stats.clients}
+    notable = sharing.notable_namespaces(stats, _COMPARED_NAMESPACES)
+    for pair in sharing.differences([it for it in notable if it.chunks or it.name in attached]):
+        if pair.is_of_one_model:
+            fields = "; ".join(map(pair.describe, pair.fields))
+            detail = (
+                f"The namespaces '{pair.namespace.name}' and '{pair.relative.name}' are of one "
+                f"model but share nothing. They differ in {fields}."
+            )
+            fix = "If their engines are meant to share, make them agree in that."
+            yield Finding("sharing", "warning", detail, (fix,))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from shmcache._diagnostics import sharing
 from shmcache._pool.stats import ClearStats, ClientStats, Stats
 from shmcache._util.text import counted
 
@@ -86,6 +87,21 @@ def _devices(clients: Sequence[ClientStats]) -> Iterator[Symptom]:
         )
 
 
+def _namespaces(stats: Stats) -> Iterator[Symptom]:
+    attached = {client.namespace for client in stats.clients}
+    for namespace in stats.namespaces:
+        if namespace.name in attached and (warning := namespace.fields.get(sharing.WARNING)):
+            fix = "The engine's log has the details."
+            yield Symptom("sharing", f"In the namespace '{namespace.name}': {warning}", fix)
+    for quota in stats.quotas:
+        if not quota.namespaces:
+            yield Symptom(
+                "quota",
+                f"The quota '{quota.pattern}' matches no namespace, so it limits nothing yet.",
+                "A glob must match a whole name, as in 'NAME/*'. `shmcache stats` lists the names.",
+            )
+
+
 def symptoms(stats: Stats) -> Iterator[Symptom]:
     if stats.expired_pins and any(client.pins for client in stats.clients):
         yield leak(stats.clients)
@@ -97,6 +113,7 @@ def symptoms(stats: Stats) -> Iterator[Symptom]:
             "Raise --size, or add --disk. `shmcache replay` shows what each size would give.",
         )
     yield from _refusals(stats)
+    yield from _namespaces(stats)
     keys = stats.size_bytes // stats.min_chunk_bytes
     if stats.chunks >= 0.99 * keys and stats.bytes.free > stats.capacity_bytes // 4:
         yield Symptom(

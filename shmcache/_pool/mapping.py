@@ -11,7 +11,8 @@ from typing import Any
 from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.location import Location
 from shmcache._pool.native import NULL, OK, error_for, ffi, lib, milliseconds, require_ok, text_of
-from shmcache._pool.stats import Stats, read_stats
+from shmcache._pool.stats import Stats
+from shmcache._pool.stats_reader import read_stats
 from shmcache._pool.tier_requests import follow_clear
 from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
 
@@ -91,13 +92,19 @@ class Pool:
     def stats(self) -> Stats:
         return read_stats(self.handle, self.name)
 
-    def check(self) -> None:
-        """Verify every invariant, or raise `PoolInvalid`. Stores are refused meanwhile."""
+    def check(self) -> bool:
+        """Verify every invariant, or raise `PoolInvalid`. Stores go on meanwhile.
+
+        Returns False if they changed the pool during the check, so that its totals were left out.
+        """
         problem = ffi.new("char[]", 200)
-        if _patiently(
-            lib.shmc_check, self.admin_client, problem, len(problem), allow=lib.SHMC_DAMAGED
-        ):
+        outcomes = lib.SHMC_DAMAGED, lib.SHMC_PARTLY_CHECKED
+        status = _patiently(
+            lib.shmc_check, self.admin_client, problem, len(problem), allow=outcomes
+        )
+        if status == lib.SHMC_DAMAGED:
             raise _damaged(self.location, text_of(problem, len(problem)))
+        return status == OK
 
     def clear(self, namespace: str | None = None, *, client: Any = None, reason: str = "") -> None:
         """Empty one namespace, or all of them, in every tier. The pool records who asked.
@@ -142,13 +149,13 @@ class Pool:
         _patiently(lib.shmc_set_quotas, self.admin_client, ffi.new("shmc_quota[]", rows), len(rows))
 
 
-def _patiently(call: Any, *arguments: Any, allow: int = OK) -> int:
+def _patiently(call: Any, *arguments: Any, allow: tuple[int, ...] = ()) -> int:
     give_up = time.monotonic() + _LOCK_PATIENCE
     while (status := call(*arguments)) == lib.SHMC_BUSY and time.monotonic() < give_up:
         time.sleep(0.01)
     if status == lib.SHMC_OTHER_KERNEL:
         raise PoolInvalid(_OTHER_KERNEL)
-    if status not in (OK, allow):
+    if status not in (OK, *allow):
         raise error_for(status)
     return int(status)
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-from shmcache._pool.native import ffi, lib, text_of
+from typing import Any
 
 
 @dataclass(frozen=True)
 class ByteStats:
-    """These four add up to the capacity."""
+    """The pool's capacity by state. The four add up to `Stats.capacity_bytes`.
+
+    Attributes:
+        free: Bytes that hold no chunk.
+        evictable: Bytes of chunks that a store may replace.
+        pinned: Bytes of chunks that an unexpired pin or lease holds.
+        writing: Bytes that are reserved and not yet committed.
+    """
 
     free: int
     evictable: int
@@ -22,6 +26,15 @@ class ByteStats:
 
 @dataclass(frozen=True)
 class Refusals:
+    """How many stores were refused, for each reason that `PutResult` has.
+
+    Attributes:
+        full: There was not enough that could be evicted.
+        busy: The writer lock was stuck, or a clear or the timeout overtook the store.
+        quota: Like `full`, within a namespace's quota.
+        no_parent: The chunk's parent was not in the pool.
+    """
+
     full: int
     busy: int
     quota: int
@@ -30,11 +43,26 @@ class Refusals:
 
 @dataclass(frozen=True)
 class ClientStats:
+    """One attached client.
+
+    Attributes:
+        id: A number that no other client of this pool has had.
+        name: The `name` that it gave to `attach`.
+        pid: Its process id, as seen in its own PID namespace.
+        namespace: The name of its namespace.
+        pins: Pins that it has taken and not released, whether or not they have timed out.
+        writing_bytes: Bytes that it has reserved and not yet committed.
+        device_registered_bytes: How much of the pool it has registered with CUDA.
+        device_failures: How many of those registrations failed.
+        copy_method: How it copies KV: "host", "batch", "kernel", "torch", or "none" if no method
+            works. None if it has not said.
+    """
+
     id: int
     name: str
-    pid: int  # in the client's own PID namespace
+    pid: int
     namespace: str
-    pins: int  # taken and not released, timed out or not
+    pins: int
     writing_bytes: int
     device_registered_bytes: int
     device_failures: int
@@ -43,6 +71,20 @@ class ClientStats:
 
 @dataclass(frozen=True)
 class TokenStats:
+    """The prompt tokens that engines' own caches missed, and what became of them.
+
+    The pool's hit ratio is `served / missed_by_engines`. The vLLM connector reports these figures.
+
+    Attributes:
+        missed_by_engines: The sum of the other six.
+        served: Tokens that were loaded from the pool.
+        new: Tokens that the pool has no trace of.
+        evicted: Tokens that were evicted recently, so that a larger pool would have had them.
+        too_short: Tokens that did not fill a chunk, or that the engine computes in any case.
+        skipped: Tokens of requests that did not allow loading.
+        too_late: Tokens that a lower tier was still reading when the engine stopped waiting.
+    """
+
     missed_by_engines: int = 0
     served: int = 0
     new: int = 0
@@ -54,6 +96,17 @@ class TokenStats:
 
 @dataclass(frozen=True)
 class ClearStats:
+    """One recent clear, and who asked for it.
+
+    Attributes:
+        serial: Its position among the pool's clears, from 1.
+        unix_time: When it happened, in seconds.
+        client: The first 47 bytes of the client's name.
+        pid: The client's process id, as seen in its own PID namespace.
+        namespace: The first 127 bytes of the namespace's name, or None if all were cleared.
+        reason: What the client gave as its reason, which may be empty.
+    """
+
     serial: int
     unix_time: int
     client: str
@@ -64,6 +117,19 @@ class ClearStats:
 
 @dataclass(frozen=True)
 class NamespaceStats:
+    """One namespace. Its counters start again if its slot is ever given to another name.
+
+    Attributes:
+        name: Its full name.
+        chunks: The chunks that it holds.
+        bytes: Their size, with padding.
+        hits: Keys that lookups and reads found.
+        misses: Keys that lookups and reads did not find.
+        quota_bytes: Its quota, or None.
+        fields: What its clients gave to `Cache.describe`.
+        tokens: What its engines have reported about their requests.
+    """
+
     name: str
     chunks: int
     bytes: int
@@ -75,15 +141,43 @@ class NamespaceStats:
 
 
 @dataclass(frozen=True)
+class QuotaStats:
+    """One `--quota` of the daemon.
+
+    Attributes:
+        pattern: The glob.
+        bytes: The limit for each namespace that it applies to.
+        namespaces: How many namespaces the glob matches now.
+    """
+
+    pattern: str
+    bytes: int
+    namespaces: int
+
+
+@dataclass(frozen=True)
 class SlabStats:
-    chunk_bytes: int  # 0 for the class of mixed sizes
+    """The chunks of one size.
+
+    Attributes:
+        chunk_bytes: That size, with padding, or 0 for the class of mixed sizes.
+        chunks: How many there are.
+        bytes: Their total size.
+    """
+
+    chunk_bytes: int
     chunks: int
     bytes: int
 
 
 @dataclass(frozen=True)
 class EvictionAge:
-    """Chunks evicted less than `under_seconds` after their store, and in no earlier bucket."""
+    """One bucket of the histogram of the time from a chunk's store to its eviction.
+
+    Attributes:
+        under_seconds: The bucket's upper bound, a power of two.
+        chunks: Chunks that were evicted sooner than that, and are in no earlier bucket.
+    """
 
     under_seconds: int
     chunks: int
@@ -91,6 +185,20 @@ class EvictionAge:
 
 @dataclass(frozen=True)
 class TierStats:
+    """One lower tier.
+
+    Attributes:
+        name: "disk" or "remote".
+        hits: Chunks that it gave back.
+        misses: Chunks that it was asked for and lacked.
+        read_bytes: Bytes read from it.
+        written_bytes: Bytes written to it.
+        stored_bytes: Bytes that it holds, where that is known.
+        backlog: Chunks that are waiting to be written.
+        skipped: Chunks that were not written because it fell behind.
+        errors: Operations that failed.
+    """
+
     name: str
     hits: int
     misses: int
@@ -104,7 +212,49 @@ class TierStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """Counters cover the pool's whole life, clients that have gone included."""
+    """What a pool holds and how well it works, as returned by `Cache.stats`.
+
+    Counters cover the pool's whole life, including clients that have gone. The figures are read
+    without a lock, so on a busy pool they are not all of one instant.
+
+    Attributes:
+        pool: The pool's name or path.
+        format_version: The version of the file's layout.
+        daemon_alive: Whether a daemon runs.
+        size_bytes: The size of the file, which is `metadata_bytes` plus `capacity_bytes`.
+        metadata_bytes: The part of the file that holds no chunks.
+        capacity_bytes: The part of the file that can hold chunks.
+        huge_page_bytes: How much of the file was in huge pages when it was made.
+        min_chunk_bytes: The pool has one key for every so many bytes.
+        pin_timeout_seconds: The longest that a pin, a lease or a reservation lasts.
+        bytes: The capacity by state.
+        chunks: The chunks that it holds now.
+        hits: `lookup_hits` plus `read_hits`.
+        misses: `lookup_misses` plus `read_misses`.
+        lookup_hits: Keys that lookups found.
+        lookup_misses: Keys of lookups from the first absent one on.
+        read_hits: Chunks that were pinned or copied out.
+        read_misses: Reads that found no chunk.
+        recently_evicted_misses: Misses of keys that the pool remembers evicting.
+        stores: Chunks that were committed.
+        evictions: Chunks that were evicted to make room.
+        expired_pins: Pins that timed out.
+        dead_clients: Clients that died without closing.
+        refused: Stores that were refused, by reason.
+        eviction_ages: The histogram of ages at eviction, without its empty buckets.
+        clients: The clients that are attached now.
+        namespaces: Every namespace, with or without clients.
+        slabs: The chunks by size.
+        tiers: The lower tiers.
+        tokens: What engines have reported about their requests, which gives the true hit ratio.
+        clears: How many clears clients have asked for.
+        recent_clears: The last eight of those, oldest first.
+        quotas: The daemon's quotas, in order.
+
+    Example:
+        >>> tokens = cache.stats().tokens
+        >>> hit_ratio = tokens.served / max(tokens.missed_by_engines, 1)
+    """
 
     pool: str
     format_version: int
@@ -137,121 +287,9 @@ class Stats:
     tokens: TokenStats = TokenStats()
     clears: int = 0
     recent_clears: tuple[ClearStats, ...] = ()
+    quotas: tuple[QuotaStats, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
-        """What `shmcache stats --json` prints."""
+        """Return the figures as plain dicts and lists, as `shmcache stats --json` prints them."""
         fields = dataclasses.asdict(self).items()
         return {key: list(value) if isinstance(value, tuple) else value for key, value in fields}
-
-
-_Record = TypeVar("_Record")
-
-
-def _record(kind: type[_Record], raw: Any, **given: Any) -> _Record:
-    """Fill in a record from the C struct's fields of the same names."""
-    names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
-    return kind(**{name: getattr(raw, name) for name in names if name not in given}, **given)
-
-
-def _text(array: Any) -> str:
-    return text_of(array, len(array))
-
-
-def _name(raw: Any) -> str:
-    return _text(raw.name)
-
-
-def _fields(description: Any) -> dict[str, str]:
-    try:
-        fields = json.loads(text_of(description, lib.SHMC_NAMESPACE_NOTES) or "{}")
-    except (ValueError, RecursionError):
-        return {}  # a client is writing them at this moment
-    return {key: str(value) for key, value in fields.items()} if isinstance(fields, dict) else {}
-
-
-def _namespace(raw: Any, with_fields: bool) -> NamespaceStats:
-    quota, fields = raw.quota_bytes or None, _fields(raw.description) if with_fields else {}
-    return _record(
-        NamespaceStats,
-        raw,
-        name=_name(raw),
-        quota_bytes=quota,
-        fields=fields,
-        tokens=_tokens(raw.tokens),
-    )
-
-
-def _tokens(raw: Any) -> TokenStats:
-    parts = raw.served, raw.never_seen, raw.evicted, raw.too_short, raw.skipped, raw.too_late
-    return TokenStats(sum(parts), *parts)
-
-
-def _clear(raw: Any) -> ClearStats:
-    namespace = _text(raw.namespace_name) or None
-    return _record(
-        ClearStats, raw, client=_text(raw.client), namespace=namespace, reason=_text(raw.reason)
-    )
-
-
-def _tiers(handle: Any) -> tuple[TierStats, ...]:
-    tiers = ffi.new("shmc_tier_figures[]", lib.SHMC_TIERS)
-    count = lib.shmc_tier_stats(handle, tiers, len(tiers))
-    return tuple(_record(TierStats, tier, name=_name(tier)) for tier in tiers[0:count])
-
-
-def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
-    raw = ffi.new("shmc_stats *")
-    lib.shmc_read_stats(handle, raw)
-    counters = raw.counters
-    held = raw.evictable_bytes, raw.pinned_bytes, raw.writing_bytes
-    return _record(
-        Stats,
-        raw,
-        pool=pool,
-        format_version=lib.SHMC_FORMAT_VERSION,
-        daemon_alive=bool(raw.daemon_alive),
-        metadata_bytes=raw.size_bytes - raw.capacity_bytes,
-        pin_timeout_seconds=raw.pin_timeout_ms / 1000,
-        bytes=ByteStats(raw.capacity_bytes - sum(held), *held),
-        hits=counters.lookup_hits + counters.read_hits,
-        misses=counters.lookup_misses + counters.read_misses,
-        lookup_hits=counters.lookup_hits,
-        lookup_misses=counters.lookup_misses,
-        read_hits=counters.read_hits,
-        read_misses=counters.read_misses,
-        recently_evicted_misses=counters.recently_evicted_misses,
-        stores=counters.stores,
-        refused=_record(Refusals, counters),
-        eviction_ages=tuple(
-            EvictionAge(2**bucket, chunks)
-            for bucket, chunks in enumerate(raw.eviction_ages)
-            if chunks
-        ),
-        clients=tuple(
-            _record(
-                ClientStats,
-                client,
-                name=_name(client),
-                namespace=_name(raw.namespaces[client.namespace_id]),
-                copy_method=_text(client.copy_method) or None,
-            )
-            for client in raw.clients[0 : raw.client_count]
-        ),
-        namespaces=tuple(
-            _namespace(space, with_fields)
-            for space in raw.namespaces[0 : raw.namespace_count]
-            if _name(space)
-        ),
-        slabs=tuple(
-            _record(SlabStats, slab)
-            for slab in sorted(raw.slabs, key=lambda slab: slab.chunk_bytes)
-            if slab.chunks
-        ),
-        tiers=_tiers(handle),
-        tokens=_tokens(raw.tokens),
-        recent_clears=tuple(
-            _clear(clear)
-            for clear in sorted(raw.recent_clears, key=lambda clear: clear.serial)
-            if clear.serial
-        ),
-    )

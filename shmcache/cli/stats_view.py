@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shmcache._diagnostics.health import symptoms
+from shmcache._diagnostics import sharing
+from shmcache._diagnostics.health import describe_clear, symptoms
 from shmcache._pool.stats import EvictionAge, NamespaceStats, Stats
 from shmcache._util.sizes import format_size
 from shmcache._util.text import counted, plain
 from shmcache.cli.screen import WIDTH, console, paragraph, table
 
 _ROWS = 20
-_FEW_FIELDS = 2
-# Each state's colour, and its mark in the bar with and without Unicode.
+_OUTCOMES = {
+    "served": "served by the pool",
+    "new": "new",
+    "evicted": "evicted",
+    "too_short": "shorter than a chunk",
+    "skipped": "skipped by the request",
+    "too_late": "too late from a tier",
+}
+# Each state's colour, and its symbol in the bar with and without Unicode.
 _STATES = {
     "evictable": ("green", "█#"),
     "pinned": ("yellow", "▓P"),
@@ -38,14 +47,19 @@ class Earlier:
 
 def view(stats: Stats, earlier: Earlier | None = None) -> RenderableType:
     warnings = [paragraph(f"! {symptom.cause}", "yellow", hang=2) for symptom in symptoms(stats)]
-    largest = sorted(stats.namespaces, key=lambda space: (-space.bytes, space.name))[:_ROWS]
-    spaces = sorted(largest, key=lambda space: space.name)  # so that --watch keeps their numbers
+    attached = {client.namespace for client in stats.clients}
+    used = [
+        it
+        for it in stats.namespaces
+        if it.name in attached or it.chunks or it.hits or it.misses or it.fields
+    ]
+    namespaces = sharing.notable_namespaces(replace(stats, namespaces=tuple(used)), _ROWS)
     sections: list[Sequence[RenderableType]] = [
         [_heading(stats), *_usage(stats)],
         warnings,
-        [_activity(stats, earlier), *_eviction_notes(stats)],
-        [*_namespaces(spaces), *_cut_short(len(stats.namespaces)), *_differences(spaces)],
-        list(_clients(stats, spaces)),
+        [_activity(stats, earlier), *_reasons_for_misses(stats), *_last_clear(stats)],
+        [*_namespaces(namespaces), *_cut_short(len(used)), *_differences(namespaces)],
+        list(_clients(stats, namespaces)),
         list(_slabs(stats)),
         list(_tiers(stats)),
     ]
@@ -73,17 +87,25 @@ def _usage(stats: Stats) -> Iterator[Text]:
     unicode = sys.stdout.isatty() and not screen.options.ascii_only
     bar, legend = Text(), []
     totals = accumulate(sizes[state] for state in _STATES)
-    for (state, (colour, marks)), total in zip(_STATES.items(), totals, strict=True):
-        mark = marks[0 if unicode else 1]
-        bar.append(mark * (round(width * total / max(stats.capacity_bytes, 1)) - len(bar)), colour)
-        legend.append(Text.assemble((mark, colour), f" {state} {format_size(sizes[state])}"))
+    for (state, (colour, symbols)), total in zip(_STATES.items(), totals, strict=True):
+        symbol = symbols[0 if unicode else 1]
+        bar.append(
+            symbol * (round(width * total / max(stats.capacity_bytes, 1)) - len(bar)), colour
+        )
+        legend.append(Text.assemble((symbol, colour), f" {state} {format_size(sizes[state])}"))
     yield bar
     yield Text("  ").join(legend)
 
 
 def _counts(stats: Stats) -> dict[str, tuple[int, int | None]]:
     """For each kind of event, how many there were, and how many of those were hits."""
+    tokens = stats.tokens
     return {
+        **(
+            {"tokens": (tokens.missed_by_engines, tokens.served)}
+            if tokens.missed_by_engines
+            else {}
+        ),
         "lookups": (stats.lookup_hits + stats.lookup_misses, stats.lookup_hits),
         "reads": (stats.read_hits + stats.read_misses, stats.read_hits),
         "stores": (stats.stores, None),
@@ -107,10 +129,11 @@ def _activity(stats: Stats, earlier: Earlier | None) -> Table:
         if hits is not None and count:
             detail = f"{_percent(hits, count)} hit ratio"
         if earlier:
-            recent = count - before[name][0]
+            count_before, hits_before = before.get(name, (0, 0))
+            recent = count - count_before
             rate = [f"{recent / earlier.seconds:,.0f}/s"]
             if hits is not None and recent:
-                detail += f", {_percent(hits - (before[name][1] or 0), recent)} now"
+                detail += f", {_percent(hits - (hits_before or 0), recent)} now"
         rows.append([name, f"{count:,}", *rate, detail])
     columns = len(rows[0])
     grid = table([""] * columns, rows, text=(0, columns - 1))
@@ -135,8 +158,22 @@ def _ages(ages: Sequence[EvictionAge]) -> str:
     return f"age: 50% under {under(0.5)}, 90% under {under(0.9)}" if ages else ""
 
 
-def _eviction_notes(stats: Stats) -> Iterator[Text]:
-    if stats.evictions and stats.misses:
+def _last_clear(stats: Stats) -> Iterator[Text]:
+    for clear in stats.recent_clears[-1:]:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(clear.unix_time))
+        yield paragraph(f"{counted(stats.clears, 'clear')}. At {when}, {describe_clear(clear)}.")
+
+
+def _reasons_for_misses(stats: Stats) -> Iterator[Text]:
+    if whole := stats.tokens.missed_by_engines:
+        parts = asdict(stats.tokens)
+        shares = (
+            f"{_percent(parts[key], whole)} {words}"
+            for key, words in _OUTCOMES.items()
+            if parts[key]
+        )
+        yield paragraph(f"Of the tokens that the engines' own caches missed: {', '.join(shares)}.")
+    elif stats.evictions and stats.misses:
         recent = stats.recently_evicted_misses
         yield paragraph(
             f"{recent:,} of {stats.misses:,} misses ({_percent(recent, stats.misses)}) were of "
@@ -149,48 +186,54 @@ def _cut_short(count: int) -> Iterator[Text]:
         yield Text(f"and {count - _ROWS:,} more, which --json lists", "dim")
 
 
-def _namespaces(spaces: Sequence[NamespaceStats]) -> Iterator[RenderableType]:
-    if not spaces:
+def _title(namespace: NamespaceStats) -> str:
+    model = namespace.fields.get(sharing.MODEL, "")
+    return namespace.name if model in namespace.name else f"{namespace.name} ({model})"
+
+
+def _hit_ratio(namespace: NamespaceStats) -> str:
+    if namespace.tokens.missed_by_engines:
+        return _percent(namespace.tokens.served, namespace.tokens.missed_by_engines)
+    return _percent(namespace.hits, namespace.hits + namespace.misses)
+
+
+def _namespaces(namespaces: Sequence[NamespaceStats]) -> Iterator[RenderableType]:
+    if not namespaces:
         return
-    quotas = any(space.quota_bytes for space in spaces)
+    quotas = any(namespace.quota_bytes for namespace in namespaces)
     rows = [
         [
             f"#{number}",
-            space.name,
-            f"{space.chunks:,}",
-            format_size(space.bytes),
-            *([format_size(space.quota_bytes) if space.quota_bytes else "-"] if quotas else []),
-            _percent(space.hits, space.hits + space.misses),
+            _title(namespace),
+            f"{namespace.chunks:,}",
+            format_size(namespace.bytes),
+            *(
+                [format_size(namespace.quota_bytes) if namespace.quota_bytes else "-"]
+                if quotas
+                else []
+            ),
+            _hit_ratio(namespace),
         ]
-        for number, space in enumerate(spaces, 1)
+        for number, namespace in enumerate(namespaces, 1)
     ]
     headings = ["", "namespace", "chunks", "bytes", *(["quota"] if quotas else []), "hits"]
     yield table(headings, rows, text=(1,))
 
 
-def _differences(spaces: Sequence[NamespaceStats]) -> Iterator[Text]:
-    """Why engines that seem alike do not share: each namespace against its closest relative."""
-    for position, space in enumerate(spaces):
-        relatives = []
-        for number, other in enumerate(spaces[:position], 1):
-            names = {**other.fields, **space.fields}
-            unlike = [name for name in names if space.fields.get(name) != other.fields.get(name)]
-            same_model = space.name.rpartition("/")[0] == other.name.rpartition("/")[0]
-            if space.fields and other.fields and (same_model or len(unlike) <= _FEW_FIELDS):
-                relatives.append((len(unlike), number, unlike))
-        if relatives:
-            _, number, unlike = min(relatives)
-            for name in unlike:
-                ours, theirs = (s.fields.get(name, "unset") for s in (space, spaces[number - 1]))
-                line = f"#{position + 1} differs from #{number} in {name}: {ours}, not {theirs}"
-                yield paragraph(line, "cyan", hang=3)
+def _differences(namespaces: Sequence[NamespaceStats]) -> Iterator[Text]:
+    numbers = {namespace.name: number for number, namespace in enumerate(namespaces, 1)}
+    for pair in sharing.differences(namespaces):
+        ours, theirs = numbers[pair.namespace.name], numbers[pair.relative.name]
+        for field in pair.fields:
+            line = f"#{ours} differs from #{theirs} in {pair.describe(field)}"
+            yield paragraph(line, "cyan", hang=3)
 
 
-def _clients(stats: Stats, spaces: Sequence[NamespaceStats]) -> Iterator[RenderableType]:
+def _clients(stats: Stats, namespaces: Sequence[NamespaceStats]) -> Iterator[RenderableType]:
     if not stats.clients:
         yield Text("No client is attached.")
         return
-    numbers = {space.name: f"#{number}" for number, space in enumerate(spaces, 1)}
+    numbers = {namespace.name: f"#{number}" for number, namespace in enumerate(namespaces, 1)}
     devices = any(c.device_registered_bytes or c.device_failures for c in stats.clients)
     methods = any(client.copy_method for client in stats.clients)
     rows = [

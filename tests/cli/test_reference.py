@@ -23,7 +23,7 @@ def words_in_code(page):
 def test_flags_are_listed(name):
     options = main.get_command(click.Context(main), name).params
     flags = {option.opts[0] for option in options if isinstance(option, click.Option)}
-    assert flags <= words_in_code("cli.md")
+    assert flags <= words_in_code("size.md" if name == "size" else "cli.md")
 
 
 def test_keys_of_stats_are_listed():

@@ -12,6 +12,8 @@ from rich.console import Console
 from support import MIB, eventually
 
 import shmcache
+from shmcache._daemon.metrics import metrics_of
+from shmcache._engine import reports
 from shmcache._pool.stats import TierStats
 from shmcache.cli.stats_view import Earlier, view
 
@@ -132,3 +134,76 @@ def test_watch_shows_rates_and_follows_the_name_to_a_new_pool(cache, pool_name, 
         assert watcher.wait(30) == 0
     finally:
         watcher.kill()
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def test_hit_ratio_is_of_the_tokens_that_the_engine_missed(cache, pool_name):
+    before = cache.stats()
+    reports.report_request(cache, missed=1000, evicted=100, too_short=50, too_late=250)
+    reports.report_request(cache, missed=1000, served=980, skipped=20)
+    text = words(shown(pool_name))
+    assert "tokens 2,000 49.0% hit ratio" in text
+    assert "default 0 0 B 49.0%" in text
+    assert (
+        "49.0% served by the pool, 30.0% new, 5.0% evicted, 2.5% shorter than a chunk, "
+        "1.0% skipped by the request, 12.5% too late from a tier."
+    ) in text
+    assert "49.0% now" in on_a_terminal(cache.stats(), Earlier(before, 1))
+    families = {family.name: family for family in metrics_of(cache.stats())}
+    for name in ("shmcache_tokens", "shmcache_namespace_tokens"):
+        counts = {sample.labels["outcome"]: sample.value for sample in families[name].samples}
+        assert (counts["served"], counts["new"], sum(counts.values())) == (980, 600, 2000)
+
+
+def test_last_clear_is_shown_with_who_asked(cache, pool_name):
+    reports.clear(cache, "it went to sleep")
+    assert "cleared the namespace 'default': it went to sleep." in words(shown(pool_name))
+
+
+def said_by_both(pool_name):
+    return [words(invoke(command, "--pool", pool_name).output) for command in ("stats", "doctor")]
+
+
+def test_stats_and_doctor_say_why_engines_of_one_model_do_not_share(cache, pool_name):
+    base = {"_model": "tiny", "weights": "a", "layout": "a"}
+    described = {
+        "vllm/llama/1": base | {"_copies": "2"},
+        "vllm/llama/2": base | {"kv_dtype": "fp8"},
+        "vllm/llama/3": {"_model": "other", "weights": "b", "layout": "a", "_warning": "Hashing."},
+        "tiny/4": {"_superseded": "yes", "_model": "tiny", "weights": "old"},
+    }
+    clients = [shmcache.attach(pool_name, namespace=name) for name in described]
+    for client, fields in zip(clients, described.values(), strict=True):
+        client.describe(fields)
+    stats, doctor = said_by_both(pool_name)
+    for text in (stats, doctor):
+        assert "kv_dtype: fp8, not default" in text
+        assert "'vllm/llama/3': Hashing." in text
+        assert "_copies" not in text and "not old" not in text
+    assert "vllm/llama/3 (other)" in stats
+    assert doctor.count("are of one model") == 1
+
+
+def test_quota_that_matches_no_namespace_is_a_warning(cache, pool_name):
+    cache._pool.set_quotas({"def*": MIB, "Qwen": MIB})
+    for text in said_by_both(pool_name):
+        assert re.findall("quota '(.*?)' matches no namespace", text) == ["Qwen"]
+
+
+@pytest.mark.parametrize("alias", ["Qwen/1", 'a "b" \\/1', "modèle 模型 🦙/1"])
+def test_quota_and_clear_cover_an_alias(cache, pool_name, alias):
+    quotas = {alias: MIB}
+    cache._pool.set_quotas(quotas)
+    cache.describe({"_aliases": f"first,{alias}", "weights": "a"})
+    for _ in range(2):
+        stats = cache.stats()
+        assert (stats.namespaces[0].quota_bytes, stats.quotas[0].namespaces) == (MIB, 1)
+        cache._pool.set_quotas(quotas)
+    with shmcache.attach(pool_name, namespace=alias) as released:
+        for name in ("default", alias):
+            cache.put("key", b"new"), released.put("key", b"old")
+            assert invoke("clear", "--pool", pool_name, "--namespace", name).exit_code == 0
+            assert "key" not in cache and "key" not in released

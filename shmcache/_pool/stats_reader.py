@@ -1,0 +1,139 @@
+"""Turning the C's figures into the records of `stats.py`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any, TypeVar
+
+from shmcache._pool.native import ffi, lib, text_of
+from shmcache._pool.stats import (
+    ByteStats,
+    ClearStats,
+    ClientStats,
+    EvictionAge,
+    NamespaceStats,
+    QuotaStats,
+    Refusals,
+    SlabStats,
+    Stats,
+    TierStats,
+    TokenStats,
+)
+
+_Record = TypeVar("_Record")
+
+
+def _record(kind: type[_Record], raw: Any, **given: Any) -> _Record:
+    """Fill in a record from the C struct's fields of the same names."""
+    names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: getattr(raw, name) for name in names if name not in given}, **given)
+
+
+def _text(array: Any) -> str:
+    return text_of(array, len(array))
+
+
+def _name(raw: Any) -> str:
+    return _text(raw.name)
+
+
+def _fields(description: Any) -> dict[str, str]:
+    try:
+        fields = json.loads(text_of(description, lib.SHMC_NAMESPACE_NOTES) or "{}")
+    except (ValueError, RecursionError):
+        return {}  # a client is writing them at this moment
+    return {key: str(value) for key, value in fields.items()} if isinstance(fields, dict) else {}
+
+
+def _namespace(raw: Any, with_fields: bool) -> NamespaceStats:
+    quota, fields = raw.quota_bytes or None, _fields(raw.description) if with_fields else {}
+    return _record(
+        NamespaceStats,
+        raw,
+        name=_name(raw),
+        quota_bytes=quota,
+        fields=fields,
+        tokens=_tokens(raw.tokens),
+    )
+
+
+def _tokens(raw: Any) -> TokenStats:
+    parts = raw.served, raw.never_seen, raw.evicted, raw.too_short, raw.skipped, raw.too_late
+    return TokenStats(sum(parts), *parts)
+
+
+def _clear(raw: Any) -> ClearStats:
+    namespace = _text(raw.namespace_name) or None
+    return _record(
+        ClearStats, raw, client=_text(raw.client), namespace=namespace, reason=_text(raw.reason)
+    )
+
+
+def _tiers(handle: Any) -> tuple[TierStats, ...]:
+    tiers = ffi.new("shmc_tier_figures[]", lib.SHMC_TIERS)
+    count = lib.shmc_tier_stats(handle, tiers, len(tiers))
+    return tuple(_record(TierStats, tier, name=_name(tier)) for tier in tiers[0:count])
+
+
+def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
+    """Read the pool's figures. Without `with_fields`, the namespaces' `fields` are left empty."""
+    raw = ffi.new("shmc_stats *")
+    lib.shmc_read_stats(handle, raw)
+    counters = raw.counters
+    held = raw.evictable_bytes, raw.pinned_bytes, raw.writing_bytes
+    return _record(
+        Stats,
+        raw,
+        pool=pool,
+        format_version=lib.SHMC_FORMAT_VERSION,
+        daemon_alive=bool(raw.daemon_alive),
+        metadata_bytes=raw.size_bytes - raw.capacity_bytes,
+        pin_timeout_seconds=raw.pin_timeout_ms / 1000,
+        bytes=ByteStats(raw.capacity_bytes - sum(held), *held),
+        hits=counters.lookup_hits + counters.read_hits,
+        misses=counters.lookup_misses + counters.read_misses,
+        lookup_hits=counters.lookup_hits,
+        lookup_misses=counters.lookup_misses,
+        read_hits=counters.read_hits,
+        read_misses=counters.read_misses,
+        recently_evicted_misses=counters.recently_evicted_misses,
+        stores=counters.stores,
+        refused=_record(Refusals, counters),
+        eviction_ages=tuple(
+            EvictionAge(2**bucket, chunks)
+            for bucket, chunks in enumerate(raw.eviction_ages)
+            if chunks
+        ),
+        clients=tuple(
+            _record(
+                ClientStats,
+                client,
+                name=_name(client),
+                namespace=_name(raw.namespaces[client.namespace_id]),
+                copy_method=_text(client.copy_method) or None,
+            )
+            for client in raw.clients[0 : raw.client_count]
+        ),
+        namespaces=tuple(
+            _namespace(namespace, with_fields)
+            for namespace in raw.namespaces[0 : raw.namespace_count]
+            if _name(namespace)
+        ),
+        slabs=tuple(
+            _record(SlabStats, slab)
+            for slab in sorted(raw.slabs, key=lambda slab: slab.chunk_bytes)
+            if slab.chunks
+        ),
+        tiers=_tiers(handle),
+        tokens=_tokens(raw.tokens),
+        quotas=tuple(
+            _record(QuotaStats, quota, pattern=_text(quota.pattern))
+            for quota in raw.quotas[0 : raw.quota_count]
+        ),
+        recent_clears=tuple(
+            _clear(clear)
+            for clear in sorted(raw.recent_clears, key=lambda clear: clear.serial)
+            if clear.serial
+        ),
+    )
