@@ -12,7 +12,7 @@ from typing import Any
 
 from shmcache._device.gpu import Gpu
 from shmcache._device.host_range import HostRange
-from shmcache._pool.device_client import is_open
+from shmcache._pool.calls import is_usable
 from shmcache._pool.mapping import Pool
 from shmcache._pool.reports import note_device
 from shmcache.errors import ShmCacheError
@@ -108,7 +108,7 @@ class Registration:
 
     def _in_use(self) -> bool:
         with _lock:
-            if self.users or any(map(is_open, self._methods)):
+            if self.users or any(map(is_usable, self._methods)):
                 return True
             _registrations.pop(self._pool.address, None)
             return False

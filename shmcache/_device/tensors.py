@@ -179,12 +179,3 @@ def _as_tensors(part: Any, *, writable: bool) -> list[torch.Tensor]:
             raise ValueError("an array with negative strides cannot be mixed with GPU tensors")
         array = array.copy()  # torch takes neither kind of array.
     return [torch.from_numpy(array[..., None].view(np.uint8))]
-
-
-def write(cache: Any, reservation: Any, parts: Sequence[Any]) -> None:
-    address, nbytes = reservation._address, reservation.data.nbytes
-    copy_parts(cache._pool, cache._client, address, nbytes, parts, to_pool=True)
-
-
-def read(cache: Any, pin: Any, parts: Sequence[Any]) -> None:
-    copy_parts(cache._pool, cache._client, pin._address, pin.data.nbytes, parts, to_pool=False)
