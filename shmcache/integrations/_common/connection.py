@@ -75,10 +75,7 @@ class ReconnectingCache:
             return miss
 
     def warn_once(self, kind: object, message: str) -> None:
-        """Log the first warning of each `kind`."""
-        if kind not in self._warned:
-            self._warned.add(kind)
-            self._logger.warning("shmcache: %s (repeats are not logged)", message)
+        warn_once(self._logger, self._warned, kind, message)
 
     def refresh(self) -> None:
         """Catch up with the pool now, unless another thread is still at it a moment later."""
@@ -142,6 +139,13 @@ class ReconnectingCache:
         if self._fields:
             cache.describe(self._fields)
         return cache
+
+
+def warn_once(logger: logging.Logger, warned: set[object], kind: object, message: str) -> None:
+    """Log the first warning of each `kind`. `warned` holds the kinds that have been logged."""
+    if kind not in warned:
+        warned.add(kind)
+        logger.warning("shmcache: %s (repeats are not logged)", message)
 
 
 def _follow(reference: weakref.ref[ReconnectingCache]) -> None:

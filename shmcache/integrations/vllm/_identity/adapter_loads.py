@@ -1,0 +1,202 @@
+"""Identifies the LoRA adapters that a worker has loaded.
+
+vLLM keeps an adapter by its number, and reads its path again whenever it has evicted it. Nothing
+tells a connector of that, so the method that reads an adapter is wrapped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+import time
+import weakref
+from concurrent import futures
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.lora.worker_manager import WorkerLoRAManager
+
+from shmcache.integrations._common.files import Snapshot, UnknownWeights
+from shmcache.integrations._common.hashing import SECURE, hash_files
+from shmcache.integrations._common.released import ADAPTER_READ_LIMIT, released_digest
+from shmcache.integrations._common.weights import UNREADABLE, in_background
+from shmcache.integrations.vllm._identity.messages import AdapterAnswer, AdapterQuestion
+
+# A load waits this long for its hash, since the files may be removed as soon as it returns.
+_HASH_WAIT = 0.1
+_LONGEST_CLOCK_TICK = 0.02
+
+
+class _Identity(NamedTuple):
+    #: None if it is not known which files were read.
+    snapshot: Snapshot | None
+    content: str = ""
+    released: str = ""
+
+
+class _Load(NamedTuple):
+    snapshot: Snapshot | None
+    identity: futures.Future[_Identity]
+    manager: weakref.ref[Any]
+
+
+def snapshot_at(path: str) -> Snapshot | None:
+    """Return the state of an adapter's folder, or None if it is not a readable local folder."""
+    try:
+        return Snapshot.of(Path(os.path.expanduser(path)))
+    except UNREADABLE:
+        return None
+
+
+class AdapterLoads:
+    """Every load of an adapter in this process, the latest for each number."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, _Load] = {}
+        #: The workers to tell of each load.
+        self.observers: weakref.WeakSet[WorkerAdapters] = weakref.WeakSet()
+
+    def load(self, read: Any, manager: Any, request: Any) -> Any:
+        """Call vLLM's `read(manager, request)`, and note which files it read."""
+        request = copy.copy(request)
+        # The branch of an adapter on the Hub must be resolved only once.
+        path = request.lora_path = get_adapter_absolute_path(request.lora_path)
+        before = _settled_snapshot(path)
+        adapter = read(manager, request)
+        snapshot = before if before == snapshot_at(path) else None
+        identity = in_background(lambda: _identify(path, snapshot))
+        self._latest[request.lora_int_id] = _Load(snapshot, identity, weakref.ref(manager))
+        for observer in self.observers:
+            observer.note_load(request.lora_int_id, snapshot)
+        futures.wait([identity], _HASH_WAIT)
+        return adapter
+
+    def resident(self, number: int) -> _Load | None:
+        """Return the load that vLLM still holds under this number, if there is one."""
+        load = self._latest.get(number)
+        manager = load and load.manager()
+        if manager is None or number not in manager.list_adapters():
+            self._latest.pop(number, None)
+            return None
+        return load
+
+
+@functools.cache
+def loads_of_this_process() -> AdapterLoads | None:
+    """Begin to watch vLLM's loads. Returns None if this vLLM loads adapters in another way."""
+    if not (read := getattr(WorkerLoRAManager, "_load_adapter", None)):
+        return None
+    loads = AdapterLoads()
+
+    @functools.wraps(read)
+    def watched(manager: Any, lora_request: Any) -> Any:
+        return loads.load(read, manager, lora_request)
+
+    WorkerLoRAManager._load_adapter = watched
+    return loads
+
+
+class WorkerAdapters:
+    """Answers the scheduler's questions, and revokes an answer once a load has contradicted it.
+
+    For an adapter that is not loaded, the answer is what its path holds now.
+    """
+
+    def __init__(self, loads: AdapterLoads | None) -> None:
+        self._loads = loads
+        self._open: dict[AdapterQuestion, futures.Future[_Identity] | None] = {}
+        #: By number: the files that the standing answers describe, and the last such question.
+        self._standing: dict[int, tuple[Snapshot | None, int]] = {}
+        self._revoked: dict[int, int] = {}
+        self._newly_revoked: dict[int, int] = {}
+        if loads:
+            loads.observers.add(self)
+
+    def ask(self, questions: list[AdapterQuestion]) -> None:
+        self._open |= dict.fromkeys(questions)
+        for question in questions:
+            self._identity(question)
+
+    def note_load(self, number: int, snapshot: Snapshot | None) -> None:
+        if number in self._standing and (snapshot is None or snapshot != self._standing[number][0]):
+            self._revoke(number)
+
+    def holds(self, question: AdapterQuestion) -> bool:
+        """Whether the next forward pass would use the weights that the answer named."""
+        number = question.number
+        if self._loads and number in self._standing and not self._loads.resident(number):
+            on_disk = snapshot_at(question.path)
+            if on_disk is not None and on_disk != self._standing[number][0]:
+                return False
+        return number in self._standing and question.serial > self._revoked.get(number, 0)
+
+    def news(self) -> tuple[dict[int, AdapterAnswer], dict[int, int]]:
+        """Return the answers that are ready by serial, and what has been revoked by number."""
+        answers = {}
+        for question in list(self._open):
+            if (future := self._identity(question)) is None:
+                answers[question.serial] = AdapterAnswer("")
+            elif future.done():
+                identity = _Identity(None) if future.exception() else future.result()
+                answers[question.serial] = self._answer(question, identity)
+        self._open = {q: future for q, future in self._open.items() if q.serial not in answers}
+        revoked, self._newly_revoked = self._newly_revoked, {}
+        return answers, revoked
+
+    def _identity(self, question: AdapterQuestion) -> futures.Future[_Identity] | None:
+        if self._loads is None:
+            return None
+        if load := self._loads.resident(question.number):
+            return load.identity
+        if self._open[question] is None:
+            self._open[question] = in_background(lambda: _predict(question.path))
+        return self._open[question]
+
+    def _answer(self, question: AdapterQuestion, identity: _Identity) -> AdapterAnswer:
+        number, snapshot = question.number, identity.snapshot
+        if number in self._standing and self._standing[number][0] != snapshot:
+            self._revoke(number)
+        _, last = self._standing.get(number, (None, 0))
+        self._standing[number] = snapshot, max(last, question.serial)
+        matches_path = snapshot is not None and snapshot == snapshot_at(question.path)
+        return AdapterAnswer(identity.content, identity.released, matches_path)
+
+    def _revoke(self, number: int) -> None:
+        _, last = self._standing.pop(number)
+        self._revoked[number] = self._newly_revoked[number] = max(
+            last, self._revoked.get(number, 0)
+        )
+
+
+def _settled_snapshot(path: str) -> Snapshot | None:
+    """Like `snapshot_at`, but only once any further write is sure to change the snapshot."""
+    if (snapshot := snapshot_at(path)) is None or not snapshot.files:
+        return None
+    wait = (max(file.settled_at() for file in snapshot.files) - time.time_ns()) / 1e9
+    if 0 < wait <= _LONGEST_CLOCK_TICK:
+        time.sleep(wait)
+    # A longer wait means coarse times. A file from the future has just another machine's clock.
+    coarse = any(not file.changed % 10**9 for file in snapshot.files)
+    return None if coarse and wait > _LONGEST_CLOCK_TICK else snapshot
+
+
+def _predict(path: str) -> _Identity:
+    path = get_adapter_absolute_path(path)
+    return _identify(path, _settled_snapshot(path))
+
+
+def _identify(path: str, snapshot: Snapshot | None) -> _Identity:
+    if snapshot is None:
+        return _Identity(None)
+    try:
+        content = hash_files(snapshot.files, SECURE)
+    except (UnknownWeights, *UNREADABLE):
+        return _Identity(snapshot)
+    with contextlib.suppress(UnknownWeights, *UNREADABLE):
+        released = released_digest(Path(path), ADAPTER_READ_LIMIT)
+        if snapshot == snapshot_at(path):
+            return _Identity(snapshot, content, released)
+    return _Identity(snapshot, content)
