@@ -24,7 +24,7 @@ test-vllm-newest: env-vllm-newest ## Run the tests that need no model against th
 		--ignore-glob '*/test_engine_*' --ignore tests/integrations/vllm/test_two_servers.py $(ARGS)
 
 example-vllm: env-vllm ## Run two vLLM servers that share KV
-	@$(VLLM_RUN) examples/two_engines.py
+	@export PYTHONPATH=examples && $(VLLM_RUN) examples/two_engines.py
 
 bench-chat: env-vllm ## Measure multi-turn chat over two vLLM servers
 	@$(VLLM_RUN) bench/integrations/vllm_chat.py

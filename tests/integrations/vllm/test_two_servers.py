@@ -1,14 +1,11 @@
 """The main job, as the example does it: `vllm serve`, a daemon and a real model."""
 
-import importlib.util
 import re
+import sys
 from pathlib import Path
 
-_spec = importlib.util.spec_from_file_location(
-    "two_engines", Path(__file__).parents[3] / "examples/two_engines.py"
-)
-example = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(example)
+sys.path.insert(0, str(Path(__file__).parents[3] / "examples"))
+import two_engines as example
 
 
 def test_a_second_server_and_a_restarted_one_reuse_every_chunk(pool_name, start_engine):
