@@ -214,7 +214,8 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
 
 // This replaces the C library's munmap, since the library is preloaded.
 extern "C" int munmap(void *address, size_t size) noexcept {
-    if (registrations && !forked) {
+    // A Python process that is ending may unmap what it likes, since it maps nothing after that.
+    if (registrations && !forked && !(Py_IsInitialized && !Py_IsInitialized())) {
         std::lock_guard guard(lock);
         uintptr_t begin = uintptr_t(address);
         auto found = first_after(begin);
