@@ -12,7 +12,7 @@ HEADERS = [
     "memory.h",
     "tier/tier.h",
     "copy/copy.h",
-    "python/cells.h",
+    "python/ownership.h",
     "replay/replay.h",
 ]
 

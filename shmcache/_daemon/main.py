@@ -80,11 +80,8 @@ class Daemon:
         # First, so that probes are answered during a long allocation, and a taken port costs none.
         url = self._serve(settings.metrics) if settings.metrics else None
         pool = self._take_pool()
-        fd = settings.location.open()
-        try:
-            settings.location.share(fd, settings.plan.group)
-        finally:
-            os.close(fd)
+        with settings.location.open() as fd:
+            settings.location.share(fd[0], settings.plan.group)
         pool.set_pin_timeout(settings.plan.pin_timeout_ms / 1000)
         self._set_quotas(pool)
         self._tiers = TierService(pool, settings.tiers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import secrets
@@ -13,7 +14,8 @@ from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.limits import SIZE_STEP
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import Pool, is_pool_file
-from shmcache._pool.native import MAX_CHUNK, NULL, error_for, ffi, lib, milliseconds, require_ok
+from shmcache._pool.native import MAX_CHUNK, ffi, lib, milliseconds, require_ok
+from shmcache._pool.ownership import MappedFile
 from shmcache._pool.prefault import Allocation, Progress, huge_page_size
 from shmcache._util import procfs
 from shmcache._util.sizes import Share, format_size, parse_pool_request, parse_size, size_flag
@@ -70,15 +72,21 @@ def create_pool(location: Location, plan: Plan, progress: Progress | None = None
     # An empty file that is already there may be a mount point, or somebody else's.
     was_foreign = (file := location.look()) is not None and location.is_foreign_and_empty(file)
     while True:
-        fd = location.open(create=True, group=plan.group)
-        try:
-            _lock(fd, location)
-            # A rival that failed has removed the file that this process was waiting for.
-            if location.leads_to(os.fstat(fd)):
-                return _adopt_or_make(fd, location, plan, progress, keep_file=was_foreign)
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)
-            os.close(fd)
+        with location.open(create=True, group=plan.group) as fd:
+            # The pool's own descriptor shares the lock, so closing this one would not end it. An
+            # interrupt can skip a `finally` block, but not both of these two unlocks.
+            try:
+                _lock(fd[0], location)
+                # A rival that failed has removed the file that this process was waiting for.
+                pool = None
+                if location.leads_to(os.fstat(fd[0])):
+                    pool = _adopt_or_make(fd[0], location, plan, progress, keep_file=was_foreign)
+                fcntl.flock(fd[0], fcntl.LOCK_UN)
+            except BaseException:
+                fcntl.flock(fd[0], fcntl.LOCK_UN)
+                raise
+        if pool:
+            return pool
 
 
 def _lock(fd: int, location: Location) -> None:
@@ -150,11 +158,8 @@ def _make(fd: int, location: Location, plan: Plan, progress: Progress | None) ->
         progress(0, size)
     require_ok(lib.shmc_begin(fd))
     os.ftruncate(fd, size)
-    base = lib.shmc_map(fd, size)
-    if base == NULL:
-        raise error_for(lib.SHMC_SYSTEM)
-    try:
-        huge = Allocation(fd, base, size, huge=plan.huge_pages, nodes=plan.nodes).run(progress)
+    with contextlib.closing(MappedFile(fd, size)) as mapped:
+        huge = Allocation(mapped, huge=plan.huge_pages, nodes=plan.nodes).run(progress)
         mount = procfs.mount_of(location.directory)
         if mount and mount.kind == "hugetlbfs":
             huge = size
@@ -173,9 +178,7 @@ def _make(fd: int, location: Location, plan: Plan, progress: Progress | None) ->
             "seed": secrets.randbits(64),
             "pin_timeout_ms": plan.pin_timeout_ms,
         }
-        lib.shmc_format(base, ffi.new("shmc_config *", config))
-    finally:
-        lib.shmc_unmap(base, size)
+        lib.shmc_format(mapped.cell.base, ffi.new("shmc_config *", config))
 
 
 def _require_allocated(fd: int, location: Location, size: int) -> None:
@@ -194,15 +197,13 @@ def destroy_pool(location: Location) -> bool:
         fd = location.open()
     except PoolNotFound:
         return False
-    try:
-        if location.is_foreign_and_empty(os.fstat(fd)):
+    with fd:
+        if location.is_foreign_and_empty(os.fstat(fd[0])):
             raise PoolInvalid(
                 f"{location.path} is an empty file, not a pool, so it was left alone.\n"
                 "  If it is yours to remove, use rm."
             )
-        if not is_pool_file(fd):
+        if not is_pool_file(fd[0]):
             raise PoolInvalid(f"{location.path} is not a pool, so it was left alone")
-        location.remove(os.fstat(fd))
+        location.remove(os.fstat(fd[0]))
         return True
-    finally:
-        os.close(fd)

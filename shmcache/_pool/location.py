@@ -9,11 +9,14 @@ import shlex
 import stat
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import posix_ipc
 
+from shmcache._pool.ownership import open_path, open_shared_memory
 from shmcache.errors import PoolInvalid, PoolNotFound, ShmCacheError
 
+#: A pool's name, or the path of its file. None stands for `$SHMCACHE_POOL`, or "default".
 PoolArgument = str | os.PathLike[str] | None
 
 _SHARED_MEMORY = "/dev/shm"
@@ -49,8 +52,8 @@ class Location:
         """The option that names this pool, fit to paste into a shell."""
         return f"--pool {shlex.quote(self.name)}"
 
-    def open(self, *, create: bool = False, group: int | None = None) -> int:
-        """A descriptor for reading and writing, which the caller closes.
+    def open(self, *, create: bool = False, group: int | None = None) -> Any:
+        """Open the file for reading and writing: `with location.open() as fd: os.fstat(fd[0])`.
 
         A file that this call creates is shared with `group`.
         """
@@ -62,17 +65,17 @@ class Location:
         time.sleep(0.05)  # its creator may be just about to share it with the group
         return self._open_trusted(create, group)
 
-    def _open_trusted(self, create: bool, group: int | None) -> int:
+    def _open_trusted(self, create: bool, group: int | None) -> Any:
         try:
             fd = self._open_or_create(group) if create else self._open(0)
         except (OSError, ValueError, posix_ipc.Error) as error:
             raise self._explain(error, create) from None
-        if problem := self.objection(os.fstat(fd)):
-            os.close(fd)
-            raise PoolInvalid(problem)
+        if problem := self.objection(os.fstat(fd[0])):
+            with fd:
+                raise PoolInvalid(problem)
         return fd
 
-    def _open_or_create(self, group: int | None) -> int:
+    def _open_or_create(self, group: int | None) -> Any:
         # In a sticky folder the kernel may refuse O_CREAT on another user's file, even if shared.
         while True:
             try:
@@ -85,17 +88,17 @@ class Location:
                         continue
                     raise
             try:
-                self.share(fd, group)
+                self.share(fd[0], group)
             except BaseException:
-                self.remove(os.fstat(fd))
-                os.close(fd)
+                with fd:
+                    self.remove(os.fstat(fd[0]))
                 raise
             return fd
 
-    def _open(self, flags: int) -> int:
+    def _open(self, flags: int) -> Any:
         if "/" in self.name:
-            return os.open(self.path, flags | os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-        return int(posix_ipc.SharedMemory(f"/shmcache.{self.name}", flags, 0o600).fd)
+            return open_path(self.path, flags | os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        return open_shared_memory(f"/shmcache.{self.name}", flags)
 
     def _explain(self, error: Exception, create: bool) -> ShmCacheError:
         if (file := self.look()) and (problem := self.objection(file)):

@@ -11,6 +11,7 @@ from typing import Any
 from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.location import Location
 from shmcache._pool.native import NULL, OK, error_for, ffi, lib, milliseconds, require_ok, text_of
+from shmcache._pool.ownership import client_cell, keeping, pool_cell
 from shmcache._pool.stats import Stats
 from shmcache._pool.stats_reader import read_stats
 from shmcache._pool.tier_requests import follow_clear
@@ -35,16 +36,16 @@ class Pool:
 
     def __init__(self, location: Location, fd: int) -> None:
         configure_copy_threads()
-        opened, found = ffi.new("shmc_pool **"), ffi.new("uint64_t *")
+        opened, found = pool_cell(), ffi.new("uint64_t *")
         self._file = os.fstat(fd)
         if status := lib.shmc_open(fd, opened, found):
             raise _open_error(status, location, found[0], self._file.st_size)
-        self.handle = handle = ffi.gc(opened[0], lib.shmc_close)
+        self.handle = handle = keeping(opened[0], opened)
         self.location = location
         self.name = location.name
         self.id: int = lib.shmc_id(handle)
         self.size: int = lib.shmc_size(handle)
-        base = ffi.gc(ffi.cast("char *", lib.shmc_base(handle)), lambda _: handle)
+        base = keeping(ffi.cast("char *", lib.shmc_base(handle)), handle)
         self.address = int(ffi.cast("uintptr_t", base))
         self.writable = memoryview(ffi.buffer(base, self.size))
         self.readable = self.writable.toreadonly()
@@ -56,11 +57,8 @@ class Pool:
         give_up = time.monotonic() + milliseconds(timeout, "timeout") / 1000
         while True:
             try:
-                fd = location.open()
-                try:
-                    return cls(location, fd)
-                finally:
-                    os.close(fd)
+                with location.open() as fd:
+                    return cls(location, fd[0])
             except PoolNotFound:
                 if time.monotonic() >= give_up:
                     raise
@@ -70,11 +68,11 @@ class Pool:
         """A shmc_client, which detaches when the last reference to it goes."""
         space = NULL if namespace is None else encode_namespace(namespace)
         label = name.encode(errors="replace")[: lib.SHMC_CLIENT_NAME - 1]
-        client = ffi.new("shmc_client **")
+        client = client_cell()
         _patiently(
             lib.shmc_attach, self.handle, space, label.decode(errors="ignore").encode(), client
         )
-        return ffi.gc(client[0], lib.shmc_detach)
+        return keeping(client[0], client)
 
     @functools.cached_property
     def admin_client(self) -> Any:
@@ -171,11 +169,8 @@ def encode_namespace(namespace: str) -> bytes:
 
 def is_pool_file(fd: int) -> bool:
     """Is it a pool of any version or health, or one in the making?"""
-    opened = ffi.new("shmc_pool **")
-    status = lib.shmc_open(fd, opened, ffi.new("uint64_t *"))
-    if status == OK:
-        lib.shmc_close(opened[0])
-    return bool(status != lib.SHMC_NOT_A_POOL)
+    with pool_cell() as opened:
+        return bool(lib.shmc_open(fd, opened, ffi.new("uint64_t *")) != lib.SHMC_NOT_A_POOL)
 
 
 def _damaged(location: Location, problem: str) -> PoolInvalid:

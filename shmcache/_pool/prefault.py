@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import errno
 import logging
 import os
+import queue
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shmcache._pool.native import NULL, ffi, lib
+from shmcache._pool.native import address_of, ffi, lib
+from shmcache._pool.ownership import MappedFile
 from shmcache._util import procfs
 from shmcache._util.sizes import MIB, format_size
 from shmcache.errors import NotEnoughMemory, ShmCacheError
@@ -35,28 +39,28 @@ def gives_huge_pages(directory: str) -> bool:
     size = huge_page_size()
     with tempfile.TemporaryFile(dir=directory) as file:
         file.truncate(size)
-        base = lib.shmc_map(file.fileno(), size)
-        if base == NULL:
-            return False
         try:
-            return Allocation(file.fileno(), base, size, huge=True, nodes=()).run() > 0
-        finally:
-            lib.shmc_unmap(base, size)
+            mapped = MappedFile(file.fileno(), size)
+        except ShmCacheError:
+            return False
+        with contextlib.closing(mapped):
+            return Allocation(mapped, huge=True, nodes=()).run() > 0
 
 
 class Allocation:
-    """The pages of one file, mapped at `base`, shared out among threads."""
+    """The pages of one mapped file, shared out among threads."""
 
-    def __init__(self, fd: int, base: Any, size: int, *, huge: bool, nodes: Sequence[int]) -> None:
-        self._fd, self._base, self._size = fd, base, size
+    def __init__(self, mapped: MappedFile, *, huge: bool, nodes: Sequence[int]) -> None:
+        self._mapped, self._size = mapped, mapped.size
         self._huge_page = huge_page_size() if huge else 0
         self._stride = max(_STRIDE, self._huge_page)
         self._cpus = os.sched_getaffinity(0)
         everywhere = procfs.default_nodes()
         self._nodes = list(nodes or (everywhere if len(everywhere) > 1 else ()))
-        self._offsets = iter(range(0, size, self._stride))
+        self._offsets = iter(range(0, self._size, self._stride))
         self._lock = threading.Lock()
-        self._stop = threading.Event()
+        self._stopped = False
+        self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._done = self._huge_bytes = self._error = self._numa_error = 0
 
     def run(self, progress: Progress | None = None) -> int:
@@ -64,34 +68,42 @@ class Allocation:
 
         The caller only waits, so a signal reaches it at once, and its NUMA policy is left alone.
         """
-        lib.shmc_advise_huge(self._base, self._size, self._huge_page > 0)
-        count = min(_THREADS, len(self._cpus), -(-self._size // self._stride))
-        threads = [threading.Thread(target=self._work, name="shmcache-fill") for _ in range(count)]
+        lib.shmc_advise_huge(self._mapped.cell.base, self._size, self._huge_page > 0)
+        running = min(_THREADS, len(self._cpus), -(-self._size // self._stride))
+        # threading.Thread starts and joins in Python, and an interrupt there can leave it wrong
+        # about whether the thread runs. Everything that this thread waits on is written in C.
+        busy_locks = [threading.Lock() for _ in range(running)]
         try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                while thread.is_alive():
-                    thread.join(_REPORT_SECONDS)
-                    if progress:
-                        progress(self._done, self._size)
+            for busy in busy_locks:
+                _thread.start_new_thread(self._work, (busy,))
+            while running:
+                with contextlib.suppress(queue.Empty):
+                    self._finished.get(timeout=_REPORT_SECONDS)
+                    running -= 1
+                if progress:
+                    progress(self._done, self._size)
         finally:
-            self._stop.set()
-            for thread in threads:
-                if thread.is_alive():
-                    thread.join()
+            self._stopped = True
+            for busy in busy_locks:
+                busy.acquire()
         self._report_trouble()
         if self._huge_bytes < self._size:  # a huge tmpfs gives them where a collapse is refused
-            return max(
-                self._huge_bytes, procfs.huge_bytes_at(int(ffi.cast("uintptr_t", self._base)))
-            )
+            return max(self._huge_bytes, procfs.huge_bytes_at(address_of(self._mapped.cell.base)))
         return self._huge_bytes
 
-    def _work(self) -> None:
+    def _work(self, busy: threading.Lock) -> None:
+        if busy.acquire(blocking=False):  # or else the caller gave up before this thread began
+            try:
+                self._allocate(self._mapped.cell)
+            finally:
+                busy.release()
+                self._finished.put(None)
+
+    def _allocate(self, file: Any) -> None:
         refusal = 0
         if self._nodes and lib.shmc_interleave(self._nodes, len(self._nodes)):
             refusal = ffi.errno
-        while not self._stop.is_set():
+        while file is not None and not self._stopped:
             with self._lock:
                 offset = next(self._offsets, None)
             if offset is None:
@@ -99,10 +111,9 @@ class Allocation:
             if refusal and not self._move_to_node(offset // self._stride % len(self._nodes)):
                 self._numa_error = refusal
             length = min(self._stride, self._size - offset)
-            huge = lib.shmc_populate(self._fd, self._base, offset, length, self._huge_page)
+            huge = lib.shmc_populate(file.fd, file.base, offset, length, self._huge_page)
             if huge < 0:
-                self._error = ffi.errno
-                self._stop.set()
+                self._error, self._stopped = ffi.errno, True
                 return
             with self._lock:
                 self._done += length

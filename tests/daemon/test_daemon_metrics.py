@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import json
-import os
 import socket
 
 from daemons import Daemon, invoke
@@ -56,12 +55,12 @@ def test_metrics_agree_with_stats(pool_name, tmp_path):
 
 def test_daemon_is_live_while_it_starts_and_ready_only_with_its_pool(pool_name):
     fd = Location.of(pool_name).open(create=True)
-    fcntl.flock(fd, fcntl.LOCK_EX)  # as a rival would that is making the pool
+    fcntl.flock(fd[0], fcntl.LOCK_EX)  # as a rival would that is making the pool
     with Daemon(pool_name, "--metrics", "127.0.0.1:0", wait=False) as daemon:
         assert daemon.get("/livez") == (200, "ok\n")
         assert daemon.get("/readyz") == (503, "starting\n")
         assert daemon.get("/metrics")[0] == 200
-        os.close(fd)
+        fcntl.flock(fd[0], fcntl.LOCK_UN)
         daemon.wait_until_ready()
         with contextlib.ExitStack() as idle:
             port = int(daemon.url.rpartition(":")[2])
