@@ -31,15 +31,15 @@ class Verdict:
 
 def _targets() -> Iterator[tuple[str, str, list[str], float]]:
     """An operation, who is judged, the rivals of whom the best counts, and the factor."""
-    yield "key in cache", _US, ["LMDB"], 2
+    yield "key in cache", _US, ["LMDB"], 5
     yield "key in cache", _US, _REQUESTERS, 20
-    yield "lookup, 512 keys", _US, ["LMDB"], 8
+    yield "lookup, 512 keys", _US, ["LMDB"], 20
     yield "lookup, 512 keys", _US, [name for name in _ALL if name != "LMDB"], 3
-    yield "pin, view and release, 64 KiB", _US, ["LMDB"], 0.8
+    yield "pin, view and release, 64 KiB", _US, ["LMDB"], 1.8
     for size in "64 KiB", "2 MiB":
         yield f"pin, view and release, {size}", _US, ["LMCache server", "Mooncake"], 50
-    for operation in "put", "get_into":
-        yield f"{operation}, 64 KiB", _US, _ALL, 1
+    for operation, factor in ("put", 1.5), ("get_into", 2):
+        yield f"{operation}, 64 KiB", _US, _ALL, factor
         yield f"{operation}, 64 KiB, batches of 16", _US, _ALL, 1
         yield f"{operation}, 2 MiB, batches of 16", _US, _ALL, 1.2
         for size in "2 MiB", "32 MiB":
@@ -52,7 +52,7 @@ def _targets() -> Iterator[tuple[str, str, list[str], float]]:
     yield "put, 2 MiB, full pool", _US, _ALL, 2
     for model in MODELS:
         for operation in "save", "load":
-            yield f"{operation}, {model}", "scattered", ["contiguous"], 0.85
+            yield f"{operation}, {model}", "scattered", ["contiguous"], 0.9
     for label in OPERATIONS.values():
         yield f"readers: {label}", "two, different keys", ["one"], 1.8
 

@@ -30,7 +30,7 @@ class Engine:
         import torch
 
         import shmcache
-        from shmcache._transfer.host import HostCopier
+        from shmcache._transfer.copier import open_copier
         from shmcache._transfer.pages import PagedKV
 
         self.cache, self.page = shmcache.attach(pool), page
@@ -39,7 +39,8 @@ class Engine:
         memory = payload.allocate(layers * blocks * page)
         self.pages = memory.reshape(layers, blocks, page)
         self.rows = memory.reshape(settings.rounds, self.chunks, -1)
-        self.copier = HostCopier(PagedKV(list(torch.from_numpy(self.pages).view(torch.bfloat16))))
+        kv = PagedKV(list(torch.from_numpy(self.pages).view(torch.bfloat16)))
+        self.copier = open_copier([kv])
         order = np.random.default_rng(seed).permutation(blocks)
         self.tables = order.reshape(settings.rounds, self.chunks, CHUNK_BLOCKS)
         self.scratch = payload.allocate(self.rows[0].nbytes)
@@ -60,7 +61,7 @@ class Engine:
             for key in keys:
                 self.cache.delete(key)
         if scattered:
-            call = partial(getattr(self.copier, operation), self.cache, keys, table)
+            call = partial(self._save if operation == "save" else self._load, keys, table)
         else:
             whole = self.cache.put_prefix if operation == "save" else self.cache.get_prefix
             call = partial(whole, keys, [row.data for row in self.rows[prompt]])
@@ -78,6 +79,12 @@ class Engine:
         elif operation == "load":
             payload.verify(self.rows[prompt].ravel(), self.page, numbers)
         return timed
+
+    def _save(self, keys: list[bytes], table: np.ndarray) -> int:
+        return self.copier.save(self.cache, 0, keys, table).present
+
+    def _load(self, keys: list[bytes], table: np.ndarray) -> int:
+        return self.copier.load(self.cache, 0, keys, table)
 
 
 def run(settings: Settings, results: Results) -> Iterator[Figure]:
