@@ -25,6 +25,7 @@ _READ_BYTES = 1 << 20  # This fits the processor's cache, so each byte leaves me
 _SAMPLE_BYTES = 1 << 16
 _LEAST_REMEMBERED_BYTES = 16 << 20
 _MOST_RECORDS = 16384
+_LEAST_LOCK_SECONDS = 5.0
 _SLOWEST_BYTES_A_SECOND = 20e6
 _RECORD = re.compile(r"([0-9a-f]+)\n")
 
@@ -69,7 +70,7 @@ def remembered(kind: str, files: Sequence[File], compute: Callable[[], str]) -> 
     if record is None:
         return checked()
     with record:
-        _lock(record, 5 + size / _SLOWEST_BYTES_A_SECOND)
+        _lock(record, _LEAST_LOCK_SECONDS + size / _SLOWEST_BYTES_A_SECOND)
         if found := _RECORD.fullmatch(record.read(100).decode(errors="replace")):
             return found[1]
         digest = checked()

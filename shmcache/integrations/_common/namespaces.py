@@ -18,7 +18,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from shmcache import Cache
@@ -46,7 +46,8 @@ class _Member:
     clear_reason: str = ""
     #: The pool and the epoch in which it was last seen.
     seen: tuple[int, int] | None = None
-    remarks: dict[str, str] = field(default_factory=dict)
+    #: The remarks that were last recorded on it.
+    remarks: dict[str, str] | None = None
 
 
 class EngineNamespaces:

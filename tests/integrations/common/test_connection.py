@@ -1,4 +1,4 @@
-"""An engine's link follows a pool that comes and goes."""
+"""An engine's connection follows a pool that comes and goes."""
 
 import os
 import threading
@@ -15,38 +15,40 @@ def is_mapped(pool_name):
     return pool_name in Path("/proc/self/maps").read_text()
 
 
-def test_a_link_attaches_when_the_pool_appears_and_complains_once_until_then(pool_name, caplog):
-    link = ReconnectingCache(pool_name, "model", "engine", fields={"dtype": "float32"})
-    link.refresh()
-    assert link.cache() is None
+def test_a_connection_attaches_when_the_pool_appears_and_complains_once_until_then(
+    pool_name, caplog
+):
+    connection = ReconnectingCache(pool_name, "model", "engine", fields={"dtype": "float32"})
+    connection.refresh()
+    assert connection.cache() is None
     assert caplog.text.count("runs uncached") == 1
     with shmcache.create(pool_name, size="16MiB", namespace="model") as other:
-        assert eventually(link.cache).put("key", b"value")
+        assert eventually(connection.cache).put("key", b"value")
         assert other.get("key") == b"value"
         assert other.stats().as_dict()["namespaces"][0]["fields"] == {"dtype": "float32"}
-    link.close()
-    link.refresh()
-    assert link.cache() is None
+    connection.close()
+    connection.refresh()
+    assert connection.cache() is None
 
 
-def test_an_idle_link_lets_go_of_a_destroyed_pool(pool_name):
+def test_an_idle_connection_lets_go_of_a_destroyed_pool(pool_name):
     shmcache.create(pool_name, size="16MiB").close()
-    link = ReconnectingCache(pool_name, "model", "engine")
+    connection = ReconnectingCache(pool_name, "model", "engine")
     assert is_mapped(pool_name)
     shmcache.destroy(pool_name)
     eventually(lambda: not is_mapped(pool_name))
-    link.close()
+    connection.close()
 
 
-def test_a_link_with_a_size_makes_the_pool_again(pool_name):
-    link = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
-    old = link.cache()
+def test_a_connection_with_a_size_makes_the_pool_again(pool_name):
+    connection = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
+    old = connection.cache()
     old.put("key", b"value")
     shmcache.destroy(pool_name)
-    eventually(lambda: link.cache() not in (old, None))
-    assert link.cache().get("key") is None
+    eventually(lambda: connection.cache() not in (old, None))
+    assert connection.cache().get("key") is None
     assert old.get("key") == b"value"  # a thread that was using it finishes in peace
-    link.close()
+    connection.close()
 
 
 def test_a_failed_creation_is_not_repeated_at_once(pool_name, monkeypatch):
@@ -57,37 +59,37 @@ def test_a_failed_creation_is_not_repeated_at_once(pool_name, monkeypatch):
         raise shmcache.NotEnoughMemory("no room")
 
     monkeypatch.setattr(shmcache, "create", fail)
-    link = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
-    link.refresh()
-    assert (link.cache(), attempts) == (None, [1])
-    link.close()
+    connection = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
+    connection.refresh()
+    assert (connection.cache(), attempts) == (None, [1])
+    connection.close()
 
 
-def test_a_link_outlives_any_error_in_attaching(pool_name, monkeypatch, caplog):
+def test_a_connection_outlives_any_error_in_attaching(pool_name, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr(shmcache, "attach", lambda *_, **__: 1 / 0)
-        link = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
-        assert link.cache() is None and "division by zero" in caplog.text
-    eventually(link.cache)
-    link.close()
+        connection = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
+        assert connection.cache() is None and "division by zero" in caplog.text
+    eventually(connection.cache)
+    connection.close()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_attaches_for_itself(pool_name):
-    link = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
+    connection = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
     if not (child := os.fork()):
         try:
-            link.cache().put("key", b"from the child")
+            connection.cache().put("key", b"from the child")
         finally:
             os._exit(0)
     os.waitpid(child, 0)
-    assert link.cache().get("key") == b"from the child"
-    link.close()
+    assert connection.cache().get("key") == b"from the child"
+    connection.close()
 
 
-def test_a_forgotten_link_ends_its_thread(pool_name):
+def test_a_forgotten_connection_ends_its_thread(pool_name):
     before = set(threading.enumerate())
-    link = ReconnectingCache(pool_name, "model", "engine")
+    connection = ReconnectingCache(pool_name, "model", "engine")
     (thread,) = set(threading.enumerate()) - before
-    del link
+    del connection
     eventually(lambda: not thread.is_alive())

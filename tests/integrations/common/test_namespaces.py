@@ -1,0 +1,168 @@
+"""An upgraded engine writes a namespace named by content, and still uses the released one."""
+
+import contextlib
+from concurrent.futures import Future
+
+import pytest
+from compatibility import released
+from daemons import invoke
+from support import MIB, chain, eventually
+
+import shmcache
+from shmcache.integrations._common import description
+from shmcache.integrations._common.backend import Connection
+from shmcache.integrations._common.weights import Weights, named_weights
+
+KEYS = chain("prompt", 3)
+SETTINGS = {"format": 1, "dtype": "float16"}
+
+
+def released_identity(model):
+    return SETTINGS | {"model": model, "weights": "times of the files"}
+
+
+@pytest.fixture
+def connect(cache, pool_name, monkeypatch):
+    monkeypatch.setattr(Weights, "start_up_wait", lambda _: 0)
+
+    def connect(model="/models/tiny", weights=None, **options):
+        options |= {
+            "weights": weights or named_weights("one"),
+            "released": released_identity(model),
+        }
+        connection = Connection("engine", model, SETTINGS, pool_name, None, **options)
+        return stack.enter_context(contextlib.closing(connection))
+
+    with contextlib.ExitStack() as stack:
+        yield connect
+
+
+@pytest.fixture
+def old(cache, pool_name):
+    """A client of the released namespace, which holds the first two chunks."""
+    connection = Connection(
+        "engine", "/models/tiny", released_identity("/models/tiny"), pool_name, None
+    )
+    with contextlib.closing(connection):
+        name = connection.namespace
+    del connection
+    with shmcache.attach(pool_name, namespace=name, name="operator") as client:
+        client.put_prefix(KEYS, [b"old"] * 2)
+        client.name = name
+        yield client
+
+
+def store(connection):
+    return connection.attempt(lambda cache: cache.put_prefix(KEYS, [b"new"] * 3), 0)
+
+
+def hits(connection):
+    return connection.lookup(KEYS, wait=0)
+
+
+def space(cache, name):
+    return next(one for one in cache.stats().namespaces if one.name == name)
+
+
+def test_what_the_release_stored_is_read(connect, pool_name):
+    def in_the_release(pool, identity, keys):
+        from shmcache.integrations._backend import Connection
+
+        connection = Connection("engine", "/models/tiny", identity, pool, None)
+        connection.attempt(lambda cache: cache.put_prefix(keys, [b"old"] * 2), 0)
+
+    released.call(in_the_release, pool_name, released_identity("/models/tiny"), KEYS)
+    connection = connect()
+    assert hits(connection) == 2
+    assert list(connection.attempt_each(lambda c: c.get(KEYS[0]), None)) == [None, b"old"]
+    assert hits(connect(read_released=False)) == 0
+
+
+def test_the_same_weights_share_under_any_name(connect):
+    store(connect("/models/tiny"))
+    assert hits(connect("/mnt/copy")) == 3
+    assert hits(connect("/mnt/other", named_weights("two"))) == 0
+
+
+def test_unknown_weights_share_with_nobody_and_say_why(connect, old):
+    first, second = (connect(weights=Weights.unknown("it is so")) for _ in range(2))
+    assert (hits(first), store(first), hits(first), hits(second)) == (0, 3, 3, 0)
+    assert first.namespace.startswith("engine/tiny/")
+    assert space(old, first.namespace).fields["_warning"].endswith("because it is so")
+
+
+def test_the_released_namespace_serves_until_the_hash_is_done(connect, old, pool_name):
+    content = Future()
+    connection = connect(weights=Weights(content, copy="c0"))
+    assert (connection.namespace, hits(connection)) == (old.name, 2)
+    assert "_warning" in space(old, old.name).fields
+    content.set_result("d1")
+    assert connection.namespace.startswith("engine/weights/") and hits(connection) == 2
+    assert "_warning" not in space(old, old.name).fields
+    assert description.known_copies(pool_name) == {"c0": "d1"}
+
+
+def test_a_clear_while_hashing_reaches_the_namespace_that_follows(connect):
+    store(connect("/mnt/copy"))
+    content = Future()
+    connection = connect(weights=Weights(content))
+    assert connection.clear()
+    content.set_result("named:one")
+    assert hits(connection) == 0
+
+
+def test_the_released_namespace_is_written_while_a_released_engine_uses_it(connect, old, pool_name):
+    connection = connect()
+    current = connection.namespace
+    with shmcache.attach(pool_name, namespace=old.name, name="engine") as engine:
+        engine.describe({"format": "1"})
+        eventually(lambda: connection.namespace == old.name, 60)
+        assert (store(connection), engine.lookup(KEYS)) == (3, 3)
+        eventually(lambda: space(old, old.name).fields.get("_aliases") == current, 60)
+    eventually(lambda: connection.namespace == current, 60)
+
+
+@pytest.mark.parametrize("which", ["current", "released"])
+@pytest.mark.parametrize("how", ["engine", "client", "command"])
+def test_a_clear_of_either_namespace_empties_both(connect, old, pool_name, how, which):
+    connection = connect()
+    store(connection)
+    name = connection.namespace if which == "current" else old.name
+    if how == "engine":
+        assert connection.clear()
+    elif how == "client":
+        with shmcache.attach(pool_name, namespace=name) as client:
+            client.clear()
+    else:
+        connection.close()
+        assert invoke("clear", "--pool", pool_name, "--namespace", name).exit_code == 0
+        connection = connect()
+    assert hits(connection) == 0
+    eventually(lambda: old.stats().chunks == 0)
+    assert eventually(lambda: store(connection)) == 3
+
+
+def test_engines_do_not_pass_a_clear_back_and_forth(connect, old, pool_name):
+    first, second = connect(), connect("/mnt/copy")
+    old.clear()
+    for _ in range(3):
+        hits(first), hits(second)
+    eventually(lambda: store(first))
+    for _ in range(3):
+        eventually(lambda: (hits(second), hits(first)) == (3, 3))
+
+
+@pytest.mark.parametrize("read_released", [True, False])
+def test_a_quota_on_the_released_name_binds_the_current_one(connect, cache, read_released):
+    cache._pool.set_quotas({"engine/tiny/*": 2 * MIB})
+    connection = connect(read_released=read_released)
+    assert space(cache, connection.namespace).quota_bytes == 2 * MIB
+    cache._pool.set_quotas({"engine/tiny/*": 4 * MIB, "*": MIB})
+    assert space(cache, connection.namespace).quota_bytes == 4 * MIB
+
+
+def test_a_description_always_fits_and_begins_with_the_aliases(cache):
+    ours = {f"setting{n}": "é" * 40 for n in range(40)} | {"_aliases": "e"}
+    fields = description.merged(ours, {"_aliases": "a,b,c,d"})
+    cache.describe(fields)
+    assert next(iter(fields.items())) == ("_aliases", "e,a,b,c")
