@@ -127,7 +127,7 @@ class WorkerAdapters:
     def holds(self, question: AdapterQuestion) -> bool:
         """Whether the next forward pass would use the weights that the answer named."""
         number = question.number
-        if self._loads and number in self._standing and not self._loads.resident(number):
+        if number in self._standing and not self._resident(question):
             on_disk = snapshot_at(question.path)
             if on_disk is not None and on_disk != self._standing[number][0]:
                 return False
@@ -146,10 +146,19 @@ class WorkerAdapters:
         revoked, self._newly_revoked = self._newly_revoked, {}
         return answers, revoked
 
+    def close(self) -> None:
+        if self._loads:
+            self._loads.observers.discard(self)
+
+    def _resident(self, question: AdapterQuestion) -> _Load | None:
+        if self._loads is None or question.in_place:
+            return None
+        return self._loads.resident(question.number)
+
     def _identity(self, question: AdapterQuestion) -> futures.Future[_Identity] | None:
         if self._loads is None:
             return None
-        if load := self._loads.resident(question.number):
+        if load := self._resident(question):
             return load.identity
         if self._open[question] is None:
             self._open[question] = in_background(lambda: _predict(question.path))
@@ -161,8 +170,10 @@ class WorkerAdapters:
             self._revoke(number)
         _, last = self._standing.get(number, (None, 0))
         self._standing[number] = snapshot, max(last, question.serial)
-        matches_path = snapshot is not None and snapshot == snapshot_at(question.path)
-        return AdapterAnswer(identity.content, identity.released, matches_path)
+        on_disk = snapshot_at(question.path)
+        matches_path = on_disk is not None and on_disk == snapshot
+        outdated = on_disk is not None and on_disk != snapshot
+        return AdapterAnswer(identity.content, identity.released, matches_path, outdated)
 
     def _revoke(self, number: int) -> None:
         _, last = self._standing.pop(number)

@@ -29,6 +29,8 @@ class AdapterQuestion(NamedTuple):
     serial: int
     number: int
     path: str
+    #: Whether the request makes the workers read the path even if they hold the adapter.
+    in_place: bool = False
 
 
 class AdapterAnswer(NamedTuple):
@@ -38,6 +40,8 @@ class AdapterAnswer(NamedTuple):
     released: str = ""
     #: Whether reading the path again would give the same weights for as long as it is unchanged.
     matches_path: bool = False
+    #: Whether the path holds other files now, which an eviction would make the worker read.
+    outdated: bool = False
 
 
 @dataclass(frozen=True)

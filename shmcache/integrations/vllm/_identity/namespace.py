@@ -19,9 +19,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from shmcache.integrations._common import description
 from shmcache.integrations._common.namespaces import Namespace
-from shmcache.integrations._common.settings import digest, short
+from shmcache.integrations._common.settings import digest, pick, short
 from shmcache.integrations.vllm._identity import released, settings
 from shmcache.integrations.vllm._identity.messages import (
+    AdapterAnswer,
     IdentityHandshake,
     IdentityOptions,
     LoadedWeights,
@@ -60,6 +61,7 @@ class Naming:
         self._chunk_tokens, self._any_tensor_parallel = chunk_tokens, any_tensor_parallel
         self._secret = secrets.token_hex(16)
         self._model = {description.MODEL: released.source_of(config.model_config)[-80:]}
+        self._adapter_settings = settings.changed_for_adapters(config)
         self._settings = settings.changed(config)
         for name in sorted({name for handshake in handshakes for name in handshake.variables}):
             values = {handshake.variables.get(name, "") for handshake in handshakes}
@@ -89,6 +91,14 @@ class Naming:
         """Return a namespace that no other engine has, and another for each `variant`."""
         fields = self._fields([f"private:{digest([self._secret, variant])}"])
         return Namespace(released.namespace_name(self._config, fields), self._model | fields)
+
+    def adapter(self, lora: Any, weights: AdapterAnswer, *, is_released: bool) -> str:
+        """Return what names an adapter in keys, or "" if it cannot use that namespace."""
+        if is_released:
+            usable = weights.released and not self._adapter_settings
+            return released.adapter_name(self._config, lora, weights.released) if usable else ""
+        lora_settings = pick(self._config.lora_config, released.LORA) | self._adapter_settings
+        return short([weights.content, lora.is_3d_lora_weight, lora_settings])
 
     def _fields(self, weights: Sequence[str]) -> dict[str, str]:
         config = self._config

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import time
 from collections.abc import Sequence
@@ -13,8 +14,6 @@ from shmcache import Cache
 from shmcache.integrations._common import description
 from shmcache.integrations._common.connection import ReconnectingCache
 from shmcache.integrations._common.namespaces import EngineNamespaces
-from shmcache.integrations._common.settings import pick, short
-from shmcache.integrations.vllm._identity import released, settings
 from shmcache.integrations.vllm._identity.adapters import SchedulerAdapters
 from shmcache.integrations.vllm._identity.messages import (
     IdentityHandshake,
@@ -51,7 +50,6 @@ class SchedulerIdentity:
         self._naming = Naming(config, options, handshakes, chunk_tokens, any_tensor_parallel)
         self._obstacle = max(handshake.reuse_obstacle for handshake in handshakes)
         self._adapters = SchedulerAdapters(len(handshakes))
-        self._adapter_settings = settings.changed_for_adapters(config)
         #: The number of the step that is being planned, or was planned last.
         self.step = 0
         self._resets = self._check_after_reset = 0
@@ -91,37 +89,12 @@ class SchedulerIdentity:
         if self._obstacle:
             return Scopes()
         self._check_after_reset = 0 if self._clear_on_reset else self._resets
-        lora = request.lora_request
-        inquiry = self._adapters.inquiry(request.request_id, lora) if lora else None
-        answer = self._adapters.agreed(inquiry) if inquiry else None
-        unanswered = self._is_checking() or (lora is not None and answer is None)
-        if self._waits(request.request_id, unanswered):
+        if request.lora_request is not None:
+            return self._adapter_scopes(request, local_tokens)
+        if self._waits(request.request_id, self._is_checking()):
             return None
-        content = answer.content if answer else None
-        local_hit_is_right = not lora or self._adapters.note_use(lora, content)
-        if unanswered or any(self._reloaded) or not self._keys_can_name(request):
-            return Scopes()
-        if answer and answer.content.startswith("private:"):
-            self._warn_of_adapter(lora.lora_name)
-
-        read = []
-        for connection in self._namespaces.readable():
-            is_released = connection is self._namespaces.released_connection
-            adapter = ""
-            if answer and is_released:
-                if not answer.released or self._adapter_settings:
-                    continue
-                adapter = released.adapter_name(self._config, lora, answer.released)
-            elif answer:
-                lora_settings = pick(self._config.lora_config, released.LORA)
-                facts = [lora.is_3d_lora_weight, lora_settings | self._adapter_settings]
-                adapter = short([answer.content, *facts])
-            question = inquiry.question if inquiry else None
-            read.append(
-                Scope(str(connection.namespace), adapter, is_released, self._resets, question)
-            )
-        writes = read and (local_hit_is_right or not local_tokens)
-        return Scopes(tuple(read), read[0] if writes else None)
+        read = self._readable(request)
+        return Scopes(read, read[0] if read else None)
 
     def connection(self, scope: Scope) -> ReconnectingCache | None:
         """Return None if the engine has left the scope's namespace, or has yet to clear it."""
@@ -179,13 +152,43 @@ class SchedulerIdentity:
     def close(self) -> None:
         self._namespaces.close()
 
+    def _readable(self, request: Request) -> tuple[Scope, ...]:
+        if self._is_checking() or any(self._reloaded) or not self._keys_can_name(request):
+            return ()
+        earlier = self._namespaces.released_connection
+        return tuple(
+            Scope(str(connection.namespace), released=connection is earlier, resets=self._resets)
+            for connection in self._namespaces.readable()
+        )
+
+    def _adapter_scopes(self, request: Request, local_tokens: int) -> Scopes | None:
+        lora, adapters = request.lora_request, self._adapters
+        inquiry = adapters.inquiry(request.request_id, lora)
+        answer = adapters.agreed(inquiry)
+        blocked = answer is None or self._is_checking() or adapters.would_evict(lora)
+        if self._waits(request.request_id, blocked):
+            return None
+        local_hit_is_right = adapters.note_use(lora, answer.content if answer else None)
+        if answer is None:
+            return Scopes()
+        if answer.content.startswith("private:"):
+            self._warn_of_adapter(lora.lora_name)
+        scopes = tuple(
+            dataclasses.replace(scope, adapter=name, question=inquiry.question)
+            for scope in self._readable(request)
+            if (name := self._naming.adapter(lora, answer, is_released=scope.released))
+        )
+        writes = scopes and (local_hit_is_right or not local_tokens)
+        read = scopes if adapters.may_load(request, inquiry) else ()
+        return Scopes(read, scopes[0] if writes else None)
+
     def _is_hashing(self) -> bool:
         return None in self._weights
 
     def _is_checking(self) -> bool:
         return any(reset < self._check_after_reset for reset, _ in self._checked)
 
-    def _waits(self, request_id: str, unanswered: bool) -> bool:
+    def _waits(self, request_id: str, blocked: bool) -> bool:
         """Whether a request should wait for another report."""
         now = time.monotonic()
         step, since = self._waiting.get(request_id, (self.step, now))
@@ -195,7 +198,7 @@ class SchedulerIdentity:
             and now > self._reported_at + _RECENT_SECONDS
             and min(self._reported_steps) <= step
         )
-        if not (unanswered or may_have_hashed):
+        if not (blocked or may_have_hashed):
             self._waiting.pop(request_id, None)
             return False
         self._waiting[request_id] = step, since

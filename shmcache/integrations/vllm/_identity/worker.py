@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 
 import torch
@@ -23,8 +22,6 @@ from shmcache.integrations.vllm._identity.model import ModelWeights
 from shmcache.integrations.vllm._identity.namespace import page_fields
 from shmcache.integrations.vllm._identity.reloads import WeightsWatch
 from shmcache.integrations.vllm._identity.reuse import reuse_obstacle
-
-logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class WorkerIdentity:
@@ -82,4 +79,4 @@ class WorkerIdentity:
         return IdentityReport({self._rank: report})
 
     def close(self) -> None:
-        """Nothing has to be released: a hash that is under way ends by itself."""
+        self._adapters.close()
