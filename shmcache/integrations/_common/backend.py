@@ -105,7 +105,7 @@ class Connection:
             return released_keys if released_keys is not None and self.is_released(cache) else keys
 
         def lookup(cache: Cache) -> int:
-            return cache.lookup(keys_in(cache), lease=lease)
+            return cache.lookup(keys_in(cache)[found:], lease=lease)
 
         def holds_more(cache: Cache) -> bool:
             return found < len(keys) and keys_in(cache)[found] in cache
@@ -116,10 +116,13 @@ class Connection:
         ]
         futures.wait([fetch for fetch in fetches if fetch], wait)
         found = 0
-        for connection in connections:
-            # A second lookup that finds nothing more would only count the miss twice.
-            if connection is connections[0] or connection.attempt(holds_more, False):
-                found = max(found, connection.attempt(lookup, 0))
+        # After an upgrade, a prompt's head may be in one namespace and its tail in the other.
+        source = next(iter(connections), None)
+        while source is not None:
+            step = source.attempt(lookup, 0)
+            found += step
+            others = [c for c in connections if c is not source and (step or c is connections[-1])]
+            source = next((c for c in others if c.attempt(holds_more, False)), None)
         return found
 
     def clear(self) -> bool:

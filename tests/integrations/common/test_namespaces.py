@@ -78,6 +78,12 @@ def test_what_the_release_stored_is_read(connect, pool_name):
     assert hits(connect(read_released=False)) == 0
 
 
+def test_a_prefix_continues_from_one_namespace_into_the_other(connect, old):
+    connection = connect()
+    connection.attempt(lambda cache: cache.put(KEYS[2], b"new"), None)
+    assert hits(connection) == 3
+
+
 def test_the_same_weights_share_under_any_name(connect):
     store(connect("/models/tiny"))
     assert hits(connect("/mnt/copy")) == 3
