@@ -7,7 +7,7 @@ The daemon runs one `TierService`, which does all their I/O. From the bottom up:
     remote, url                    the remote tier
     link, connections, stream      its use of the Valkey client
     marks, clears                  how a clear reaches every tier and node
-    port, chunks, tally            the daemon's side of the pool
+    port, chunks, counters            the daemon's side of the pool
     writer, reader, service        the threads
 """
 

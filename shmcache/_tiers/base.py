@@ -7,7 +7,7 @@ from typing import Protocol
 
 from shmcache._tiers.chunks import Incoming, Outgoing
 from shmcache._tiers.counters import TierCounters
-from shmcache._tiers.record import Header, Space
+from shmcache._tiers.record import Header, Keyspace
 
 # Reserves a record's place in the pool. None: the chunk is there already.
 Place = Callable[[Header], "Incoming | None"]
@@ -19,7 +19,7 @@ class Tier(Protocol):
     One thread writes (`prepare`, `touch`, `write`); any number read.
     """
 
-    tally: TierCounters
+    counters: TierCounters
 
     @property
     def readable(self) -> bool:
@@ -28,19 +28,19 @@ class Tier(Protocol):
     def prepare(self) -> bool:
         """Does some housekeeping, and says whether the tier can be written to now."""
 
-    def touch(self, space: Space, keys: Sequence[bytes]) -> list[bool]:
+    def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool]:
         """Marks records as just used, and says which of them exist."""
 
-    def write(self, space: Space, chunks: Iterable[Outgoing]) -> None:
+    def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing]) -> None:
         """Stores each chunk whose `release` proves it good, and then sets its `stored`."""
 
-    def read(self, space: Space, keys: Sequence[bytes], place: Place) -> int:
+    def read(self, keyspace: Keyspace, keys: Sequence[bytes], place: Place) -> int:
         """Loads leading records until one is missing, and returns how many.
 
         A chunk is committed only once its checksum holds. A bad record is removed.
         """
 
-    def remove(self, space: Space, key: bytes) -> None:
+    def remove(self, keyspace: Keyspace, key: bytes) -> None:
         """Removes the record, if there is one."""
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from shmcache._pool.mapping import Pool
 from shmcache._pool.native import ffi, lib
 from shmcache._pool.tier_requests import EVERYTHING
 from shmcache._tiers.chunks import key_of
-from shmcache._tiers.clear_marks import MAX_SCOPES, Mark
+from shmcache._tiers.clear_table import MAX_SCOPES, Stamp
 
 _IDLE_MS = 1000
 _HOLE_SECONDS = 0.1
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 class Channel:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._rows: dict[int, tuple[int, Mark]] = {}  # by scope: its position, and what is there
+        self._rows: dict[int, tuple[int, Stamp]] = {}  # by scope: its position, and what is there
         self._clear_doorbell = 0
 
     def switch_on(self, tiers: Iterable[int], folder: Path | None) -> None:
@@ -51,7 +51,7 @@ class Channel:
 
     def next_batch(self, tier: int, room: int) -> Batch:
         handle = self._pool.handle
-        notes, lost = ffi.new("shmc_tier_commit_note[]", room), ffi.new("uint64_t *")
+        notes, lost = ffi.new("shmc_tier_commit[]", room), ffi.new("uint64_t *")
         deadline = time.monotonic() + _HOLE_SECONDS
         while lib.shmc_tier_backlog(handle, tier):
             count = lib.shmc_tier_commits(handle, tier, notes, room, lost)
@@ -75,7 +75,7 @@ class Channel:
         if not ticket:
             lib.shmc_tier_wait(handle, lib.SHMC_TIER_ASKED, doorbell, _IDLE_MS)
             return None
-        namespace = ffi.string(body.space).decode(errors="replace")
+        namespace = ffi.string(body.namespace_name).decode(errors="replace")
         keys = [key_of(key) for key in body.keys[0 : body.count]]
         return Request(ticket, bool(body.is_delete), namespace, keys)
 
@@ -94,15 +94,15 @@ class Channel:
         self._clear_doorbell = lib.shmc_tier_doorbell(handle, lib.SHMC_TIER_CLEARED)
 
     def has_notes(self) -> bool:
-        return bool(lib.shmc_tier_has_notes(self._pool.handle))
+        return bool(lib.shmc_tier_has_pending_clears(self._pool.handle))
 
     @contextlib.contextmanager
     def notes(self) -> Iterator[set[int]]:
         """The scopes that clients have cleared. The notes go only if the block succeeds."""
-        scopes = ffi.new("uint64_t[]", lib.SHMC_TIER_NOTES + 1)
-        count = lib.shmc_tier_read_notes(self._pool.handle, scopes)
+        scopes = ffi.new("uint64_t[]", lib.SHMC_TIER_PENDING_CLEARS + 1)
+        count = lib.shmc_tier_read_pending_clears(self._pool.handle, scopes)
         yield set(scopes[0:count])
-        lib.shmc_tier_drop_read_notes(self._pool.handle)
+        lib.shmc_tier_drop_read_clears(self._pool.handle)
 
     def clears_asked(self) -> int:
         return int(lib.shmc_tier_clears_asked(self._pool.handle))
@@ -114,28 +114,28 @@ class Channel:
         for scope in scopes:
             lib.shmc_tier_empty(self._pool.handle, scope)
 
-    def load_marks(self) -> dict[int, Mark]:
+    def load_marks(self) -> dict[int, Stamp]:
         row = ffi.new("uint64_t[3]")
         for position in range(MAX_SCOPES):
-            lib.shmc_tier_load_mark(self._pool.handle, position, row)
+            lib.shmc_tier_load_stamp(self._pool.handle, position, row)
             if row[0]:
-                self._rows[row[0]] = position, Mark(row[1], row[2])
+                self._rows[row[0]] = position, Stamp(row[1], row[2])
         return {scope: mark for scope, (_, mark) in self._rows.items()}
 
-    def store_marks(self, marks: Mapping[int, Mark]) -> None:
+    def store_marks(self, marks: Mapping[int, Stamp]) -> None:
         """Rows never move, and none goes before the mark that covers it is there."""
         gone = self._rows.keys() - marks.keys()
         if gone:
             self._store({scope: mark for scope, mark in marks.items() if scope == EVERYTHING})
         for scope in gone:
-            lib.shmc_tier_store_mark(self._pool.handle, self._rows.pop(scope)[0], [0, 0, 0])
+            lib.shmc_tier_store_stamp(self._pool.handle, self._rows.pop(scope)[0], [0, 0, 0])
         self._store(marks)
 
-    def _store(self, marks: Mapping[int, Mark]) -> None:
+    def _store(self, marks: Mapping[int, Stamp]) -> None:
         taken = {position for position, _ in self._rows.values()}
         vacant = (position for position in range(MAX_SCOPES) if position not in taken)
         for scope, mark in marks.items():
             position, stored = self._rows.get(scope) or (next(vacant), None)
             if mark != stored:
-                lib.shmc_tier_store_mark(self._pool.handle, position, [scope, *mark])
+                lib.shmc_tier_store_stamp(self._pool.handle, position, [scope, *mark])
                 self._rows[scope] = position, mark

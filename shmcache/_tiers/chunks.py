@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from shmcache._pool.mapping import Pool
 from shmcache._pool.native import NULL, OK, error_for, ffi, lib
 from shmcache._tiers.counters import TierCounters
-from shmcache._tiers.record import KEY_BYTES, NO_PARENT, Header, Space
+from shmcache._tiers.record import KEY_BYTES, NO_PARENT, Header, Keyspace
 from shmcache.errors import ShmCacheError
 
 
@@ -47,9 +47,9 @@ class Outgoing:
         self._hold = hold
         self._good: bool | None = None
 
-    def header(self, space: Space, method: int, checksum: int) -> Header:
+    def header(self, keyspace: Keyspace, method: int, checksum: int) -> Header:
         chunk, label = self.source, bytes(ffi.buffer(self._hold.label))
-        return Header(space, chunk.key, chunk.parent, label, len(self.data), method, checksum)
+        return Header(keyspace, chunk.key, chunk.parent, label, len(self.data), method, checksum)
 
     def release(self) -> bool:
         """Whether all that was read was good, and the chunk is still wanted. May be repeated."""
@@ -62,16 +62,16 @@ class Outgoing:
 class Incoming:
     """A reservation. Leaving its `with` block gives it up, unless it was committed."""
 
-    def __init__(self, pool: Pool, client: Any, hold: Any, tally: TierCounters) -> None:
+    def __init__(self, pool: Pool, client: Any, hold: Any, counters: TierCounters) -> None:
         self.data = pool.writable[hold.offset : hold.offset + hold.nbytes]
         self._client = client
         self._hold = hold
-        self._tally = tally
+        self._counters = counters
 
     def commit(self) -> None:
         """Publishes the chunk, unless a clear or the pin timeout has overtaken it."""
         if lib.shmc_commit(self._client, self._hold) == OK:
-            self._tally.add("hits", 1)
+            self._counters.add("hits", 1)
 
     def __enter__(self) -> Incoming:
         return self
@@ -101,7 +101,7 @@ class Loader:
         return max(0, int(lib.shmc_tier_present(self._client, packed, len(keys))))
 
     def reserve(
-        self, header: Header, epoch: int, keys: Sequence[bytes], tally: TierCounters
+        self, header: Header, epoch: int, keys: Sequence[bytes], counters: TierCounters
     ) -> Incoming | None:
         """Room for a record of the prefix `keys`. None if its key is present or being written."""
         hold = ffi.new("shmc_hold *")
@@ -118,7 +118,7 @@ class Loader:
             return None
         if status != OK:
             raise error_for(status) if status < 0 else NoRoom()
-        return Incoming(self._pool, self._client, hold, tally)
+        return Incoming(self._pool, self._client, hold, counters)
 
 
 class Chunks:
@@ -138,7 +138,7 @@ class Chunks:
         found = ffi.new("shmc_tier_chunk *")
         if not handle or lib.shmc_tier_find(self._pool.handle, handle, found) != OK:
             return None
-        namespace = ffi.string(found.space).decode(errors="replace")
+        namespace = ffi.string(found.namespace_name).decode(errors="replace")
         parent = key_of(found.parent) if found.parent_handle else NO_PARENT
         return Chunk(handle, namespace, key_of(found.key), found.parent_handle, parent)
 

@@ -22,10 +22,10 @@ from typing import TYPE_CHECKING
 
 from shmcache._pool.tier_requests import scope_of
 from shmcache._tiers.channel import Channel
-from shmcache._tiers.clear_marks import Mark, Marks
+from shmcache._tiers.clear_table import ClearTable, Stamp
 from shmcache._tiers.disk.folder import DiskFolder
 from shmcache._tiers.disk.tier import DiskTier
-from shmcache._tiers.record import Space, TierError
+from shmcache._tiers.record import Keyspace, TierError
 
 if TYPE_CHECKING:
     from shmcache._tiers.remote.tier import RemoteTier
@@ -35,17 +35,17 @@ log = logging.getLogger(__name__)
 
 class Clears:
     def __init__(
-        self, port: Channel, disk: tuple[DiskFolder, DiskTier] | None, remote: RemoteTier | None
+        self, channel: Channel, disk: tuple[DiskFolder, DiskTier] | None, remote: RemoteTier | None
     ) -> None:
-        self._port = port
+        self._channel = channel
         self._disk = disk
         self._remote = remote
         self._lock = threading.Lock()  # For the marks; never held across I/O.
         self._round = threading.Lock()
-        self._marks = Marks(port.load_marks())
-        self._saved: dict[int, Mark] | None = None
-        self._purged: dict[int, Mark] | None = None
-        self._agreed: tuple[dict[int, int], dict[int, Mark]] | None = None
+        self._marks = ClearTable(channel.load_marks())
+        self._saved: dict[int, Stamp] | None = None
+        self._purged: dict[int, Stamp] | None = None
+        self._agreed: tuple[dict[int, int], dict[int, Stamp]] | None = None
         self._lingering: set[int] = set()
         self._round_began = 0.0
         self._has_read = False  # Until then, rule 3 would only drop what was stored after a clear.
@@ -53,21 +53,21 @@ class Clears:
             self._change(lambda marks: marks.merge(disk[0].marks))
             self.check_disk()
 
-    def current(self, namespace: str) -> Space:
+    def current(self, namespace: str) -> Keyspace:
         """Where `namespace` is in the tiers now."""
         return self._current(namespace, lambda: 0)[0]
 
-    def for_reading(self, namespace: str, epoch_of: Callable[[], int]) -> tuple[Space, int]:
+    def for_reading(self, namespace: str, epoch_of: Callable[[], int]) -> tuple[Keyspace, int]:
         """As `current`, and the epoch under which its records may enter the pool."""
         self._has_read = True
         return self._current(namespace, epoch_of)
 
-    def _current(self, namespace: str, epoch_of: Callable[[], int]) -> tuple[Space, int]:
+    def _current(self, namespace: str, epoch_of: Callable[[], int]) -> tuple[Keyspace, int]:
         while True:
             with self._lock:
                 epoch = epoch_of()
-                if not self._port.has_notes():
-                    return Space(namespace, self._marks.of(scope_of(namespace))), epoch
+                if not self._channel.has_notes():
+                    return Keyspace(namespace, self._marks.of(scope_of(namespace))), epoch
             self.refresh()
 
     def refresh(self) -> None:
@@ -77,13 +77,13 @@ class Clears:
             if self._round_began > called:
                 return  # Threads that wait together share a round, and so one trip to the server.
             began = time.monotonic()
-            asked = self._port.clears_asked()
-            with self._port.notes() as scopes:
+            asked = self._channel.clears_asked()
+            with self._channel.notes() as scopes:
                 self._clear(scopes)
             # The disk first: it must not wait for a server that hangs.
             on_disk = self._save()
             on_server = self._exchange()
-            self._port.settle_clears(asked, everywhere=self._save() and on_disk and on_server)
+            self._channel.settle_clears(asked, everywhere=self._save() and on_disk and on_server)
             self._round_began = began
 
     def check_disk(self) -> None:
@@ -104,7 +104,7 @@ class Clears:
                     self._lingering.remove(scope)
 
     def _clear(self, scopes: set[int]) -> None:
-        def clear(marks: Marks) -> set[int]:
+        def clear(marks: ClearTable) -> set[int]:
             for scope in scopes:
                 marks.clear(scope)
             return scopes if self._has_read else set()
@@ -112,14 +112,14 @@ class Clears:
         if scopes:
             self._change(clear)
 
-    def _change(self, change: Callable[[Marks], set[int]]) -> None:
+    def _change(self, change: Callable[[ClearTable], set[int]]) -> None:
         with self._lock:
             before = dict(self._marks.table)
             # If the daemon dies between these steps, the next one just empties the scopes again.
-            self._port.empty(change(self._marks))
+            self._channel.empty(change(self._marks))
             self._marks.prune()
             if self._marks.table != before:
-                self._port.store_marks(self._marks.table)
+                self._channel.store_marks(self._marks.table)
 
     def _save(self) -> bool:
         if self._disk is None or self._saved == self._marks.table:
@@ -127,13 +127,13 @@ class Clears:
         folder, tier = self._disk
         table = dict(self._marks.table)
         if table != self._purged:
-            tier.purge(Marks(table).of)
+            tier.purge(ClearTable(table).of)
             self._purged = table
         try:
             folder.save(table)
         except OSError as error:
             self._saved = None
-            tier.tally.fail(f"cannot save the clear marks in {folder.path}: {error.strerror}")
+            tier.counters.fail(f"cannot save the clear marks in {folder.path}: {error.strerror}")
             return False
         self._saved = table
         return True
@@ -150,13 +150,13 @@ class Clears:
                 self._change(lambda marks: marks.merge_server(server))
                 if news := self._marks.unknown_to(server):
                     remote.write_marks(news)
-                    published = {scope: Mark(value, value) for scope, value in news.items()}
+                    published = {scope: Stamp(value, value) for scope, value in news.items()}
                     self._change(lambda marks: marks.merge(published))
                 else:
                     self._agreed = server, dict(self._marks.table)
         except TierError as error:
             remote.in_step = False
-            remote.tally.fail(str(error))
+            remote.counters.fail(str(error))
             return False
         if not remote.in_step:
             log.info("the remote tier is in use")

@@ -21,9 +21,9 @@ class _Withdrawn(Exception):
 
 class Reader:
     def __init__(
-        self, port: Channel, chunks: Chunks, clears: Clears, tiers: Sequence[Tier]
+        self, channel: Channel, chunks: Chunks, clears: Clears, tiers: Sequence[Tier]
     ) -> None:
-        self._port = port
+        self._channel = channel
         self._chunks = chunks
         self._clears = clears
         self._tiers = tiers
@@ -35,30 +35,30 @@ class Reader:
             if request.is_delete:
                 self._delete(request)
             else:
-                self._prefetch(request, lambda: not stopping() and self._port.is_wanted(request))
+                self._prefetch(request, lambda: not stopping() and self._channel.is_wanted(request))
         finally:
-            self._port.answer(request)
+            self._channel.answer(request)
 
     def _delete(self, request: Request) -> None:
-        space = self._clears.current(request.namespace)
+        keyspace = self._clears.current(request.namespace)
         for tier in self._tiers:
             try:
                 if tier.readable:
-                    tier.remove(space, request.keys[0])
+                    tier.remove(keyspace, request.keys[0])
             except TierError as error:
-                tier.tally.fail(str(error))
+                tier.counters.fail(str(error))
 
     def _prefetch(self, request: Request, wanted: Callable[[], bool]) -> None:
         keys = request.keys
         with contextlib.closing(self._chunks.loader(request.namespace)) as loader:
-            space, epoch = self._clears.for_reading(request.namespace, loader.epoch)
+            keyspace, epoch = self._clears.for_reading(request.namespace, loader.epoch)
             # Chunks that someone else is writing this very moment.
             others: list[bytes] = []
 
             def place(header: Header) -> Incoming | None:
                 if not wanted():
                     raise _Withdrawn
-                chunk = loader.reserve(header, epoch, keys, tier.tally)
+                chunk = loader.reserve(header, epoch, keys, tier.counters)
                 if chunk is None:
                     others.append(header.key)
                 return chunk
@@ -70,13 +70,13 @@ class Reader:
                     break
                 try:
                     if tier.readable:
-                        done += tier.read(space, keys[done:], place)
+                        done += tier.read(keyspace, keys[done:], place)
                 except TierError as error:
-                    tier.tally.fail(str(error))
+                    tier.counters.fail(str(error))
                     done += loader.present(keys[done:])
                 except (_Withdrawn, NoRoom):
                     return
-                tier.tally.add("misses", len(keys) - done)
+                tier.counters.add("misses", len(keys) - done)
             deadline = time.monotonic() + _OTHER_WRITER_SECONDS
             while loader.present(others) < len(others) and wanted() and time.monotonic() < deadline:
                 time.sleep(0.002)

@@ -7,7 +7,7 @@ The header, little-endian:
          6      2  format version
          8      8  bytes in the value
         16      8  XXH3-64 of the value as the pool holds it, so it covers the codec too
-        24      8  the namespace's clear mark when the chunk was written
+        24      8  the namespace's clear stamp when the chunk was written
         32     33  key, in the pool's form: a length byte and 32 bytes
         65     33  the parent's key, or zeros
         98     40  dtype and shape, in the pool's form
@@ -46,21 +46,21 @@ class BadRecord(TierError):
 
 
 @dataclass(frozen=True)
-class Space:
+class Keyspace:
     """A namespace between two clears. Records are named by this and their key, never by pool."""
 
     namespace: str
-    mark: int
+    stamp: int
 
     def name(self, key: bytes) -> bytes:
         """The 16 bytes under which a tier files the record of `key`."""
-        identity = struct.pack("<HQ", VERSION, self.mark) + key + self.namespace.encode()
+        identity = struct.pack("<HQ", VERSION, self.stamp) + key + self.namespace.encode()
         return hashlib.blake2b(identity, digest_size=16).digest()
 
 
 @dataclass(frozen=True)
 class Header:
-    space: Space
+    keyspace: Keyspace
     key: bytes
     parent: bytes
     label: bytes
@@ -69,13 +69,13 @@ class Header:
     checksum: int
 
     def pack(self) -> bytes:
-        namespace = self.space.namespace.encode()
+        namespace = self.keyspace.namespace.encode()
         fixed = _FIXED.pack(
             _MAGIC,
             VERSION,
             self.nbytes,
             self.checksum,
-            self.space.mark,
+            self.keyspace.stamp,
             self.key,
             self.parent,
             self.label,
@@ -85,12 +85,12 @@ class Header:
         return fixed + namespace + _SUM.pack(checksum(fixed + namespace))
 
     @classmethod
-    def parse(cls, raw: bytes | memoryview, space: Space, key: bytes) -> Header:
-        """The header at the start of `raw`, if it is that of `key` in `space`; else `BadRecord`."""
+    def parse(cls, raw: bytes | memoryview, keyspace: Keyspace, key: bytes) -> Header:
+        """The header at the start of `raw`. Raises `BadRecord` unless it is that of `key`."""
         if len(raw) < _FIXED.size:
             raise BadRecord("its header is cut short")
         fields = _FIXED.unpack_from(raw)
-        magic, version, nbytes, value_sum, mark, its_key, parent, label, method, length = fields
+        magic, version, nbytes, value_sum, stamp, its_key, parent, label, method, length = fields
         if magic != _MAGIC:
             raise BadRecord("it is no record")
         if version != VERSION:
@@ -98,11 +98,15 @@ class Header:
         end = _FIXED.size + length
         if raw[end : end + _SUM.size] != _SUM.pack(checksum(raw[:end])):
             raise BadRecord("its header fails the checksum")
-        if (its_key, mark, raw[_FIXED.size : end]) != (key, space.mark, space.namespace.encode()):
+        if (its_key, stamp, raw[_FIXED.size : end]) != (
+            key,
+            keyspace.stamp,
+            keyspace.namespace.encode(),
+        ):
             raise BadRecord("it belongs to another key or namespace")
         if nbytes > MAX_VALUE_BYTES:
             raise BadRecord(f"it claims {nbytes} bytes, more than any chunk has")
-        return cls(space, key, parent, label, nbytes, method, value_sum)
+        return cls(keyspace, key, parent, label, nbytes, method, value_sum)
 
     def verify(self, value_sum: int) -> None:
         """Raises `BadRecord` unless `value_sum` is the checksum of this record's value."""

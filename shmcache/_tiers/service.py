@@ -45,7 +45,7 @@ class TierService:
     def __init__(self, pool: Pool, config: TierConfig) -> None:
         self._pool = pool
         self._config = config
-        self._port = Channel(pool)
+        self._channel = Channel(pool)
         self._threads: list[threading.Thread] = []
         self._held = contextlib.ExitStack()
         self._stopping = threading.Event()
@@ -54,10 +54,10 @@ class TierService:
 
     def start(self) -> None:
         """Raises `ShmCacheError` if a tier cannot be set up. A server that is down is no error."""
-        config, port = self._config, self._port
+        config, channel = self._config, self._channel
         config.check()
         if config.disk is None and config.url is None:
-            port.switch_off()
+            channel.switch_off()
             return
         with contextlib.ExitStack() as held:
             chunks = held.enter_context(contextlib.closing(Chunks(self._pool)))
@@ -68,22 +68,24 @@ class TierService:
                 disk = folder, DiskTier(folder, config.disk_size, TierCounters(self._pool, DISK))
                 tiers.append(held.enter_context(contextlib.closing(disk[1])))
                 if folder.was_damaged:
-                    disk[1].tally.fail(f"{folder.path}/marks is lost or damaged; starting empty")
+                    disk[1].counters.fail(f"{folder.path}/marks is lost or damaged; starting empty")
             if config.url is not None:
                 remote = _remote_tier(config.url, TierCounters(self._pool, REMOTE))
                 tiers.append(held.enter_context(contextlib.closing(remote)))
-                _attempt(remote.prepare, remote.tally)
-            self._clears = Clears(port, disk, remote)
+                _attempt(remote.prepare, remote.counters)
+            self._clears = Clears(channel, disk, remote)
             self._clears.refresh()
-            port.switch_on([tier.tally.tier for tier in tiers], disk[0].path if disk else None)
+            channel.switch_on(
+                [tier.counters.tier for tier in tiers], disk[0].path if disk else None
+            )
             self._held = held.pop_all()
-        reader = Reader(port, chunks, self._clears, tiers)
+        reader = Reader(channel, chunks, self._clears, tiers)
         for tier in tiers:
-            writer = Writer(port, chunks, self._clears, tier)
-            self._spawn(f"{tier.tally.name}-writer", partial(self._write, writer), tier.tally)
+            writer = Writer(channel, chunks, self._clears, tier)
+            self._spawn(f"{tier.counters.name}-writer", partial(self._write, writer), tier.counters)
         for _ in range(_READERS):
-            self._spawn("reader", partial(self._read, reader), tiers[0].tally)
-        self._spawn("clears", self._keep_clears, tiers[0].tally)
+            self._spawn("reader", partial(self._read, reader), tiers[0].counters)
+        self._spawn("clears", self._keep_clears, tiers[0].counters)
         if disk:
             disk[1].loaded.wait(_SCAN_WAIT_SECONDS)
 
@@ -94,7 +96,7 @@ class TierService:
         deadline = time.monotonic() + timeout
         self._write_until = deadline - 0.3 * timeout  # The last write needs time to end.
         self._stopping.set()
-        self._port.wake()
+        self._channel.wake()
         # Closing can wait on a tier too, so it has a thread of its own.
         closer = threading.Thread(target=self._close, name="shmcache-tier-stop", daemon=True)
         closer.start()
@@ -108,10 +110,10 @@ class TierService:
                 thread.join()
             self._clears.refresh()
 
-    def _spawn(self, name: str, step: Callable[[], bool], tally: TierCounters) -> None:
+    def _spawn(self, name: str, step: Callable[[], bool], counters: TierCounters) -> None:
         def run() -> None:
             while True:
-                busy = _attempt(step, tally)
+                busy = _attempt(step, counters)
                 if self._stopping.is_set() and not busy:
                     return
                 if busy is None:
@@ -134,16 +136,16 @@ class TierService:
         return not stopping
 
     def _read(self, reader: Reader) -> bool:
-        if request := self._port.next_request(self._stopping.is_set):
+        if request := self._channel.next_request(self._stopping.is_set):
             reader.serve(request, self._stopping.is_set)
         return False
 
     def _keep_clears(self) -> bool:
-        self._port.wait_for_clear(_CLEAR_POLL_SECONDS)
+        self._channel.wait_for_clear(_CLEAR_POLL_SECONDS)
         self._clears.refresh()
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
-            self._port.sweep()
+            self._channel.sweep()
             self._clears.check_disk()
         return False
 
@@ -151,18 +153,18 @@ class TierService:
         return time.monotonic() >= self._write_until
 
 
-def _attempt(step: Callable[[], bool], tally: TierCounters) -> bool | None:
+def _attempt(step: Callable[[], bool], counters: TierCounters) -> bool | None:
     """Runs `step`, and counts a fault instead of raising it: the tiers outlive any of them."""
     try:
         return step()
     except (TierError, ShmCacheError, OSError) as error:
-        tally.fail(str(error))
+        counters.fail(str(error))
     except Exception as error:
-        tally.fail(f"unexpected {type(error).__name__}", trace=True)
+        counters.fail(f"unexpected {type(error).__name__}", trace=True)
     return None
 
 
-def _remote_tier(url: RemoteUrl, tally: TierCounters) -> RemoteTier:
+def _remote_tier(url: RemoteUrl, counters: TierCounters) -> RemoteTier:
     from shmcache._tiers.remote.tier import RemoteTier  # Its client is an optional dependency.
 
-    return RemoteTier(url, tally)
+    return RemoteTier(url, counters)

@@ -24,8 +24,8 @@ class _Plan(NamedTuple):
 
 
 class Writer:
-    def __init__(self, port: Channel, chunks: Chunks, clears: Clears, tier: Tier) -> None:
-        self._port = port
+    def __init__(self, channel: Channel, chunks: Chunks, clears: Clears, tier: Tier) -> None:
+        self._channel = channel
         self._chunks = chunks
         self._clears = clears
         self._tier = tier
@@ -35,7 +35,7 @@ class Writer:
         tier = self._tier
         if not tier.prepare():
             return False
-        batch = self._port.next_batch(tier.tally.tier, _BATCH)
+        batch = self._channel.next_batch(tier.counters.tier, _BATCH)
         if not batch.commits and not batch.lost:
             return False
         plan, new, taken = self._plan(batch.commits)
@@ -43,21 +43,21 @@ class Writer:
         pinned: list[Outgoing] = []
         try:
             for namespace, chunks in plan.items():
-                space = self._clears.current(namespace)
+                keyspace = self._clears.current(namespace)
                 # Tail first, so that the head is the most recently used.
                 old = [chunk for chunk in reversed(chunks) if chunk not in new]
-                held = tier.touch(space, [chunk.key for chunk in old])
+                held = tier.touch(keyspace, [chunk.key for chunk in old])
                 present = {chunk for chunk, found in zip(old, held, strict=True) if found}
                 wanted = (chunk for chunk in chunks if chunk not in present)
-                tier.write(space, self._pin(wanted, pinned, out_of_time))
+                tier.write(keyspace, self._pin(wanted, pinned, out_of_time))
         finally:
             for outgoing in pinned:
                 outgoing.release()
                 unsaved -= outgoing.stored and outgoing.source in new
             # A batch that a stop cut short stays in the ring, for the pool's next daemon.
             if not (unsaved and out_of_time()):
-                tier.tally.add("skipped", unsaved)
-                self._port.advance(tier.tally.tier, batch.lost + taken)
+                tier.counters.add("skipped", unsaved)
+                self._channel.advance(tier.counters.tier, batch.lost + taken)
         return True
 
     def _plan(self, commits: Iterable[tuple[int, bool]]) -> _Plan:

@@ -1,9 +1,9 @@
 /* The part of the pool's file through which clients and the daemon's lower tiers talk.
  *
- *   the ring       clients to daemon   chunks that were committed, to be written behind
- *   the requests   clients to daemon   prefetches and deletions
- *   the notes      clients to daemon   clears that no tier has heard of yet
- *   the marks      daemon to daemon    the clears that this pool's contents reflect
+ *   the ring             clients to daemon   chunks that were committed, to be written behind
+ *   the requests         clients to daemon   prefetches and deletions
+ *   the pending clears   clients to daemon   clears that no tier has heard of yet
+ *   the clear stamps     daemon to daemon    the clears that this pool's contents reflect
  *
  * Nothing here takes the writer lock. Each step is one atomic operation, and whoever dies between
  * two of them costs at most one chunk that is not written, or one request that is not served. */
@@ -28,8 +28,8 @@ enum { TIER_AREA_BYTES = 384 * 1024, TIER_RING = 16384, TIER_REQUESTS = 48, TIER
  *     +------------------+-----------------------+---------------+
  *                                        answered, or withdrawn
  *
- * Tickets are never reused, so an unchanged word vouches for a copy of the body. The client
- * learns what arrived by looking in the pool, so the daemon's reply is only a hint. */
+ * Tickets are never reused, so an unchanged word proves that a copy of the body is whole. The
+ * client learns what arrived by looking in the pool, so the daemon's reply is only a hint. */
 typedef enum { REQUEST_FREE, REQUEST_FILLING, REQUEST_ASKED, REQUEST_SERVING } request_state;
 
 typedef struct {
@@ -42,13 +42,13 @@ typedef struct {
     _Atomic uint64_t counts[SHMC_TIER_COUNTS];
 } tier_state;
 
-/* Zero in a new pool. */
+/* Every field is zero in a new pool. */
 typedef struct {
     _Atomic uint32_t enabled; /* a bit for each tier; it stays set while no daemon runs */
     _Atomic uint64_t server;  /* the client that runs the tiers */
     _Atomic char folder[SHMC_TIER_PATH];
 
-    alignas(64) _Atomic uint32_t doorbells[SHMC_TIER_BELLS]; /* futex words */
+    alignas(64) _Atomic uint32_t doorbells[SHMC_TIER_DOORBELLS]; /* futex words */
     _Atomic uint64_t tickets;
     _Atomic uint64_t clears_asked;
     _Atomic uint64_t clears_settled; /* twice the number, plus one if they reached every tier */
@@ -57,8 +57,9 @@ typedef struct {
     alignas(64) _Atomic uint64_t ring_head;
     alignas(64) _Atomic uint64_t ring[TIER_RING];
     request_slot requests[TIER_REQUESTS];
-    _Atomic uint64_t notes[1 + SHMC_TIER_NOTES]; /* the first is kept for SHMC_TIER_EVERYTHING */
-    _Atomic uint64_t marks[SHMC_TIER_MARKS][3];  /* scope or 0, value, published */
+    _Atomic uint64_t pending_clears[1 + SHMC_TIER_PENDING_CLEARS]; /* the first is kept for
+                                                                      SHMC_TIER_EVERYTHING */
+    _Atomic uint64_t stamps[SHMC_TIER_STAMPS][3]; /* scope or 0, value, published */
 
     /* Version 0.1 neither reads nor writes the fields below. Each word names the request that it
      * belongs to, so one that is left over from an earlier request is ignored. */

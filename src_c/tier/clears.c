@@ -1,19 +1,19 @@
-/* Notes of clears on their way to the tiers, and the marks that they become.
+/* The set of clears that wait for the daemon, and the table of clear stamps that they become.
  *
- * A note is a scope, with the top bit set once the daemon has read it. Only a note that is read
- * may be dropped, and a new clear of the same scope takes that bit away again. So every clear is
- * followed by a reading, however the two sides interleave or die. Notes are left whether or not a
- * tier is on: the next daemon may bring a disk that holds what was cleared. */
+ * A pending clear is a scope, with the top bit set once the daemon has read it. Only one that was
+ * read may be dropped, and a new clear of the same scope takes that bit away again. So the daemon
+ * reads every clear, however the two sides interleave or die. A clear is recorded whether or not a
+ * tier is on, because the next daemon may bring a disk that holds what was cleared. */
 #include "pool.h"
 
 #define READ (UINT64_C(1) << 63)
 
-enum { NOTE_PLACES = 1 + SHMC_TIER_NOTES };
+enum { PENDING_SLOTS = 1 + SHMC_TIER_PENDING_CLEARS };
 
-uint64_t shmc_tier_scope(const char *space) {
+uint64_t shmc_tier_scope(const char *name) {
     uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
-    for (; *space; space++)
-        hash = (hash ^ (uint8_t)*space) * UINT64_C(0x100000001b3);
+    for (; *name; name++)
+        hash = (hash ^ (uint8_t)*name) * UINT64_C(0x100000001b3);
     /* Two names with one scope are cleared together, which costs hits and nothing else. */
     return MAX(hash & ~READ, SHMC_TIER_EVERYTHING + 1);
 }
@@ -24,10 +24,10 @@ static uint64_t scope_of(const namespace_slot *space) {
     return shmc_tier_scope(name);
 }
 
-static bool place_note(_Atomic uint64_t *note, uint64_t scope) {
-    uint64_t seen = atomic_load(note);
+static bool add_pending(_Atomic uint64_t *slot, uint64_t scope) {
+    uint64_t seen = atomic_load(slot);
     while (!seen || (seen & ~READ) == scope)
-        if (atomic_compare_exchange_weak(note, &seen, scope))
+        if (atomic_compare_exchange_weak(slot, &seen, scope))
             return true;
     return false;
 }
@@ -35,35 +35,36 @@ static bool place_note(_Atomic uint64_t *note, uint64_t scope) {
 void shmc_tier_note_clear(shmc_pool *pool, uint64_t scope) {
     tier_area *area = pool->tier;
     bool placed = false;
-    for (size_t i = 1; i < NOTE_PLACES && !placed && scope != SHMC_TIER_EVERYTHING; i++)
-        placed = place_note(&area->notes[i], scope);
-    if (!placed) /* with no room, clearing too much is the safe side */
-        atomic_store(&area->notes[0], SHMC_TIER_EVERYTHING);
+    for (size_t i = 1; i < PENDING_SLOTS && !placed && scope != SHMC_TIER_EVERYTHING; i++)
+        placed = add_pending(&area->pending_clears[i], scope);
+    /* When the set is full, clearing too much is safe and clearing too little is not. */
+    if (!placed)
+        atomic_store(&area->pending_clears[0], SHMC_TIER_EVERYTHING);
     atomic_fetch_add(&area->clears_asked, 1);
     if (shmc_tier_enabled(pool))
         shmc_tier_ring_doorbell(pool, SHMC_TIER_CLEARED);
 }
 
-int shmc_tier_has_notes(const shmc_pool *pool) {
-    for (size_t i = 0; i < NOTE_PLACES; i++)
-        if (atomic_load(&pool->tier->notes[i]))
+int shmc_tier_has_pending_clears(const shmc_pool *pool) {
+    for (size_t i = 0; i < PENDING_SLOTS; i++)
+        if (atomic_load(&pool->tier->pending_clears[i]))
             return true;
     return false;
 }
 
-size_t shmc_tier_read_notes(shmc_pool *pool, uint64_t *scopes) {
+size_t shmc_tier_read_pending_clears(shmc_pool *pool, uint64_t *scopes) {
     size_t count = 0;
-    for (size_t i = 0; i < NOTE_PLACES; i++)
-        if (atomic_load(&pool->tier->notes[i]))
-            scopes[count++] = atomic_fetch_or(&pool->tier->notes[i], READ) & ~READ;
+    for (size_t i = 0; i < PENDING_SLOTS; i++)
+        if (atomic_load(&pool->tier->pending_clears[i]))
+            scopes[count++] = atomic_fetch_or(&pool->tier->pending_clears[i], READ) & ~READ;
     return count;
 }
 
-void shmc_tier_drop_read_notes(shmc_pool *pool) {
-    for (size_t i = 0; i < NOTE_PLACES; i++) {
-        uint64_t seen = atomic_load(&pool->tier->notes[i]);
+void shmc_tier_drop_read_clears(shmc_pool *pool) {
+    for (size_t i = 0; i < PENDING_SLOTS; i++) {
+        uint64_t seen = atomic_load(&pool->tier->pending_clears[i]);
         if (seen & READ)
-            atomic_compare_exchange_strong(&pool->tier->notes[i], &seen, 0);
+            atomic_compare_exchange_strong(&pool->tier->pending_clears[i], &seen, 0);
     }
 }
 
@@ -92,14 +93,14 @@ void shmc_tier_empty(shmc_pool *pool, uint64_t scope) {
     }
 }
 
-void shmc_tier_load_mark(const shmc_pool *pool, size_t position, uint64_t row[3]) {
+void shmc_tier_load_stamp(const shmc_pool *pool, size_t position, uint64_t row[3]) {
     for (size_t i = 0; i < 3; i++)
-        row[i] = atomic_load(&pool->tier->marks[position % SHMC_TIER_MARKS][i]);
+        row[i] = atomic_load(&pool->tier->stamps[position % SHMC_TIER_STAMPS][i]);
 }
 
 /* The scope goes last, so that a new row appears whole; and it goes first when a row is freed. */
-void shmc_tier_store_mark(shmc_pool *pool, size_t position, const uint64_t row[3]) {
-    _Atomic uint64_t *shared = pool->tier->marks[position % SHMC_TIER_MARKS];
+void shmc_tier_store_stamp(shmc_pool *pool, size_t position, const uint64_t row[3]) {
+    _Atomic uint64_t *shared = pool->tier->stamps[position % SHMC_TIER_STAMPS];
     if (row[0]) {
         atomic_store(&shared[1], row[1]);
         atomic_store(&shared[2], row[2]);

@@ -1,33 +1,34 @@
 /* The ring of commits, which each tier follows at its own pace, and reading chunks for it.
  *
  *   bits   63..57   56        55..32       31..0
- *          lap      fetched   generation   entry
+ *          cycle    fetched   generation   entry
  *                             '----- handle -----'
  *
- * A store never waits: it overwrites what a slow tier has not reached. The lap tells a place that
- * is filled from one that still holds an older commit. A handle is only a hint, as the entry's own
- * word vouches for all that is read through it. */
+ * A store never waits: it overwrites what a slow tier has not reached. The cycle counts the times
+ * that the ring has wrapped, and so tells a slot that is filled from one that still holds an older
+ * commit. A handle is only a hint, because the entry's generation validates all that is read
+ * through it. */
 #include <string.h>
 
 #include "table/entry.h"
 #include "table/index.h"
 #include "tier/hooks.h"
 
-enum { FETCHED_SHIFT = 56, LAP_SHIFT = 57, LAPS_TOLD_APART = 127 };
+enum { FETCHED_SHIFT = 56, CYCLE_SHIFT = 57, CYCLES = 127 };
 #define HANDLE_MASK ((UINT64_C(1) << FETCHED_SHIFT) - 1)
 
 static uint64_t handle_of(uint32_t number, uint64_t word) {
     return (generation_of(word) << 32 | number) & HANDLE_MASK;
 }
 
-static uint64_t lap_of(uint64_t position) { return position / TIER_RING % LAPS_TOLD_APART + 1; }
+static uint64_t cycle_of(uint64_t position) { return position / TIER_RING % CYCLES + 1; }
 
 void tier_committed(shmc_client *client, uint32_t number, uint64_t word) {
     tier_area *area = client->pool->tier;
     uint64_t position = ADD(area->ring_head, 1);
-    uint64_t note = lap_of(position) << LAP_SHIFT |
+    uint64_t slot = cycle_of(position) << CYCLE_SHIFT |
                     (uint64_t)client->loads_from_tier << FETCHED_SHIFT | handle_of(number, word);
-    atomic_store_explicit(&area->ring[position % TIER_RING], note, memory_order_release);
+    atomic_store_explicit(&area->ring[position % TIER_RING], slot, memory_order_release);
 }
 
 void shmc_tier_become_loader(shmc_client *client) { client->loads_from_tier = true; }
@@ -37,18 +38,19 @@ uint64_t shmc_tier_backlog(const shmc_pool *pool, unsigned tier) {
     return atomic_load(&pool->tier->ring_head) - cursor;
 }
 
-size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit_note *commits,
-                         size_t room, uint64_t *lost) {
+size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit *commits,
+                         size_t capacity, uint64_t *lost) {
     uint64_t backlog = shmc_tier_backlog(pool, tier);
-    /* Once lapped, leave a gap behind the clients, or they overwrite each place just ahead. */
+    /* After an overrun, skip an eighth of the ring more. Otherwise the clients would go on
+     * overwriting each slot just before it is read. */
     *lost = backlog > TIER_RING ? backlog - TIER_RING * 7 / 8 : 0;
     uint64_t position = atomic_load(&pool->tier->tiers[tier].cursor) + *lost;
     size_t count = 0;
-    for (; count < MIN(room, backlog - *lost); count++, position++) {
-        uint64_t note = atomic_load(&pool->tier->ring[position % TIER_RING]);
-        if (note >> LAP_SHIFT != lap_of(position))
+    for (; count < MIN(capacity, backlog - *lost); count++, position++) {
+        uint64_t word = atomic_load(&pool->tier->ring[position % TIER_RING]);
+        if (word >> CYCLE_SHIFT != cycle_of(position))
             break;
-        commits[count] = (shmc_tier_commit_note){note & HANDLE_MASK, note >> FETCHED_SHIFT & 1};
+        commits[count] = (shmc_tier_commit){word & HANDLE_MASK, word >> FETCHED_SHIFT & 1};
     }
     return count;
 }
@@ -57,7 +59,7 @@ void shmc_tier_advance(shmc_pool *pool, unsigned tier, uint64_t count) {
     atomic_fetch_add(&pool->tier->tiers[tier].cursor, count);
 }
 
-/* Is the chunk there for readers? `word` then vouches for what is read next. */
+/* Is the chunk there for readers? `word` can then validate what is read next. */
 static bool is_current(const shmc_pool *pool, uint64_t handle, uint64_t *word) {
     const entry *e = entry_at(pool, (uint32_t)handle);
     *word = entry_word(e);
@@ -73,8 +75,8 @@ static shmc_key key_of(const shmc_pool *pool, const entry *e) {
 }
 
 static void find_parent(const shmc_pool *pool, const entry *child, shmc_tier_chunk *chunk) {
-    /* Read without the lock, so the two may not belong together. Then the generation is wrong,
-     * or the namespace, and the chunk goes without a parent. */
+    /* These are read without the lock, so they may not belong together. Then the generation is
+     * wrong, or the namespace, and the chunk goes without a parent. */
     uint32_t number = __atomic_load_n(&child->parent, __ATOMIC_RELAXED);
     uint32_t generation = __atomic_load_n(&child->parent_generation, __ATOMIC_RELAXED);
     const entry *e = entry_at(pool, number);
@@ -94,8 +96,8 @@ int shmc_tier_find(const shmc_pool *pool, uint64_t handle, shmc_tier_chunk *chun
         return SHMC_MISS;
     *chunk = (shmc_tier_chunk){.key = key_of(pool, e)};
     find_parent(pool, e, chunk);
-    text_load(chunk->space, namespace_of(pool, e)->name, sizeof chunk->space);
-    /* A slot's epoch rises before it gets another name, so this vouches for the name too. */
+    text_load(chunk->namespace_name, namespace_of(pool, e)->name, sizeof chunk->namespace_name);
+    /* A namespace slot's epoch rises before it gets another name, so this checks the name too. */
     return entry_is_unchanged(e, word) && is_current(pool, handle, &word) ? SHMC_OK : SHMC_MISS;
 }
 

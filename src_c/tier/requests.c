@@ -24,7 +24,7 @@ int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, unsig
     if (!count || count > SHMC_TIER_WINDOW)
         return SHMC_BAD_KEY;
     request_body body = {.request = {.count = count, .is_delete = !!(options & SHMC_TIER_DELETE)}};
-    text_load(body.request.space, client->ns->name, sizeof body.request.space);
+    text_load(body.request.namespace_name, client->ns->name, sizeof body.request.namespace_name);
     memcpy(body.request.keys, keys, count * sizeof(shmc_key));
 
     tier_area *area = client->pool->tier;
@@ -87,7 +87,7 @@ uint64_t shmc_tier_take(shmc_pool *pool, shmc_tier_request *request, unsigned *o
             continue;
         *request = body.request;
         request->count = MIN(request->count, SHMC_TIER_WINDOW);
-        request->space[sizeof request->space - 1] = '\0';
+        request->namespace_name[sizeof request->namespace_name - 1] = '\0';
         *options = tagged_options >> OPTION_BITS == ticket ? (uint8_t)tagged_options : 0;
         return ticket;
     }

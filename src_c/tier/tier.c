@@ -12,12 +12,12 @@
 
 static const char *const NAMES[SHMC_TIERS] = {"disk", "remote"};
 
-size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t room) {
+size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t capacity) {
     size_t found = 0;
-    for (unsigned tier = 0; tier < SHMC_TIERS && found < room; tier++) {
+    for (unsigned tier = 0; tier < SHMC_TIERS && found < capacity; tier++) {
         if (!(shmc_tier_enabled(pool) >> tier & 1))
             continue;
-        /* The backlog first: once it reads 0, the counts below include the last batch. */
+        /* The backlog is read first. Once it reads 0, the counts below include the last batch. */
         uint64_t backlog = shmc_tier_backlog(pool, tier);
         const _Atomic uint64_t *counts = pool->tier->tiers[tier].counts;
         tiers[found] = (shmc_tier_figures){
@@ -27,8 +27,7 @@ size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t r
             .written_bytes = LOAD(counts[SHMC_TIER_WRITTEN_BYTES]),
             .stored_bytes = LOAD(counts[SHMC_TIER_STORED_BYTES]),
             .backlog = MIN(backlog, TIER_RING),
-            /* What the ring has overwritten is skipped already, though the daemon has yet to see.
-             */
+            /* What the ring has overwritten counts as skipped before the daemon notices. */
             .skipped = LOAD(counts[SHMC_TIER_SKIPPED]) + backlog - MIN(backlog, TIER_RING),
             .errors = LOAD(counts[SHMC_TIER_ERRORS]),
         };

@@ -7,8 +7,8 @@
 enum {
     SHMC_TIERS = 2, /* 0 is the disk, 1 the remote */
     SHMC_TIER_WINDOW = 110,
-    SHMC_TIER_NOTES = 1024,
-    SHMC_TIER_MARKS = 2048,
+    SHMC_TIER_PENDING_CLEARS = 1024,
+    SHMC_TIER_STAMPS = 2048,
     SHMC_TIER_PATH = 4096,
     SHMC_TIER_EVERYTHING = 1
 };
@@ -26,15 +26,15 @@ enum {
     SHMC_TIER_COUNTS
 };
 
-enum { SHMC_TIER_ASKED, SHMC_TIER_ANSWERED, SHMC_TIER_CLEARED, SHMC_TIER_BELLS };
+enum { SHMC_TIER_ASKED, SHMC_TIER_ANSWERED, SHMC_TIER_CLEARED, SHMC_TIER_DOORBELLS };
 
 typedef struct {
     char name[16];
     uint64_t hits, misses, read_bytes, written_bytes, stored_bytes, backlog, skipped, errors;
 } shmc_tier_figures;
 
-/* Fills in up to `room` tiers, and returns how many. */
-size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t room);
+/* Fills in up to `capacity` tiers, and returns how many. */
+size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t capacity);
 void shmc_tier_add(shmc_pool *pool, unsigned tier, unsigned count, uint64_t amount);
 void shmc_tier_set(shmc_pool *pool, unsigned tier, unsigned count, uint64_t value);
 
@@ -58,18 +58,18 @@ void shmc_tier_ring_doorbell(const shmc_pool *pool, unsigned doorbell);
 typedef struct {
     uint64_t handle;
     int fetched; /* it came from a tier */
-} shmc_tier_commit_note;
+} shmc_tier_commit;
 
 typedef struct {
     uint64_t parent_handle; /* 0 if it has no parent in the pool */
     shmc_key key, parent;
-    char space[256];
+    char namespace_name[256];
 } shmc_tier_chunk;
 
 /* Copies the oldest commits that `tier` has not dealt with, and returns how many. `lost` is how
- * many before them were overwritten. It stops at a place that a client has yet to fill. */
-size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit_note *commits,
-                         size_t room, uint64_t *lost);
+ * many before them were overwritten. It stops at a slot that a client has yet to fill. */
+size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit *commits,
+                         size_t capacity, uint64_t *lost);
 uint64_t shmc_tier_backlog(const shmc_pool *pool, unsigned tier);
 void shmc_tier_advance(shmc_pool *pool, unsigned tier, uint64_t count);
 /* SHMC_MISS if the chunk is evicted, deleted or cleared. Neither counts as a use of it. */
@@ -85,7 +85,7 @@ void shmc_tier_become_loader(shmc_client *client);
 typedef struct {
     uint64_t count;
     uint32_t is_delete;
-    char space[256];
+    char namespace_name[256];
     shmc_key keys[110];
 } shmc_tier_request;
 
@@ -102,13 +102,13 @@ typedef struct {
     uint8_t outcome;
 } shmc_tier_reply;
 
-/* Asks for up to SHMC_TIER_WINDOW keys. A ticket; 0 if the queue is full; or an error. */
+/* Asks for up to SHMC_TIER_WINDOW keys. Returns a ticket, 0 for a full queue, or an error. */
 int64_t shmc_tier_ask(shmc_client *client, const char *keys, size_t count, unsigned options);
 /* Is the request neither answered nor withdrawn? */
 int shmc_tier_is_open(const shmc_pool *pool, uint64_t ticket);
 /* Answers or withdraws it. */
 void shmc_tier_finish(shmc_pool *pool, uint64_t ticket);
-/* Takes the oldest request that nobody serves. Its ticket, or 0. */
+/* Takes the oldest request that nobody serves. Returns its ticket, or 0. */
 uint64_t shmc_tier_take(shmc_pool *pool, shmc_tier_request *request, unsigned *options);
 void shmc_tier_set_reply(shmc_pool *pool, uint64_t ticket, const shmc_tier_reply *reply);
 /* False if the request has no reply, or a later one has overwritten it. */
@@ -129,25 +129,25 @@ void shmc_tier_release_pins(shmc_client *client, shmc_hold *pins, size_t count);
 /* The most bytes that the client's namespace can hold, or an error. */
 int64_t shmc_tier_capacity(const shmc_client *client);
 
-/* ---- Clears (tier/clears.c; shmcache/tiers/clears.py says why they hold) ---- */
+/* ---- Clears (tier/clears.c; shmcache/_tiers/invalidation.py says why they hold) ---- */
 
 /* The number by which clears name a namespace. Tiers store it, so it never changes. */
-uint64_t shmc_tier_scope(const char *space);
+uint64_t shmc_tier_scope(const char *name);
 void shmc_tier_note_clear(shmc_pool *pool, uint64_t scope);
-int shmc_tier_has_notes(const shmc_pool *pool);
-/* Copies the scopes of the notes, at most SHMC_TIER_NOTES + 1, and returns how many. They stay
- * until the next call drops them, so that a crash in between loses none. */
-size_t shmc_tier_read_notes(shmc_pool *pool, uint64_t *scopes);
-void shmc_tier_drop_read_notes(shmc_pool *pool);
+int shmc_tier_has_pending_clears(const shmc_pool *pool);
+/* Copies the pending scopes, at most SHMC_TIER_PENDING_CLEARS + 1, and returns how many. They
+ * stay until the next function drops them, so that a crash in between loses none. */
+size_t shmc_tier_read_pending_clears(shmc_pool *pool, uint64_t *scopes);
+void shmc_tier_drop_read_clears(shmc_pool *pool);
 /* Counts of clears: those noted, and those that the daemon has done its best for. */
 uint64_t shmc_tier_clears_asked(const shmc_pool *pool);
 uint64_t shmc_tier_clears_settled(const shmc_pool *pool, int *everywhere);
 void shmc_tier_settle_clears(shmc_pool *pool, uint64_t count, int everywhere);
-/* Empties the namespaces in `scope` and leaves no note: the clear came from elsewhere. */
+/* Empties the namespaces in `scope` with no pending clear, as for one from another node. */
 void shmc_tier_empty(shmc_pool *pool, uint64_t scope);
 /* A row is a scope or 0, a value, and a published value. */
-void shmc_tier_load_mark(const shmc_pool *pool, size_t position, uint64_t row[3]);
-void shmc_tier_store_mark(shmc_pool *pool, size_t position, const uint64_t row[3]);
+void shmc_tier_load_stamp(const shmc_pool *pool, size_t position, uint64_t row[3]);
+void shmc_tier_store_stamp(shmc_pool *pool, size_t position, const uint64_t row[3]);
 
 /* ---- The codec's byte planes (tier/byte_shuffle.c) ---- */
 

@@ -14,9 +14,9 @@ from tier_nodes import floats, noise
 
 from shmcache._tiers import codec
 from shmcache._tiers.disk.record_file import RecordFile
-from shmcache._tiers.record import NO_PARENT, BadRecord, Header, Space, checksum
+from shmcache._tiers.record import NO_PARENT, BadRecord, Header, Keyspace, checksum
 
-SPACE, KEY = Space("model", 7), b"\x03key".ljust(33, b"\0")
+SPACE, KEY = Keyspace("model", 7), b"\x03key".ljust(33, b"\0")
 BELL = np.random.default_rng(0).standard_normal(1 << 16, dtype=np.float32)
 SAMPLES = {
     1: (BELL.astype(np.float16).view(np.uint16) >> 8).astype(np.uint8).tobytes(),
@@ -75,8 +75,8 @@ def test_every_flipped_bit_and_every_cut_of_a_header_is_refused():
 @pytest.mark.parametrize(
     "change",
     [
-        {"space": Space("model", 6)},
-        {"space": Space("modem", 7)},
+        {"keyspace": Keyspace("model", 6)},
+        {"keyspace": Keyspace("modem", 7)},
         {"key": KEY[:-1] + b"\x01"},
         {"nbytes": (1 << 30) + 1},
         {"nbytes": (1 << 64) - 1},

@@ -19,7 +19,7 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from shmcache._tiers.clear_marks import MAX_SCOPES, Mark
+from shmcache._tiers.clear_table import MAX_SCOPES, Stamp
 from shmcache._tiers.record import checksum
 from shmcache.errors import ShmCacheError
 
@@ -63,7 +63,7 @@ class DiskFolder:
     def is_whole(self) -> bool:
         return self.records.is_dir() and self._marks_path.exists()
 
-    def save(self, marks: Mapping[int, Mark]) -> None:
+    def save(self, marks: Mapping[int, Stamp]) -> None:
         """Makes `marks` durable, and restores whatever of the directory has been removed."""
         body = _HEAD.pack(_MAGIC, _VERSION, self._born)
         body += b"".join(_ROW.pack(scope, *mark) for scope, mark in marks.items())
@@ -112,7 +112,7 @@ class DiskFolder:
         self.close()
         self._fd = fd
 
-    def _load(self) -> tuple[int, dict[int, Mark]]:
+    def _load(self) -> tuple[int, dict[int, Stamp]]:
         raw = b""
         with contextlib.suppress(OSError), self._marks_path.open("rb") as file:
             raw = file.read(MAX_MARKS_BYTES)
@@ -120,7 +120,7 @@ class DiskFolder:
         if len(body) >= _HEAD.size and raw[-_SUM.size :] == _SUM.pack(checksum(body)):
             magic, version, born = _HEAD.unpack_from(body)
             if (magic, version, len(rows) % _ROW.size) == (_MAGIC, _VERSION, 0):
-                return born, {scope: Mark(*mark) for scope, *mark in _ROW.iter_unpack(rows)}
+                return born, {scope: Stamp(*mark) for scope, *mark in _ROW.iter_unpack(rows)}
             if magic == _MAGIC and version > _VERSION:
                 raise ShmCacheError(
                     f"the disk tier in {self.path} has format version {version}, but this shmcache "

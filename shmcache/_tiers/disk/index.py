@@ -19,20 +19,20 @@ class Stored(NamedTuple):
     name: bytes
     parent: bytes
     scope: int
-    mark: int
+    stamp: int
     size: int
     used: int
 
     @property
     def file_name(self) -> str:
-        return f"{self.scope:016x}-{self.mark:x}-{self.name.hex()}-{self.parent.hex()}"
+        return f"{self.scope:016x}-{self.stamp:x}-{self.name.hex()}-{self.parent.hex()}"
 
     @classmethod
     def from_file(cls, file_name: str, size: int, used: int) -> Stored:
         """Raises `ValueError` unless `file_name` is that of a record."""
-        scope, mark, name, parent = file_name.split("-")
+        scope, stamp, name, parent = file_name.split("-")
         stored = cls(
-            bytes.fromhex(name), bytes.fromhex(parent), int(scope, 16), int(mark, 16), size, used
+            bytes.fromhex(name), bytes.fromhex(parent), int(scope, 16), int(stamp, 16), size, used
         )
         if stored.file_name != file_name:
             raise ValueError(file_name)

@@ -23,7 +23,7 @@ import xxhash
 
 from shmcache._pool.native import ffi
 from shmcache._tiers import codec
-from shmcache._tiers.record import BadRecord, Header, Space, checksum
+from shmcache._tiers.record import BadRecord, Header, Keyspace, checksum
 
 BLOCK = 4096
 STAGING_BYTES = 4 << 20
@@ -128,9 +128,9 @@ class RecordFile:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self.moved_bytes += wanted
 
-    def read_header(self, space: Space, key: bytes) -> Header:
+    def read_header(self, keyspace: Keyspace, key: bytes) -> Header:
         block = scratch.staging[:BLOCK]
-        header = Header.parse(block[: self._read(block, 0)], space, key)
+        header = Header.parse(block[: self._read(block, 0)], keyspace, key)
         size = os.fstat(self._fd).st_size
         largest = largest_file(header.nbytes, header.method)
         if size > largest or (header.method == codec.RAW and size < largest):

@@ -1,7 +1,7 @@
 """The disk tier: one file per record, within a fixed size.
 
-A file is written under a passing name and renamed once the chunk's read is proven good. Nothing is
-synced: after a power cut the checksum tells what arrived. The index lives in memory, and is
+A file is written under a temporary name and renamed once the chunk's read is proven good. Nothing
+is synced: after a power cut the checksum tells what arrived. The index lives in memory, and is
 rebuilt at start-up from the files' names, sizes and times.
 """
 
@@ -25,7 +25,7 @@ from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.disk.folder import MAX_MARKS_BYTES, DiskFolder
 from shmcache._tiers.disk.index import ROOT, DiskIndex, Stored
 from shmcache._tiers.disk.record_file import BLOCK, RecordFile, largest_file, scratch
-from shmcache._tiers.record import NO_PARENT, BadRecord, Header, Space, checksum
+from shmcache._tiers.record import NO_PARENT, BadRecord, Header, Keyspace, checksum
 from shmcache._util.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -44,8 +44,8 @@ def max_records(size: int) -> int:
 class DiskTier:
     readable = True
 
-    def __init__(self, folder: DiskFolder, size: int, tally: TierCounters) -> None:
-        self.tally = tally
+    def __init__(self, folder: DiskFolder, size: int, counters: TierCounters) -> None:
+        self.counters = counters
         self.loaded = threading.Event()
         self._folder = folder
         self._max_records = max_records(size)
@@ -55,7 +55,7 @@ class DiskTier:
         self._lock = threading.Lock()
         self._index = DiskIndex()
         self._writing: set[bytes] = set()
-        self._mark_of: Callable[[int], int] | None = None
+        self._stamp_of: Callable[[int], int] | None = None
         self._savers = ThreadPoolExecutor(DEPTH, "shmcache-disk-write")
         self._loaders = ThreadPoolExecutor(DEPTH, "shmcache-disk-read")
 
@@ -64,60 +64,62 @@ class DiskTier:
         self._loaders.shutdown()
         self._folder.close()
 
-    def purge(self, mark_of: Callable[[int], int]) -> None:
+    def purge(self, stamp_of: Callable[[int], int]) -> None:
         """Has the writer delete the files that a clear has put out of reach."""
         with self._lock:
-            self._mark_of = mark_of
+            self._stamp_of = stamp_of
 
     def prepare(self) -> bool:
         if not self.loaded.is_set():
             self._scan()
         with self._lock:
-            mark_of, self._mark_of = self._mark_of, None
-            records = list(self._index) if mark_of else []
+            stamp_of, self._stamp_of = self._stamp_of, None
+            records = list(self._index) if stamp_of else []
         for record in records:
-            if mark_of and record.mark < mark_of(record.scope):
+            if stamp_of and record.stamp < stamp_of(record.scope):
                 self._drop(record)
         return True
 
-    def touch(self, space: Space, keys: Sequence[bytes]) -> list[bool]:
-        return [self._touch(space.name(key)) for key in keys]
+    def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool]:
+        return [self._touch(keyspace.name(key)) for key in keys]
 
-    def remove(self, space: Space, key: bytes) -> None:
-        if record := self._index.get(space.name(key)):
+    def remove(self, keyspace: Keyspace, key: bytes) -> None:
+        if record := self._index.get(keyspace.name(key)):
             self._drop(record)
 
-    def write(self, space: Space, chunks: Iterable[Outgoing]) -> None:
+    def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing]) -> None:
         pending: deque[Future[None]] = deque()
         refused: set[bytes] = set()
         try:
             for chunk in chunks:
                 method, record = scratch.codec.choose(chunk.data), None
                 if chunk.source.parent not in refused:  # Without its head nobody could use it.
-                    record = self._admit(space, chunk.source, largest_file(len(chunk.data), method))
+                    record = self._admit(
+                        keyspace, chunk.source, largest_file(len(chunk.data), method)
+                    )
                 if record is None:
                     refused.add(chunk.source.key)
                     chunk.release()
                     continue
-                pending.append(self._savers.submit(self._save, space, chunk, method, record))
+                pending.append(self._savers.submit(self._save, keyspace, chunk, method, record))
                 if len(pending) > DEPTH:
                     pending.popleft().result()
         finally:
             for job in pending:
                 job.result()
 
-    def read(self, space: Space, keys: Sequence[bytes], place: Place) -> int:
+    def read(self, keyspace: Keyspace, keys: Sequence[bytes], place: Place) -> int:
         pending: deque[Future[bool]] = deque()
         done: list[bool] = []
         try:
             for key in keys:
                 try:
-                    job = self._begin_load(space, key, place)
+                    job = self._begin_load(keyspace, key, place)
                 except NoRoom:
                     if not pending:
                         raise
                     wait(pending)  # One client may have only so much reserved at once.
-                    job = self._begin_load(space, key, place)
+                    job = self._begin_load(keyspace, key, place)
                 if job is None:
                     break
                 pending.append(job)
@@ -129,15 +131,15 @@ class DiskTier:
             done.extend(job.result() for job in pending)
         return [*done, False].index(False)
 
-    def _begin_load(self, space: Space, key: bytes, place: Place) -> Future[bool] | None:
+    def _begin_load(self, keyspace: Keyspace, key: bytes, place: Place) -> Future[bool] | None:
         """Reserves here, in order, so that each chunk finds its parent; the rest is a loader's."""
-        record = self._index.get(space.name(key))
+        record = self._index.get(keyspace.name(key))
         if record is None or record.name in self._writing:
             return None
         with contextlib.ExitStack() as held:
             try:
                 file = held.enter_context(RecordFile(self._folder.records / record.file_name))
-                header = file.read_header(space, key)
+                header = file.read_header(keyspace, key)
             except (OSError, BadRecord) as error:
                 self._give_up(record, error)
                 return None
@@ -158,7 +160,7 @@ class DiskTier:
             with held:
                 if chunk is not None:
                     file.read_value(header, chunk.data)
-                    self.tally.add("read_bytes", file.moved_bytes)
+                    self.counters.add("read_bytes", file.moved_bytes)
                     chunk.commit()
         except (OSError, BadRecord) as error:
             self._give_up(record, error)
@@ -169,20 +171,22 @@ class DiskTier:
         with self._lock:
             evicted = self._index.get(record.name) is None or record.name in self._writing
         if not evicted:
-            self.tally.fail(f"removed the record {record.file_name}: {error}")
+            self.counters.fail(f"removed the record {record.file_name}: {error}")
             self._drop(record)
 
-    def _admit(self, space: Space, chunk: Chunk, size: int) -> Stored | None:
+    def _admit(self, keyspace: Keyspace, chunk: Chunk, size: int) -> Stored | None:
         """Makes room for `chunk` and enters it in the index, at the most that it can take."""
-        name = space.name(chunk.key)
-        parent = ROOT if chunk.parent == NO_PARENT else space.name(chunk.parent)
+        name = keyspace.name(chunk.key)
+        parent = ROOT if chunk.parent == NO_PARENT else keyspace.name(chunk.parent)
         if name in self._writing:
             return None
         if old := self._index.get(name):
             self._drop(old)
         if not self._make_room(size, parent):
             return None
-        record = Stored(name, parent, scope_of(space.namespace), space.mark, size, time.time_ns())
+        record = Stored(
+            name, parent, scope_of(keyspace.namespace), keyspace.stamp, size, time.time_ns()
+        )
         with self._lock:
             self._writing.add(name)
             self._index.add(record)
@@ -201,19 +205,19 @@ class DiskTier:
             self._drop(victim)
         return False
 
-    def _save(self, space: Space, chunk: Outgoing, method: int, record: Stored) -> None:
+    def _save(self, keyspace: Keyspace, chunk: Outgoing, method: int, record: Stored) -> None:
         path = self._folder.records / record.file_name
-        passing = path.with_suffix(".new")
+        temporary = path.with_suffix(".new")
         size = 0
         try:
-            with RecordFile(passing, create=True) as file:
-                file.write(chunk.header(space, method, checksum(chunk.data)), chunk.data)
+            with RecordFile(temporary, create=True) as file:
+                file.write(chunk.header(keyspace, method, checksum(chunk.data)), chunk.data)
             if chunk.release():
-                passing.rename(path)
+                temporary.rename(path)
                 chunk.stored, size = True, file.moved_bytes
-                self.tally.add("written_bytes", size)
+                self.counters.add("written_bytes", size)
         except OSError as error:
-            self.tally.fail(f"cannot write to {self._folder.path}: {error.strerror}")
+            self.counters.fail(f"cannot write to {self._folder.path}: {error.strerror}")
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 # Others have taken the space. Turn over what we have, and try to grow again later.
                 with self._lock:
@@ -223,13 +227,13 @@ class DiskTier:
         finally:
             chunk.release()
             if not chunk.stored:
-                self._unlink(passing.name)
+                self._unlink(temporary.name)
             with self._lock:
                 self._writing.remove(record.name)
                 wanted = self._index.pop(record.name) is not None
                 if chunk.stored and wanted:
                     self._index.add(record._replace(size=size))
-                self.tally.set_stored(self._index.total_bytes)
+                self.counters.set_stored(self._index.total_bytes)
             if not wanted:
                 self._unlink(record.file_name)
 
@@ -243,7 +247,7 @@ class DiskTier:
         except FileNotFoundError:
             self._drop(record)
         except OSError as error:
-            self.tally.fail(f"cannot touch {record.file_name}: {error.strerror}")
+            self.counters.fail(f"cannot touch {record.file_name}: {error.strerror}")
         with self._lock:
             return self._index.touch(name, time.time_ns())
 
@@ -251,14 +255,14 @@ class DiskTier:
         with self._lock:
             # It may have been written anew since, under another parent and so another file name.
             record = self._index.pop(record.name) or record
-            self.tally.set_stored(self._index.total_bytes)
+            self.counters.set_stored(self._index.total_bytes)
         self._unlink(record.file_name)
 
     def _unlink(self, file_name: str) -> None:
         try:
             (self._folder.records / file_name).unlink(missing_ok=True)
         except OSError as error:
-            self.tally.fail(f"cannot remove {file_name}: {error.strerror}")
+            self.counters.fail(f"cannot remove {file_name}: {error.strerror}")
 
     def _files(self) -> Iterator[os.DirEntry[str]]:
         self._folder.remove_outdated()
@@ -282,7 +286,7 @@ class DiskTier:
             with self._lock:
                 self._index.add(record)
         self._make_room(0, ROOT)  # The size may be smaller than last time.
-        self.tally.set_stored(self._index.total_bytes)
+        self.counters.set_stored(self._index.total_bytes)
         self._warn_of_shortage()
         self.loaded.set()
 

@@ -5,7 +5,7 @@
     PREFIX:BORN:NAME    hash         "header", then frames "0", "1", ...
 
 A hash holds a chunk of any size in values that any server accepts, and expires or is evicted as a
-whole. It is filled under a passing name and renamed once the chunk's read is proven good. Records
+whole. It is filled under a temporary name and renamed once the chunk's read is proven good. Records
 are named after the table of marks, so a server that loses the table loses them too.
 """
 
@@ -29,7 +29,7 @@ from shmcache._tiers import codec
 from shmcache._tiers.base import Place
 from shmcache._tiers.chunks import Outgoing
 from shmcache._tiers.counters import TierCounters
-from shmcache._tiers.record import BadRecord, Header, Space, TierError
+from shmcache._tiers.record import BadRecord, Header, Keyspace, TierError
 from shmcache._tiers.remote.client import RemoteClient, Unreachable, WrongType
 from shmcache._tiers.remote.stream import Command, ValueStream
 from shmcache._tiers.remote.url import RemoteUrl
@@ -46,7 +46,7 @@ _VERSION_SECONDS = 1.0
 @dataclass
 class _Batch:
     frames: list[tuple[str, int, memoryview]] = field(default_factory=list)  # hash, field, value
-    # The chunks that have no more frames to send, with their passing and final names.
+    # The chunks that have no more frames to send, with their temporary and final names.
     ending: list[tuple[Outgoing, Header, str, str]] = field(default_factory=list)
     nbytes: int = 0
 
@@ -62,8 +62,8 @@ class _PerThread(threading.local):
 
 
 class RemoteTier:
-    def __init__(self, url: RemoteUrl, tally: TierCounters) -> None:
-        self.tally = tally
+    def __init__(self, url: RemoteUrl, counters: TierCounters) -> None:
+        self.counters = counters
         self._url = url
         self._links: list[RemoteClient] = []
         self._thread = _PerThread(url, set(), self._links)
@@ -91,29 +91,31 @@ class RemoteTier:
             try:
                 self._run([("EXISTS", self._marks_key)])
                 self.reachable = True
-                self.tally.set_stored(self._thread.link.used_memory() or 0)
+                self.counters.set_stored(self._thread.link.used_memory() or 0)
             finally:
                 pause = _MEMORY_SECONDS if self.reachable else _RETRY_SECONDS
                 self._next_probe = time.monotonic() + pause
         return self.readable
 
-    def touch(self, space: Space, keys: Sequence[bytes]) -> list[bool]:
+    def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool]:
         expiry = self._url.expiry
-        return [bool(r) for r in self._run([("EXPIRE", self._key(space, k), expiry) for k in keys])]
+        return [
+            bool(r) for r in self._run([("EXPIRE", self._key(keyspace, k), expiry) for k in keys])
+        ]
 
-    def remove(self, space: Space, key: bytes) -> None:
-        self._run([("UNLINK", self._key(space, key))])
+    def remove(self, keyspace: Keyspace, key: bytes) -> None:
+        self._run([("UNLINK", self._key(keyspace, key))])
 
     def close(self) -> None:
         self._sender.shutdown()
         for link in self._links:
             link.close()
 
-    def write(self, space: Space, chunks: Iterable[Outgoing]) -> None:
+    def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing]) -> None:
         """Checksums and packs each batch while the one before it is sent."""
         sending: Future[None] | None = None
         try:
-            for batch in self._batches(space, chunks):
+            for batch in self._batches(keyspace, chunks):
                 if sending:
                     sending.result()
                 sending = self._sender.submit(self._send, batch)
@@ -121,12 +123,12 @@ class RemoteTier:
             if sending:
                 sending.result()
 
-    def _batches(self, space: Space, chunks: Iterable[Outgoing]) -> Iterator[_Batch]:
+    def _batches(self, keyspace: Keyspace, chunks: Iterable[Outgoing]) -> Iterator[_Batch]:
         buffers = itertools.cycle(self._packed)
         batch, room = _Batch(), next(buffers)
         for chunk in chunks:
-            key = self._key(space, chunk.source.key)
-            passing = f"{{{key}}}:{secrets.token_hex(6)}"  # The braces keep it on the same node.
+            key = self._key(keyspace, chunk.source.key)
+            temporary = f"{{{key}}}:{secrets.token_hex(6)}"  # The braces keep it on the same node.
             method, value_sum = self._thread.codec.choose(chunk.data), xxhash.xxh3_64()
             for number, frame in enumerate(codec.frames(chunk.data)):
                 if batch.nbytes >= _BATCH_BYTES or len(batch.frames) >= _BATCH_FRAMES:
@@ -138,33 +140,33 @@ class RemoteTier:
                     length = self._thread.codec.pack(method, frame, room)
                     stored, room = room[:length], room[length:]
                 batch.nbytes += max(len(frame), len(stored))
-                batch.frames.append((passing, number, stored))
-            header = chunk.header(space, method, value_sum.intdigest())
-            batch.ending.append((chunk, header, passing, key))
+                batch.frames.append((temporary, number, stored))
+            header = chunk.header(keyspace, method, value_sum.intdigest())
+            batch.ending.append((chunk, header, temporary, key))
         yield batch
 
     def _send(self, batch: _Batch) -> None:
         commands: list[Command] = []
-        for passing, number, frame in batch.frames:
-            commands.append(("HSET", passing, number, frame))
+        for temporary, number, frame in batch.frames:
+            commands.append(("HSET", temporary, number, frame))
             # Any write may be the one that creates the hash: a full server refuses only some.
-            commands.append(("EXPIRE", passing, _UNFINISHED_SECONDS))
+            commands.append(("EXPIRE", temporary, _UNFINISHED_SECONDS))
         self._run(commands)
         commands = []
-        for chunk, header, passing, key in batch.ending:
+        for chunk, header, temporary, key in batch.ending:
             if chunk.release():
-                commands.append(("HSET", passing, "header", header.pack()))
-                commands.append(("EXPIRE", passing, self._url.expiry))
-                commands.append(("RENAME", passing, key))
+                commands.append(("HSET", temporary, "header", header.pack()))
+                commands.append(("EXPIRE", temporary, self._url.expiry))
+                commands.append(("RENAME", temporary, key))
             else:
-                commands.append(("UNLINK", passing))
+                commands.append(("UNLINK", temporary))
         self._run(commands)
-        self.tally.add("written_bytes", sum(len(frame) for *_, frame in batch.frames))
+        self.counters.add("written_bytes", sum(len(frame) for *_, frame in batch.frames))
         for chunk, *_ in batch.ending:
             chunk.stored = chunk.release()
 
-    def read(self, space: Space, keys: Sequence[bytes], place: Place) -> int:
-        names = [self._key(space, key) for key in keys]
+    def read(self, keyspace: Keyspace, keys: Sequence[bytes], place: Place) -> int:
+        names = [self._key(keyspace, key) for key in keys]
         headers: list[Header] = []
         damage = None
         raw_headers = self._run([("HGET", name, "header") for name in names])
@@ -172,7 +174,7 @@ class RemoteTier:
             if raw is None:
                 break
             try:
-                headers.append(Header.parse(raw if isinstance(raw, bytes) else b"", space, key))
+                headers.append(Header.parse(raw if isinstance(raw, bytes) else b"", keyspace, key))
             except BadRecord as error:
                 damage = error
                 break
@@ -197,7 +199,7 @@ class RemoteTier:
         """Removes a record that was bad, and not merely evicted or replaced while we read it."""
         (raw_now,) = self._run([("HGET", name, "header")])
         if raw_now == raw_header or isinstance(raw_now, WrongType):
-            self.tally.fail(f"removed the record {name}: {damage}")
+            self.counters.fail(f"removed the record {name}: {damage}")
             self._run([("UNLINK", name)])
 
     def _load(self, header: Header, values: ValueStream, place: Place) -> None:
@@ -218,7 +220,7 @@ class RemoteTier:
                     self._thread.codec.unpack(header.method, packed[:length], frame)
                 value_sum.update(frame)
                 nbytes += length
-            self.tally.add("read_bytes", nbytes)
+            self.counters.add("read_bytes", nbytes)
             header.verify(value_sum.intdigest())
             chunk.commit()
 
@@ -234,7 +236,7 @@ class RemoteTier:
         if isinstance(version, WrongType) or version[0] is None:
             commands.insert(0, ("ZADD", key, "NX", -1 - secrets.randbits(48), "born"))
         if isinstance(version, WrongType):
-            self.tally.fail(f"{key} was overwritten; every record on the server is given up")
+            self.counters.fail(f"{key} was overwritten; every record on the server is given up")
             commands.insert(0, ("UNLINK", key))
         flat = self._run(commands)[-1]
         try:
@@ -262,8 +264,8 @@ class RemoteTier:
         if any(isinstance(reply, WrongType) for reply in self._run(commands)):
             raise TierError(f"{key} on {self._url} is no table of marks")
 
-    def _key(self, space: Space, key: bytes) -> str:
-        return f"{self._url.prefix}:{self._born:x}:{space.name(key).hex()}"
+    def _key(self, keyspace: Keyspace, key: bytes) -> str:
+        return f"{self._url.prefix}:{self._born:x}:{keyspace.name(key).hex()}"
 
     def _run(self, commands: Sequence[Command]) -> list[Any]:
         with self._link() as link:

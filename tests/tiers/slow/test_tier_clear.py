@@ -10,7 +10,7 @@ from tier_servers import eventually
 
 from shmcache._pool.native import lib
 from shmcache._pool.tier_requests import EVERYTHING, follow_clear, scope_of
-from shmcache._tiers import TierConfig, clear_marks
+from shmcache._tiers import TierConfig, clear_table
 from shmcache._tiers.chunks import Incoming
 
 OLD = prefix(1)
@@ -268,7 +268,7 @@ def test_more_cleared_namespaces_than_the_pool_can_note_clear_everything(boot, t
     node = boot(disk=tmp_path / "disk")
     node.store(*OLD)
     node.stop()
-    for scope in range(2, lib.SHMC_TIER_NOTES + 2):
+    for scope in range(2, lib.SHMC_TIER_PENDING_CLEARS + 2):
         lib.shmc_tier_note_clear(node.cache._pool.handle, scope)
     node.cache.clear()
     for note in (tmp_path / "disk").glob("cleared-*"):
@@ -281,9 +281,9 @@ def test_more_cleared_namespaces_than_the_pool_can_note_clear_everything(boot, t
 def test_marks_converge_and_no_clear_is_lost_whatever_the_clocks_say(seed, monkeypatch):
     """Nodes clear, store and meet the server in any order, with a table that overflows."""
     rng = random.Random(seed)
-    monkeypatch.setattr(clear_marks.time, "time_ns", lambda: rng.randrange(10**15))
-    monkeypatch.setattr(clear_marks, "MAX_SCOPES", 4 + seed % 4)
-    nodes, server, scopes = [clear_marks.Marks({}) for _ in range(3)], {}, range(2, 7)
+    monkeypatch.setattr(clear_table.time, "time_ns", lambda: rng.randrange(10**15))
+    monkeypatch.setattr(clear_table, "MAX_SCOPES", 4 + seed % 4)
+    nodes, server, scopes = [clear_table.ClearTable({}) for _ in range(3)], {}, range(2, 7)
     written, cleared = set(), set()
 
     def meet(node):
@@ -291,7 +291,7 @@ def test_marks_converge_and_no_clear_is_lost_whatever_the_clocks_say(seed, monke
         node.prune()
         news = node.unknown_to(server)
         server.update(news)
-        node.merge({scope: clear_marks.Mark(value, value) for scope, value in news.items()})
+        node.merge({scope: clear_table.Stamp(value, value) for scope, value in news.items()})
         for scope in [s for s, value in server.items() if value < server.get(EVERYTHING, 0)]:
             del server[scope]
 
