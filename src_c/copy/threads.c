@@ -1,5 +1,5 @@
-/* The copy threads. The caller works too, and waits only for a helper that has joined in. So a
- * busy machine, where no helper gets a CPU, leaves it no slower than it would be alone. */
+/* The copy threads. The caller copies too, and waits only for helper threads that have joined its
+ * job. So on a busy machine, where no helper gets a CPU, it is no slower than it would be alone. */
 #include "copy/threads.h"
 
 #include <limits.h>
@@ -16,23 +16,23 @@
 #include "shmcache.h"
 
 enum {
-    OPEN = 1,       /* the door's lowest bit: helpers may join */
-    ONE_HELPER = 2, /* its other bits count those who have */
-    /* Waking a thread takes about as long as copying a megabyte. So one that expects more stays
-     * awake for about that long, and only then sleeps. */
+    OPEN = 1,       /* the state's lowest bit says that helpers may join the job */
+    ONE_HELPER = 2, /* its other bits count the helpers that have joined */
+    /* Waking a thread takes about as long as copying a megabyte. So a thread that expects more
+     * work stays awake for about that long, and only then sleeps. */
     LINGER_NS = 50000,
 };
 
 static struct {
     _Atomic bool busy; /* at most one caller has the helpers; the others work alone */
     _Atomic unsigned wanted;
-    _Atomic uint32_t door;
+    _Atomic uint32_t state;
     _Atomic unsigned sleepers;
-    /* Written only by the caller that has busy, and only while the door is 0. */
-    unsigned started, threads;
+    /* These are written only by the caller that set `busy`, and only while the state is 0. */
+    unsigned started, job_threads;
     copy_task *task;
     void *job;
-} crew;
+} threads;
 
 static uint64_t nanoseconds(void) {
     struct timespec now;
@@ -40,39 +40,39 @@ static uint64_t nanoseconds(void) {
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
-/* Returns at once if the door is no longer as it was seen. */
-static void sleep_at_door(uint32_t seen) {
-    crew.sleepers++;
-    syscall(SYS_futex, &crew.door, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
-    crew.sleepers--;
+/* Returns at once if the state is no longer the one that was seen. */
+static void wait_for_change(uint32_t seen) {
+    threads.sleepers++;
+    syscall(SYS_futex, &threads.state, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+    threads.sleepers--;
 }
 
 static void wake_sleepers(void) {
-    if (crew.sleepers)
-        syscall(SYS_futex, &crew.door, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    if (threads.sleepers)
+        syscall(SYS_futex, &threads.state, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-/* Whoever has run the task has found no piece left, and so shuts the door. */
+/* The task returns only when no piece is left, so no further helper needs to join. */
 static void work(void) {
-    crew.task(crew.job, crew.threads);
-    crew.door &= ~(uint32_t)OPEN;
+    threads.task(threads.job, threads.job_threads);
+    threads.state &= ~(uint32_t)OPEN;
 }
 
 static void *help(void *unused) {
     pthread_setname_np(pthread_self(), "shmcache-copy");
     for (uint64_t awake_until = 0;;) {
-        uint32_t seen = crew.door;
-        if (seen & OPEN && seen / ONE_HELPER < crew.wanted) {
-            if (!atomic_compare_exchange_weak(&crew.door, &seen, seen + ONE_HELPER))
+        uint32_t seen = threads.state;
+        if (seen & OPEN && seen / ONE_HELPER < threads.wanted) {
+            if (!atomic_compare_exchange_weak(&threads.state, &seen, seen + ONE_HELPER))
                 continue;
             work();
-            if ((crew.door -= ONE_HELPER) == 0)
+            if ((threads.state -= ONE_HELPER) == 0)
                 wake_sleepers();
         } else if (nanoseconds() < awake_until) {
             sched_yield(); /* any thread of the engine that wants this CPU gets it */
             continue;
         } else {
-            sleep_at_door(seen);
+            wait_for_change(seen);
         }
         awake_until = nanoseconds() + LINGER_NS;
     }
@@ -84,9 +84,9 @@ static void start_helpers(void) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; crew.started < crew.wanted; crew.started++) {
+    for (pthread_t thread; threads.started < threads.wanted; threads.started++) {
         if (pthread_create(&thread, NULL, help, NULL) != 0) {
-            crew.wanted = crew.started;
+            threads.wanted = threads.started;
             break;
         }
         pthread_detach(thread);
@@ -95,35 +95,35 @@ static void start_helpers(void) {
 }
 
 void copy_threads_run(copy_task *task, void *job) {
-    if (!crew.wanted || atomic_exchange(&crew.busy, true)) {
+    if (!threads.wanted || atomic_exchange(&threads.busy, true)) {
         task(job, 1);
         return;
     }
-    if (crew.started < crew.wanted)
+    if (threads.started < threads.wanted)
         start_helpers();
-    crew.task = task;
-    crew.job = job;
-    crew.threads = crew.wanted + 1;
-    crew.door = OPEN;
+    threads.task = task;
+    threads.job = job;
+    threads.job_threads = threads.wanted + 1;
+    threads.state = OPEN;
     wake_sleepers();
     work();
     uint64_t awake_until = nanoseconds() + LINGER_NS;
-    for (uint32_t seen; (seen = crew.door) != 0;)
+    for (uint32_t seen; (seen = threads.state) != 0;)
         if (nanoseconds() > awake_until)
-            sleep_at_door(seen);
-    crew.busy = false;
+            wait_for_change(seen);
+    threads.busy = false;
 }
 
-/* A child has none of the helpers, nor the thread that may have busy them. */
+/* A forked child has no helpers, and does not have the thread that may be using them. */
 static void forget_helpers(void) {
-    crew.busy = false;
-    crew.door = 0;
-    crew.sleepers = 0;
-    crew.started = 0;
+    threads.busy = false;
+    threads.state = 0;
+    threads.sleepers = 0;
+    threads.started = 0;
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(NULL, NULL, forget_helpers);
 }
 
-void shmc_set_copy_threads(unsigned count) { crew.wanted = count ? count - 1 : 0; }
+void shmc_set_copy_threads(unsigned count) { threads.wanted = count ? count - 1 : 0; }

@@ -37,7 +37,7 @@ def loop(request):
 
 
 @pytest.fixture(params=[1, 3], ids="{}-threads".format)
-def crew(request, cache):
+def threads(request, cache):
     lib.shmc_set_copy_threads(request.param)
     yield
     copy_threads.configure_copy_threads.__wrapped__()
@@ -86,12 +86,12 @@ def test_small_values_survive_every_alignment(cache, loop):
 
 
 @pytest.mark.parametrize("nbytes", LARGE)
-def test_large_values_of_odd_sizes_survive(cache, loop, crew, nbytes):
+def test_large_values_of_odd_sizes_survive(cache, loop, threads, nbytes):
     for source_misalignment, out_misalignment in [(0, 0), (1, 63), (16, 33)]:
         round_trip(cache, nbytes, source_misalignment, out_misalignment)
 
 
-def test_a_batch_is_gathered_and_scattered_across_ragged_spans(cache, loop, crew):
+def test_a_batch_is_gathered_and_scattered_across_ragged_spans(cache, loop, threads):
     rng = np.random.default_rng(1)
     choices = [0, 1, 63, 64, 100, 4096, 8191, 8192, 65537, 300_001]
     shapes = [rng.choice(choices, count) for count in (1, 40, 3, 25)] + [np.array([0, 0])]
@@ -120,7 +120,7 @@ def test_a_store_leaves_the_next_chunk_alone(cache, loop):
     assert cache.get("before") == cache.get("after") == bytes([GUARD]) * 64 * KIB
 
 
-def test_callers_that_copy_at_once_each_get_their_own_bytes(cache, crew):
+def test_callers_that_copy_at_once_each_get_their_own_bytes(cache, threads):
     def work(caller):
         value, out = noise(2 * MIB + caller), np.empty(2 * MIB + caller, np.uint8)
         for turn in range(8):
