@@ -23,7 +23,7 @@ file(GLOB_RECURSE headers CONFIGURE_DEPENDS src_c/*.h)
 add_library(pool OBJECT ${sources})
 target_compile_definitions(pool PRIVATE _GNU_SOURCE Py_LIMITED_API=0x030A0000)
 target_include_directories(pool SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
-target_compile_options(pool PRIVATE -iquote${CMAKE_CURRENT_SOURCE_DIR}/src_c)
+target_compile_options(pool PRIVATE -fno-plt -iquote${CMAKE_CURRENT_SOURCE_DIR}/src_c)
 target_compile_options(pool PRIVATE -Wall -Wextra -Wconversion -Wshadow
                                     $<$<BOOL:${SHMCACHE_WERROR}>:-Werror>)
 

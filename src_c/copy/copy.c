@@ -2,6 +2,7 @@
 #include "copy/copy.h"
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "copy/kernels.h"
 #include "copy/threads.h"
@@ -9,7 +10,7 @@
 enum {
     SHARE_FROM = 1 << 20, /* below this, waking a helper takes as long as the copy */
     LARGEST_PIECE = 512 << 10,
-    SMALLEST_PIECE = 16 << 10,
+    SMALLEST_PIECE = 32 << 10,
     BATCH_BYTES = 256 << 20, /* a batch is pinned or reserved until all of it is copied */
 };
 
@@ -19,14 +20,21 @@ typedef struct {
     uint64_t total;
     copy_direction direction;
     copy_loop *loop;
-    _Atomic uint64_t taken; /* the bytes before this are some thread's to copy */
+    _Atomic uint64_t taken; /* threads have claimed the bytes before this position */
 } job;
 
-/* A span of a value, and how far into the batch each of the two begins. It only moves on. */
+/* A value and one of its spans, with the position in the batch at which each of the two begins.
+ * A cursor only moves forward. */
 typedef struct {
     size_t value, span;
     uint64_t value_start, span_start;
 } cursor;
+
+/* The part of a piece that one lane has yet to start on. */
+typedef struct {
+    cursor at;
+    uint64_t position, end;
+} lane;
 
 static uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
@@ -49,29 +57,59 @@ static shmc_span seek(const job *j, cursor *at, uint64_t position) {
     }
 }
 
-/* The CPU reads ahead by itself within a span, but cannot know where the next one begins. */
-static void fetch_next_span(const job *j, const cursor *at, const uint8_t *next_inside) {
-    const shmc_value *value = &j->values[at->value];
-    if (at->span + 1 >= value->span_count)
-        return;
-    shmc_span next = span_of(value, at->span + 1);
-    const uint8_t *next_outside = (const uint8_t *)(uintptr_t)next.address;
-    copy_fetch_ahead(j->direction == INTO_POOL ? next_outside : next_inside, next.length);
+/* Copies the ends of a range that are not whole lines of its destination, and returns the rest. */
+static copy_range trim(copy_range range) {
+    size_t head = smaller(-(uintptr_t)range.to % COPY_LINE, range.length);
+    size_t body = (range.length - head) / COPY_LINE * COPY_LINE, end = head + body;
+    if (body != range.length) {
+        memcpy(range.to, range.from, head);
+        memcpy(range.to + end, range.from + end, range.length - end);
+    }
+    return (copy_range){range.to + head, range.from + head, body};
 }
 
-static void copy_piece(const job *j, cursor *at, uint64_t position, uint64_t end) {
-    while (position < end) {
-        shmc_span span = seek(j, at, position);
-        uint8_t *outside = (uint8_t *)(uintptr_t)(span.address + position - at->span_start);
-        uint8_t *inside = j->chunks[at->value] + (position - at->value_start);
-        size_t length = smaller(at->span_start + span.length, end) - position;
-        position += length;
-        if (position < end)
-            fetch_next_span(j, at, inside + length);
-        if (j->direction == INTO_POOL)
-            j->loop(inside, outside, length);
-        else
-            j->loop(outside, inside, length);
+/* Returns the lane's next range of whole lines, or an empty range at the lane's end. */
+static copy_range next_range(const job *j, lane *l) {
+    copy_range range = {0};
+    while (!range.length && l->position < l->end) {
+        shmc_span span = seek(j, &l->at, l->position);
+        uint8_t *outside = (uint8_t *)(uintptr_t)(span.address + l->position - l->at.span_start);
+        uint8_t *inside = j->chunks[l->at.value] + (l->position - l->at.value_start);
+        size_t length = smaller(l->at.span_start + span.length, l->end) - l->position;
+        l->position += length;
+        range = trim(j->direction == INTO_POOL ? (copy_range){inside, outside, length}
+                                               : (copy_range){outside, inside, length});
+    }
+    return range;
+}
+
+/* Divides the piece into lanes, and copies them side by side, each through its own spans. */
+static void copy_piece(const job *j, cursor *at, uint64_t start, uint64_t end) {
+    lane lanes[COPY_LANES];
+    copy_range ranges[COPY_LANES] = {0};
+    uint64_t share = ((end - start - 1) / COPY_LANES / SHMC_PAGE + 1) * SHMC_PAGE;
+    size_t count = 0;
+    for (; start < end; start = lanes[count++].end) {
+        seek(j, at, start);
+        lanes[count] = (lane){*at, start, smaller(start + share, end)};
+    }
+    while (count) {
+        size_t length = SIZE_MAX;
+        for (size_t i = count; i-- > 0;) {
+            if (!ranges[i].length)
+                ranges[i] = next_range(j, &lanes[i]);
+            if (ranges[i].length) {
+                length = smaller(length, ranges[i].length);
+            } else {
+                lanes[i] = lanes[--count];
+                ranges[i] = ranges[count];
+            }
+        }
+        if (count)
+            j->loop(ranges, count, length);
+        for (size_t i = 0; i < count; i++)
+            ranges[i] = (copy_range){ranges[i].to + length, ranges[i].from + length,
+                                     ranges[i].length - length};
     }
 }
 

@@ -4,14 +4,22 @@
 
 #include "copy/copy.h"
 
-typedef void copy_loop(uint8_t *to, const uint8_t *from, size_t length);
+enum { COPY_LINE = 64, COPY_LANES = 4 };
 
-/* The fastest loop on this CPU for a batch of `total` bytes, whose side that is not in the pool
- * begins at the address `outside`. */
+typedef struct {
+    uint8_t *to;
+    const uint8_t *from;
+    size_t length;
+} copy_range;
+
+/* Copies the first `length` bytes of each of up to COPY_LANES ranges, side by side. The length and
+ * every destination address are multiples of COPY_LINE. */
+typedef void copy_loop(const copy_range *ranges, size_t count, size_t length);
+
+/* Returns the fastest loop on this CPU for a batch of `total` bytes. `outside` is the first address
+ * on the side of the copy that is not in the pool. */
 copy_loop *copy_loop_for(uint64_t total, copy_direction direction, uint64_t outside);
-/* Starts to load a range that a loop is about to copy. */
-void copy_fetch_ahead(const uint8_t *from, size_t length);
-/* Orders this thread's copies before its later stores, which streaming ones are not. */
+/* Orders this thread's copies before its later stores. Non-temporal stores need this fence. */
 void copy_fence(void);
 
 #endif

@@ -1,6 +1,8 @@
 /* Keys and values, from Python's objects to the pool's arguments. */
 #include "python/buffer.h"
 
+enum { MAX_DIMENSIONS = (SHMC_LABEL - SHMC_LABEL_DTYPE) / sizeof(uint32_t) };
+
 /* Returns the bytes of a key that the pool holds as it is, or NULL with no exception. */
 static const char *short_key(PyObject *object, Py_ssize_t *length) {
     char *bytes = NULL;
@@ -56,21 +58,42 @@ PyObject *pack_short_keys(PyObject *Py_UNUSED(module), PyObject *keys) {
     return packed;
 }
 
+/* The label of the last array. A program tends to use one dtype and shape again and again. */
+typedef struct {
+    PyObject *dtype, *label;
+    int ndim;
+    Py_ssize_t shape[MAX_DIMENSIONS];
+} label_memo;
+
+static bool memo_matches(const label_memo *memo, PyObject *dtype, const buffer *view, int ndim) {
+    bool same = memo->dtype == dtype && memo->ndim == ndim;
+    for (int i = 0; same && i < ndim; i++)
+        same = memo->shape[i] == view->shape[i];
+    return same;
+}
+
 /* A read must match the chunk's dtype but not its shape, so a destination's label has none. */
-static PyObject *array_label(PyObject *array, bool writable) {
-    static PyObject *dtype_name, *shape_name;
-    if (!dtype_name && !(dtype_name = PyUnicode_InternFromString("dtype")))
-        return NULL;
-    if (!shape_name && !(shape_name = PyUnicode_InternFromString("shape")))
-        return NULL;
-    PyObject *dtype = PyObject_GetAttr(array, dtype_name);
-    if (!dtype)
-        return NULL;
-    PyObject *shape = writable ? PyTuple_New(0) : PyObject_GetAttr(array, shape_name);
-    PyObject *label =
-        shape ? PyObject_CallFunctionObjArgs(python.label_of, dtype, shape, NULL) : NULL;
-    Py_DECREF(dtype);
-    Py_XDECREF(shape);
+static PyObject *array_label(PyObject *array, const buffer *view, bool writable) {
+    static label_memo memos[2];
+    label_memo *memo = &memos[writable];
+    int ndim = writable ? 0 : view->ndim;
+    PyObject *dtype = PyObject_GetAttr(array, python.dtype_name), *label = NULL;
+    if (dtype && memo_matches(memo, dtype, view, ndim)) {
+        label = Py_NewRef(memo->label);
+    } else if (dtype) {
+        PyObject *shape = writable ? PyTuple_New(0) : PyObject_GetAttrString(array, "shape");
+        label = shape ? PyObject_CallFunctionObjArgs(python.label_of, dtype, shape, NULL) : NULL;
+        Py_XDECREF(shape);
+        if (label && ndim <= MAX_DIMENSIONS) {
+            label_memo old = *memo;
+            *memo = (label_memo){Py_NewRef(dtype), Py_NewRef(label), ndim, {0}};
+            for (int i = 0; i < ndim; i++)
+                memo->shape[i] = view->shape[i];
+            Py_XDECREF(old.dtype);
+            Py_XDECREF(old.label);
+        }
+    }
+    Py_XDECREF(dtype);
     return label;
 }
 
@@ -80,13 +103,13 @@ bool value_open(PyObject *object, bool writable, plain_value *value) {
     if (!is_array && !is_view && !PyBytes_CheckExact(object) && !PyByteArray_CheckExact(object))
         return false;
     /* With no BUFFER_STRIDES, an object whose bytes are not in a row refuses. */
-    int flags = (writable ? BUFFER_WRITABLE : 0) | (is_view ? BUFFER_SHAPE | BUFFER_FORMAT : 0);
+    int flags = BUFFER_SHAPE | (writable ? BUFFER_WRITABLE : 0) | (is_view ? BUFFER_FORMAT : 0);
     int (*get)(PyObject *, buffer *, int) = PyType_GetSlot(Py_TYPE(object), SLOT_GET_BUFFER);
     if (get(object, &value->view, flags) != 0) {
         PyErr_Clear();
         return false;
     }
-    value->label_owner = is_array ? array_label(object, writable) : NULL;
+    value->label_owner = is_array ? array_label(object, &value->view, writable) : NULL;
     value->label = value->label_owner ? PyBytes_AsString(value->label_owner) : NULL;
     if ((is_array && !value->label) || (is_view && strcmp(value->view.format, "O") == 0)) {
         value_close(value);

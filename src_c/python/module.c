@@ -34,7 +34,8 @@ static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments) {
                           &python.error_for))
         return NULL;
     Py_INCREF(arguments); /* which keeps all of them for the life of the process */
-    Py_RETURN_NONE;
+    python.dtype_name = PyUnicode_InternFromString("dtype");
+    return python.dtype_name ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyMethodDef functions[] = {

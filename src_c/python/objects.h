@@ -22,6 +22,7 @@
 /* What this module needs from the Python side. See configure() in _pool/extension.pyi. */
 typedef struct {
     PyObject *pin_type, *array_type, *put_results, *held_form, *label_of, *error_for;
+    PyObject *dtype_name; /* the string "dtype" */
 } python_side;
 
 extern python_side python;

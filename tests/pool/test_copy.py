@@ -133,10 +133,11 @@ def test_callers_that_copy_at_once_each_get_their_own_bytes(cache, threads):
         list(callers.map(work, range(4)))
 
 
-def test_a_buffer_gets_the_right_bytes_whether_it_is_new_or_reused(cache):
-    values = [noise(64 * KIB + 1, seed) for seed in range(3)]
+@pytest.mark.parametrize("nbytes", [64 * KIB + 1, MIB + 4099])
+def test_a_buffer_gets_the_right_bytes_whether_it_is_new_or_reused(cache, nbytes):
+    values = [noise(nbytes, seed) for seed in range(3)]
     assert cache.put_prefix(keys := chain("prompt", 3), values) == 3
-    buffers = [np.zeros(64 * KIB + 1, np.uint8) for _ in range(7)]
+    buffers = [np.zeros(nbytes, np.uint8) for _ in range(7)]
     for turn, which in enumerate(np.random.default_rng(0).integers(7, size=100)):
         assert cache.get_into(keys[turn % 3], buffers[which])
         assert np.array_equal(buffers[which], values[turn % 3])
