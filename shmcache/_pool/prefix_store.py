@@ -5,6 +5,7 @@ These are the steps that `Cache.put_prefix` takes in C, so eviction treats both 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
@@ -18,9 +19,10 @@ from shmcache._pool.native import (
     PUT_RESULTS,
     ffi,
     lib,
+    require_count,
     require_ok,
 )
-from shmcache._pool.prefix_usage import Usage, counted
+from shmcache._pool.prefix_usage import Usage
 from shmcache._pool.values import Batch, Fields
 from shmcache.errors import PutResult
 
@@ -78,13 +80,13 @@ class PrefixStore:
     def copy(self, values: Batch) -> int:
         """Store values in host memory from position `start` on, and return `count()`."""
         self._require_within(self.start, len(values.fields))
-        return counted(
+        return require_count(
             lib.shmc_store_values(self._client, self._state, values.array, len(values.fields))
         )
 
     def count(self) -> int:
         """How many leading keys are now present or being written. It is 0 after a clear."""
-        return counted(lib.shmc_store_count(self._client, self._state))
+        return require_count(lib.shmc_store_count(self._client, self._state))
 
     def _reserve(self, first: int, values: list[Fields]) -> ReservedBatch:
         self._require_within(first, len(values))
@@ -112,11 +114,10 @@ class ReservedBatch:
         count, taken = len(values), ffi.new("size_t *")
         #: An array of shmc_hold, with the hold for position `first + i` at index `i`.
         self.holds = holds = ffi.new(_HOLDS, count)
-        # The destructor is in place first, so that an interrupt cannot leak the reservations.
-        self._abort_when_dropped = ffi.gc(
-            holds, lambda _: lib.shmc_abort_batch(client, holds, count)
-        )
-        status = counted(
+        # The destructor is in place first, and is all C, so that no interrupt can leak the room.
+        abort = functools.partial(lib.shmc_abort_batch, client, holds)
+        self._abort_when_dropped = ffi.gc(ffi.cast("size_t", count), abort)
+        status = require_count(
             lib.shmc_store_reserve(
                 client, store, first, ffi.new(_VALUES, values), count, holds, taken
             )

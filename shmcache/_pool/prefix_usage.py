@@ -6,7 +6,7 @@ import enum
 from typing import Any
 
 from shmcache._pool.keys import RECORD
-from shmcache._pool.native import error_for, lib, milliseconds, require_ok
+from shmcache._pool.native import lib, milliseconds, require_count, require_ok
 
 FINISH_REASONS = ("stop", "tool_calls", "length")
 
@@ -28,28 +28,21 @@ class Usage(enum.IntEnum):
         return cls.ENDED_IN_TOOL_CALL if finish_reason == "tool_calls" else cls.ENDED
 
 
-def counted(result: int) -> int:
-    """The result of a C call that gives either a count or an error."""
-    if result < 0:
-        raise error_for(result)
-    return result
-
-
 def find(client: Any, keys: bytes) -> int:
     """How many leading keys are present. Nothing is marked or counted."""
-    return counted(lib.shmc_find_prefix(client, keys, len(keys) // RECORD))
+    return require_count(lib.shmc_find_prefix(client, keys, len(keys) // RECORD))
 
 
 def mark(client: Any, keys: bytes, usage: Usage, lease: float = 0.0) -> int:
     """Mark and lease the leading keys that are present, and return how many they are."""
     lease_ms = milliseconds(lease, "lease")
-    return counted(lib.shmc_mark_prefix(client, keys, len(keys) // RECORD, lease_ms, usage))
+    return require_count(lib.shmc_mark_prefix(client, keys, len(keys) // RECORD, lease_ms, usage))
 
 
 def begin(client: Any, keys: bytes, lease: float = 0.0) -> int:
     """A lookup, counted as any other, that marks the prefix as in use."""
     lease_ms = milliseconds(lease, "lease")
-    return counted(lib.shmc_begin_prefix(client, keys, len(keys) // RECORD, lease_ms))
+    return require_count(lib.shmc_begin_prefix(client, keys, len(keys) // RECORD, lease_ms))
 
 
 def end_lease(client: Any, keys: bytes, within: float) -> None:
@@ -67,4 +60,4 @@ def count_lookup(client: Any, hits: int, misses: int, evicted: int = 0) -> None:
 
 def has_room(client: Any, nbytes: int) -> bool:
     """Whether the pool and the namespace's quota have this many bytes free."""
-    return bool(counted(lib.shmc_has_room(client, nbytes)))
+    return bool(require_count(lib.shmc_has_room(client, nbytes)))

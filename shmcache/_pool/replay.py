@@ -11,8 +11,7 @@ import numpy.typing as npt
 
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import Pool
-from shmcache._pool.native import NULL, error_for, ffi, lib
-from shmcache._pool.prefix_usage import counted
+from shmcache._pool.native import NULL, error_for, ffi, lib, require_count
 
 #: A shmc_replay_event.
 EVENT = np.dtype([("start", np.uint64), ("length", np.uint32), ("usage", np.uint32)])
@@ -75,7 +74,7 @@ def _run(function: Any, traffic: Traffic, cache: Any) -> int:
 def _result(count: int) -> int:
     if count == lib.SHMC_SYSTEM:
         raise MemoryError
-    return counted(count)
+    return require_count(count)
 
 
 def _nameless_file() -> int:
