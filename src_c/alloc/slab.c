@@ -166,11 +166,19 @@ static bool declines(const shmc_pool *pool, const new_chunk *chunk, uint32_t vic
            !LOAD(pool->tier->enabled);
 }
 
-static int free_pages(const shmc_pool *pool, const new_chunk *chunk) {
+/* An engine that stores whole prompts as they end evicts whole prefixes, so it skips most searches.
+ * Plain stores would lose up to a point of hit ratio by doing so. */
+static uint32_t own_victim(const shmc_pool *pool, const new_chunk *chunk, victim_run *run) {
     leaf_ring *ring = &pool->header->slabs[chunk->slab].ring;
-    uint32_t victim = chunk->slab == MIXED_SLAB
-                          ? NONE
-                          : clock_victim(pool, ring, SLAB_RING, chunk->parent, chunk->now);
+    if (chunk->slab == MIXED_SLAB)
+        return NONE;
+    if (chunk->request.usage == SHMC_PLAIN)
+        return clock_victim(pool, ring, SLAB_RING, chunk->parent, chunk->now);
+    return clock_next_victim(pool, ring, run, chunk->parent, chunk->now);
+}
+
+static int free_pages(const shmc_pool *pool, const new_chunk *chunk, victim_run *run) {
+    uint32_t victim = own_victim(pool, chunk, run);
     if (!victim)
         return grow_anyway(pool, chunk) ? SHMC_OK : SHMC_FULL;
     if (grow_if_cheaper(pool, chunk, victim))
@@ -220,7 +228,7 @@ static int fit_quota(shmc_client *client, const new_chunk *chunk) {
     return SHMC_OK;
 }
 
-int slab_make_room(shmc_client *client, const new_chunk *chunk, uint32_t *after) {
+int slab_make_room(shmc_client *client, const new_chunk *chunk, victim_run *run, uint32_t *after) {
     const shmc_pool *pool = client->pool;
     uint32_t pages = pages_for(chunk->nbytes);
     if (pages > pool->capacity)
@@ -235,7 +243,7 @@ int slab_make_room(shmc_client *client, const new_chunk *chunk, uint32_t *after)
                 clock_advance(pool, &pool->header->slabs[chunk->slab].ring, SLAB_RING);
             return SHMC_OK;
         }
-        status = *after ? free_entry(pool, chunk) : free_pages(pool, chunk);
+        status = *after ? free_entry(pool, chunk) : free_pages(pool, chunk, run);
     }
     return status == SHMC_OK ? SHMC_FULL : status;
 }

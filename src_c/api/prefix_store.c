@@ -66,12 +66,13 @@ static void decline_rest(const prefix *p, request_mark request, size_t first, ui
 /* Needs the writer lock. The arguments and the result are those of shmc_store_reserve. */
 static int reserve_locked(const prefix *p, request_mark request, size_t first,
                           const shmc_value *values, size_t count, shmc_hold *holds, size_t *taken) {
+    store_batch batch = {.request = &request, .now = pool_now(p->client->pool)};
     full_key parent = prefix_key(p, first ? first - 1 : 0);
     for (size_t i = 0; i < count; i++) {
         full_key key = prefix_key(p, first + i);
         holds[i] = (shmc_hold){0};
-        int status = reservation_make(p->client, &key, first + i ? &parent : NULL, &values[i],
-                                      &request, &holds[i]);
+        int status = reservation_make(p->client, &batch, &key, first + i ? &parent : NULL,
+                                      &values[i], &holds[i]);
         if (status == SHMC_DECLINED)
             decline_rest(p, request, first + i, values[i].nbytes);
         if (status != SHMC_OK && status != SHMC_EXISTS)

@@ -58,10 +58,10 @@ static bool within_allowance(const shmc_client *client, uint32_t pages) {
     return !writing || writing + pages <= client->pool->capacity / 2;
 }
 
-int reservation_make(shmc_client *client, const full_key *key, const full_key *parent,
-                     const shmc_value *value, const request_mark *request, shmc_hold *reservation) {
+int reservation_make(shmc_client *client, store_batch *batch, const full_key *key,
+                     const full_key *parent, const shmc_value *value, shmc_hold *reservation) {
     const shmc_pool *pool = client->pool;
-    new_chunk chunk = {.key = *key, .label = value->label, .now = pool_now(pool)};
+    new_chunk chunk = {.key = *key, .label = value->label, .now = batch->now};
     sweep_a_little(pool, chunk.now);
     chunk.parent = parent ? find_claim(client, parent, chunk.now) : NONE;
     uint32_t existing = find_claim(client, key, chunk.now);
@@ -83,8 +83,8 @@ int reservation_make(shmc_client *client, const full_key *key, const full_key *p
         return SHMC_FULL;
     chunk.nbytes = (uint32_t)value->nbytes;
     chunk.slab = slab_for(pool, pages);
-    chunk.request = request ? *request : infer_request(pool, &chunk);
-    int status = slab_make_room(client, &chunk, &after);
+    chunk.request = batch->request ? *batch->request : infer_request(pool, &chunk);
+    int status = slab_make_room(client, &chunk, &batch->victims, &after);
     if (status != SHMC_OK)
         return status;
 

@@ -20,8 +20,9 @@ int shmc_reserve(shmc_client *client, const char *bytes, size_t length, const ch
         return index_find(client->pool, &key, FIND_LIVE).number ? SHMC_EXISTS
                                                                 : count_refusal(client, SHMC_BUSY);
     shmc_value value = {.nbytes = nbytes, .label = label};
+    store_batch batch = {.now = pool_now(client->pool)};
     status =
-        reservation_make(client, &key, parent_length ? &parent : NULL, &value, NULL, reservation);
+        reservation_make(client, &batch, &key, parent_length ? &parent : NULL, &value, reservation);
     lock_release(client);
     return count_refusal(client, status);
 }

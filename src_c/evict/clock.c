@@ -10,6 +10,9 @@
 /* The hand takes STEPS for each store, and up to MAX_STEPS while every leaf is held. */
 enum { STEPS = 16, MAX_STEPS = 4096 };
 
+/* The most victims that are taken from one prefix before the ring is searched again. */
+enum { MAX_RUN = 16 };
+
 #define INELIGIBLE ((double)INFINITY)
 
 leaf_ring *clock_ring_of(const shmc_pool *pool, const entry *e, ring_id id) {
@@ -138,6 +141,20 @@ uint32_t clock_victim(const shmc_pool *pool, leaf_ring *ring, ring_id id, uint32
         consider(&list, move_hand(pool, ring, id));
     }
     return best_candidate(&list);
+}
+
+uint32_t clock_next_victim(const shmc_pool *pool, leaf_ring *ring, victim_run *run, uint32_t spared,
+                           uint64_t now) {
+    shortlist list = {.pool = pool, .ring = ring, .id = SLAB_RING, .spared = spared, .now = now};
+    uint32_t victim = run->next, length = run->length + 1;
+    double score = rate(&list, victim);
+    if (score == INELIGIBLE || score > run->score || length > MAX_RUN) {
+        victim = clock_victim(pool, ring, SLAB_RING, spared, now);
+        score = rate(&list, victim);
+        length = 1;
+    }
+    *run = (victim_run){chunk_parent(pool, entry_at(pool, victim)), length, score};
+    return victim;
 }
 
 void clock_offer(const shmc_pool *pool, uint32_t number, uint64_t now) {

@@ -19,6 +19,18 @@ void clock_advance(const shmc_pool *pool, leaf_ring *ring, ring_id id);
 /* The ring's best victim other than `spared`, or NONE. */
 uint32_t clock_victim(const shmc_pool *pool, leaf_ring *ring, ring_id id, uint32_t spared,
                       uint64_t now);
+
+/* The victims that one batch of stores has taken in a row from the end of one prefix. */
+typedef struct {
+    uint32_t next; /* the parent of the last victim */
+    uint32_t length;
+    double score; /* of the last victim */
+} victim_run;
+
+/* As clock_victim for a slab class's ring, but goes on along the run without a search for as long
+ * as its chunks are no more valuable. A run starts as zeros. */
+uint32_t clock_next_victim(const shmc_pool *pool, leaf_ring *ring, victim_run *run, uint32_t spared,
+                           uint64_t now);
 /* Makes a chunk a candidate ahead of the hand, if it may be evicted. */
 void clock_offer(const shmc_pool *pool, uint32_t number, uint64_t now);
 /* If the chunk's parent has gone, puts it first in line until somebody uses it. */

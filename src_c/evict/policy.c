@@ -9,6 +9,8 @@ enum { KIND_SHIFT = 32, FINGERPRINT_SHIFT = 37, FINE_BITS = 24 };
 
 /* The share of its value that a chunk keeps while an engine holds a copy of it. */
 #define IN_USE_WEIGHT 0.3
+/* An engine's save costs a copy, so it is valued a little below a chunk that is there already. */
+#define NEWCOMER_WEIGHT 0.8
 /* Requests that ended in a tool call have the kinds of the last turn to themselves. */
 enum { TOOL_CALL_TURN = TURNS - 1 };
 
@@ -227,7 +229,7 @@ double policy_score(const shmc_pool *pool, entry *e, uint64_t now) {
 bool policy_declines(const shmc_pool *pool, request_mark request, entry *victim, uint64_t now) {
     if (request.usage == SHMC_PLAIN || policy_is_useless(pool, victim, entry_word(victim)))
         return false;
-    double value = hit_density_value(pool, request.kind, 0);
+    double value = hit_density_value(pool, request.kind, 0) * NEWCOMER_WEIGHT;
     return policy_score(pool, victim, now) >
            (request.usage == SHMC_IN_USE ? IN_USE_WEIGHT * value : value);
 }
