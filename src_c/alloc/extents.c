@@ -103,3 +103,14 @@ void extent_remove(step *s, uint32_t number) {
     if (pool->header->frontier == number)
         step_set(s, &pool->header->frontier, left);
 }
+
+void extent_move_down(step *s, uint32_t number) {
+    const shmc_pool *pool = s->pool;
+    entry *e = entry_at(pool, number);
+    uint32_t left = e->address.prev;
+    uint32_t before = gap_between(pool, left, number), after = extent_gap_after(pool, number);
+    unlist_gap(s, left, before);
+    unlist_gap(s, number, after);
+    list_gap(s, number, before + after);
+    step_set(s, &e->page, extent_end(pool, left));
+}

@@ -18,5 +18,7 @@ uint32_t extent_find(const shmc_pool *pool, uint32_t pages);
 /* The entry's page, which is extent_end(after), and its size must be set already. */
 void extent_insert(step *s, uint32_t number, uint32_t after);
 void extent_remove(step *s, uint32_t number);
+/* Places the chunk at the start of the gap before it, which joins the gap after it. */
+void extent_move_down(step *s, uint32_t number);
 
 #endif

@@ -6,7 +6,7 @@
 #include "alloc/slab.h"
 
 #include "alloc/extents.h"
-#include "evict/clock.h"
+#include "alloc/window.h"
 #include "table/entry.h"
 
 enum {
@@ -20,15 +20,6 @@ enum {
  * this much cheaper than a victim, or two busy sizes would trade places for ever. */
 #define REBALANCE_RATIO 0.6
 
-/* The chunks between `after` and `last`, that one included, with the gaps around them. */
-typedef struct {
-    uint32_t after, last;
-    bool usable;
-    bool is_link; /* too small for the newcomer: see link_within */
-    double score; /* by page, as are gaps, which score nothing */
-    uint32_t youngest;
-} window;
-
 uint32_t slab_for(const shmc_pool *pool, uint32_t pages) {
     const pool_header *header = pool->header;
     for (uint32_t slab = 1; slab < SHMC_MAX_SLABS; slab++)
@@ -38,88 +29,6 @@ uint32_t slab_for(const shmc_pool *pool, uint32_t pages) {
         if (!header->slabs[slab].chunks)
             return slab;
     return MIXED_SLAB;
-}
-
-static bool is_own_size(const new_chunk *chunk, const entry *e) {
-    return chunk->slab != MIXED_SLAB && LOAD(e->slab) == chunk->slab;
-}
-
-/* A window takes chunks of other sizes whether they are leaves or not: with leaves alone, a new
- * size could never win a pool full of prefixes. It spares the newcomer's own prefix. */
-static bool may_clear(const shmc_pool *pool, const new_chunk *chunk, uint32_t number) {
-    const entry *e = entry_at(pool, number);
-    uint64_t word = entry_word(e);
-    if (number == chunk->parent || !entry_is_evictable(pool, e, word, chunk->now))
-        return false;
-    if (!e->children || policy_is_useless(pool, e, word))
-        return true;
-    bool maybe_ancestor = chunk->parent && LOAD(e->request_hash) == chunk->request.request_hash &&
-                          LOAD(e->namespace_id) == chunk->key.namespace_id;
-    return !is_own_size(chunk, e) && !maybe_ancestor;
-}
-
-static void weigh(const shmc_pool *pool, window *w, entry *e, uint64_t now) {
-    if (!policy_is_useless(pool, e, entry_word(e))) {
-        w->score += policy_score(pool, e, now) * pages_of(e);
-        w->youngest = MIN(w->youngest, policy_age(pool, e));
-    }
-}
-
-/* A prompt may end in a shorter chunk. If all do, the newcomer's class has no leaf, and its chunks
- * block every window. So a blocked window offers the chunk at which a prefix changes size, if it
- * has one. That frees too little, but lets the prefix unwind. */
-static window link_within(const shmc_pool *pool, const new_chunk *chunk, const window *blocked) {
-    uint32_t after = blocked->after;
-    for (uint32_t steps = 0; steps < pages_for(chunk->nbytes); steps++) {
-        uint32_t number = entry_at(pool, after)->address.next;
-        if (number == blocked->last)
-            break;
-        entry *e = entry_at(pool, number);
-        uint32_t parent = chunk_parent(pool, e);
-        if (parent && !is_own_size(chunk, e) && is_own_size(chunk, entry_at(pool, parent))) {
-            window w = {after, number, .usable = true, .is_link = true, .youngest = UINT32_MAX};
-            weigh(pool, &w, e, chunk->now);
-            w.score /= pages_of(e);
-            return w;
-        }
-        after = number;
-    }
-    return (window){0};
-}
-
-/* Looks at the window that starts at the frontier, and moves the frontier past it. */
-static window next_window(const shmc_pool *pool, const new_chunk *chunk) {
-    window w = {.after = pool->header->frontier, .youngest = UINT32_MAX};
-    uint32_t pages = pages_for(chunk->nbytes), start = extent_end(pool, w.after);
-    w.last = w.after;
-    for (uint32_t steps = 0; steps <= MIN(pages, pool->entry_count); steps++) {
-        uint32_t next = entry_at(pool, w.last)->address.next;
-        uint32_t span = extent_start(pool, next) - start;
-        if (span >= pages) {
-            w.usable |= w.last == w.after; /* a gap that extent_find passed over */
-            w.score /= span;
-            pool->header->frontier = w.last;
-            return w;
-        }
-        w.last = next;
-        if (next == ORIGIN || !may_clear(pool, chunk, next))
-            break;
-        entry *e = entry_at(pool, next);
-        w.usable |= !is_own_size(chunk, e);
-        weigh(pool, &w, e, chunk->now);
-    }
-    /* The frontier may rest on any chunk, so moving it needs no redo. */
-    pool->header->frontier = w.last;
-    return link_within(pool, chunk, &w);
-}
-
-static void clear_window(const shmc_pool *pool, const window *w, uint64_t now) {
-    pool->header->frontier = w->after;
-    for (uint32_t number = w->after; number != w->last;) {
-        number = entry_at(pool, w->after)->address.next;
-        if (!chunk_evict(pool, number, now))
-            return;
-    }
 }
 
 /* What the policy has learned may flatter a size that is no longer used. So a window also goes
@@ -135,10 +44,10 @@ static bool grow_if_cheaper(const shmc_pool *pool, const new_chunk *chunk, uint3
     if (pool->header->slabs[chunk->slab].pages == pool->header->used_pages)
         return false;
     for (int i = 0; i < WINDOW_PROBES; i++) {
-        window w = next_window(pool, chunk);
+        window w = window_next(pool, chunk);
         if (w.usable && is_cheaper(pool, &w, entry_at(pool, victim), chunk->now)) {
-            clear_window(pool, &w, chunk->now);
-            return !w.is_link;
+            window_clear(pool, chunk, &w);
+            return !w.is_partial;
         }
     }
     return false;
@@ -148,7 +57,7 @@ static bool grow_anyway(const shmc_pool *pool, const new_chunk *chunk) {
     window best = {0};
     /* Twice past ORIGIN is at least once round the pool. */
     for (int i = 0, choices = 0, laps = 0; i < MAX_WINDOWS && choices < CHOICES && laps < 2; i++) {
-        window w = next_window(pool, chunk);
+        window w = window_next(pool, chunk);
         laps += pool->header->frontier == ORIGIN;
         choices += w.usable;
         /* The first window packs against the last chunk placed, so it wins unless much worse. */
@@ -156,7 +65,7 @@ static bool grow_anyway(const shmc_pool *pool, const new_chunk *chunk) {
             best = w;
     }
     if (best.usable)
-        clear_window(pool, &best, chunk->now);
+        window_clear(pool, chunk, &best);
     return best.usable;
 }
 

@@ -51,15 +51,27 @@ int shmc_put(shmc_client *client, const char *key, size_t length, const char *pa
                              label, SHMC_ANY_EPOCH);
 }
 
+/* Takes a chunk out of readers' sight. The result's number is NONE if there was no such chunk. */
+static found_entry hide(const shmc_pool *pool, const full_key *key) {
+    found_entry found = index_find(pool, key, FIND_LIVE);
+    if (found.number && !entry_move(entry_at(pool, found.number), found.word, LIVE, HIDDEN))
+        found.number = NONE;
+    return found;
+}
+
 int shmc_delete(shmc_client *client, const char *bytes, size_t length) {
     full_key key;
     int status = key_open(&key, client, bytes, length, SHMC_ANY_EPOCH);
     if (status != SHMC_OK)
         return status;
-    found_entry found = index_find(client->pool, &key, FIND_LIVE);
-    if (!found.number ||
-        !entry_move(entry_at(client->pool, found.number), found.word, LIVE, HIDDEN))
+    found_entry hidden = hide(client->pool, &key);
+    /* A chunk cannot be found while it is being moved, which only the lock's holder does. */
+    if (!hidden.number && lock_acquire(client)) {
+        hidden = hide(client->pool, &key);
+        lock_release(client);
+    }
+    if (!hidden.number)
         return SHMC_MISS;
-    sweep_hidden(client, found);
+    sweep_hidden(client, hidden);
     return SHMC_OK;
 }
