@@ -1,13 +1,14 @@
 """`ShmCacheConnector`, which lets vLLM engines share KV through a pool.
 
-    connector.py     vLLM's interface, and nothing else
-    scheduler.py     decides what to load and save;  search.py finds a request's prefix
-    worker.py        queues and fences the copies;  lanes.py carries them out
-    messages.py      all that those two sides tell each other
-    fingerprint.py   the namespace;  weights.py identifies the weights for it
-    keys.py          a request's keys;  groups.py maps chunks to blocks, and refuses what it cannot
-    specs.py         reads vLLM's description of a cache group
-    options.py, metrics.py
+    connector.py   vLLM's interface, and nothing else
+    _scheduler/    decides what to load and save
+    _worker/       carries out the copies
+    _messages.py   all that those two sides tell each other
+    _groups/       how each kind of cache group is stored, and which engines are refused
+    _identity/     which engines may share: the namespace, the weights and the adapters
+    _keys.py       a request's keys
+    _options.py    the settings
+    _metrics.py    the counters in vLLM's log and `/metrics`
 
 vLLM imports this package in each of its processes, whether or not it uses the connector, so this
 module imports nothing.

@@ -1,4 +1,4 @@
-"""A request's keys: a chained digest per chunk, and from it one key per lane.
+"""A request's keys: a chained digest for each chunk, from which each shard group makes a key.
 
 vLLM's own block hashes would cost nothing, but they change with `PYTHONHASHSEED` and miss an
 adapter's weights. These are made only as far as they are needed, so a miss hashes one chunk.
@@ -10,19 +10,12 @@ import functools
 import hashlib
 import json
 import struct
-from collections.abc import Sequence
 
 import torch
 from vllm.v1.request import Request
 
-from shmcache.integrations.vllm._messages import ShardGroup
-
-_DIGEST_BYTES = 28  # with the lane that makes 32, which the pool keeps without hashing again
-
-
-def shard_group_keys(digests: Sequence[bytes], lane: ShardGroup) -> list[bytes]:
-    suffix = struct.pack("<HH", *lane)
-    return [digest + suffix for digest in digests]
+# With the shard group's four bytes a key has 32, which the pool keeps without hashing again.
+_DIGEST_BYTES = 28
 
 
 @functools.lru_cache(maxsize=64)
@@ -31,7 +24,7 @@ def _root(salt: str | None, adapter: str) -> bytes:
 
 
 class Digests:
-    """`lookahead`: how many tokens beyond a position a drafter reads to make its KV there."""
+    """`lookahead` is how many tokens beyond a position a drafter reads to make its KV there."""
 
     def __init__(self, request: Request, chunk_tokens: int, lookahead: int, adapter: str) -> None:
         self._request = request
@@ -40,9 +33,13 @@ class Digests:
         self._root = _root(request.cache_salt or None, adapter)
         self._digests: list[bytes] = []
 
+    @property
+    def num_tokens(self) -> int:
+        return int(self._request.num_tokens)
+
     def known(self) -> int:
         """How many chunks the request's tokens decide so far."""
-        return max(0, int(self._request.num_tokens) - self._lookahead) // self._chunk_tokens
+        return max(0, self.num_tokens - self._lookahead) // self._chunk_tokens
 
     def get(self, first: int, end: int) -> list[bytes]:
         """The digests of chunks `first` to `end`, or of as many of them as are known."""

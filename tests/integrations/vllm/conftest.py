@@ -51,16 +51,19 @@ def module_pool(request):
 @pytest.fixture
 def simulate(llama, pool_name):
     """Starts a `Simulation` on the test's pool, which the first one creates."""
-    from simulation import Shape, Simulation, make_config
+    from simulation import Shape, Simulation, Worker, make_config
 
-    def start(shape=None, options=None, *, model=llama, change=None, late=True, **overrides):
+    def start(
+        shape=None, options=None, *, model=llama, change=None, late=True, worker=Worker, **overrides
+    ):
         shape = shape or Shape()
         config = make_config(
             model, pool_name, shape, {"size": "16MiB"} | (options or {}), **overrides
         )
         if change:
             change(config)
-        return stack.enter_context(contextlib.closing(Simulation(config, shape, late=late)))
+        simulation = Simulation(config, shape, late=late, worker=worker)
+        return stack.enter_context(contextlib.closing(simulation))
 
     with contextlib.ExitStack() as stack:
         yield start

@@ -1,7 +1,6 @@
 """vLLM's real scheduler and the real connector and pool, around workers without a model.
 
-A worker writes a value derived from the whole prefix, the layer and the shard at each position
-that it computes, and checks every position that attention would read: so every loaded block.
+`simulated_groups` has the layers, which check every byte that a real one would read.
 """
 
 import copy
@@ -10,11 +9,13 @@ import random
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 from engines import engine_arguments
+from simulated_groups import SINCE_0_35, Full, Pages, State, Work
 from tiny_models import VOCABULARY
 from vllm import EngineArgs, SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -22,68 +23,59 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as kinds
-from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 BLOCK = 4
 CHUNK = 8
-_SINCE_0_35 = hasattr(kinds, "ManagerConfig")
-_WEIGHTS = np.random.default_rng(0).integers(1, 1 << 40, size=1 << 18)
+_WEIGHTS = np.random.default_rng(0).integers(1, 1 << 30, size=1 << 18)
 
 
 @dataclass(frozen=True)
 class Shape:
-    windows: tuple = (None,)  # one cache group for each; None is full attention
+    groups: tuple = (Full(),)
     mla: bool = False
     tp: int = 1
     pp: int = 1
+    dcp: int = 1
+    replicas: int = 1  # So many neighbouring ranks have the same KV heads.
     async_scheduling: bool = False
     prefix_caching: bool = True
-    drafts: int = 0  # speculative tokens a step, of which the seed rejects some
+    retention: int | None = 0  # This is vLLM's prefix_cache_retention_interval.
+    drafts: int = 0  # A step has so many speculative tokens, of which the seed rejects some.
     policy: str = "fcfs"
     blocks: int = 40
     block: int = BLOCK
     step_tokens: int = 37
     max_tokens: int = 256
+    max_requests: int = 6
     layout: str = "LBHNC"
 
-    def spec(self, window):
-        sizes = {"block_size": self.block, "num_kv_heads": 1, "head_size": 2, "dtype": torch.int32}
-        if self.mla:
-            return kinds.MLAAttentionSpec(**sizes, max_tp_shards=1)
-        if _SINCE_0_35:
-            return kinds.AttentionSpec(**sizes)
-        if window:
-            return kinds.SlidingWindowSpec(**sizes, sliding_window=window)
-        return kinds.FullAttentionSpec(**sizes)
-
-    def group(self, layers, window=None, spec=None):
-        spec = spec or self.spec(window)
-        if not _SINCE_0_35:
-            return kinds.KVCacheGroupSpec(layers, spec)
-        manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-        policy = kinds.ManagerConfig(manager, manager.Params(*[window] if window else []))
-        specs = dict.fromkeys(layers, spec)
-        return kinds.KVCacheGroup(specs, policy, self.block, unprojected_specs=(spec,))
-
     def kv_config(self, stage):
-        """Two layers a group, but for windowed groups, which only the last stage has."""
+        """A group has two layers in each stage, except that windows are only in the last."""
         groups = [
-            self.group(
-                [f"{stage}.{group}.{n}" for n in range(2) if not window or stage == self.pp - 1],
-                window,
+            kind.describe(
+                self,
+                [
+                    f"{stage}.{index}.{layer}"
+                    for layer in range(2)
+                    if kind.in_every_stage or stage == self.pp - 1
+                ],
             )
-            for group, window in enumerate(self.windows)
+            for index, kind in enumerate(self.groups)
         ]
-        replicas = self.tp if self.mla else 1
-        return kinds.KVCacheConfig(
-            self.blocks, [], groups, kv_cache_layout=self.layout, kv_tp_replicas=replicas
+        return KVCacheConfig(
+            self.blocks,
+            [],
+            groups,
+            self.retention,
+            kv_cache_layout=self.layout,
+            kv_tp_replicas=self.tp if self.mla and self.dcp == 1 else 1,
         )
 
 
@@ -102,15 +94,24 @@ def make_config(model, pool, shape, options=None, **overrides):
     config.scheduler_config.async_scheduling = shape.async_scheduling
     config.scheduler_config.max_num_batched_tokens = shape.step_tokens
     config.scheduler_config.max_num_scheduled_tokens = shape.step_tokens
-    config.scheduler_config.max_num_seqs = 6
+    config.scheduler_config.max_num_seqs = shape.max_requests
     config.scheduler_config.policy = shape.policy
     config.cache_config.block_size = shape.block
     config.cache_config.num_gpu_blocks = shape.blocks
     config.cache_config.enable_prefix_caching = shape.prefix_caching
+    if State() in shape.groups and not SINCE_0_35:
+        config.cache_config.mamba_cache_mode = "align"
     config.parallel_config.tensor_parallel_size = shape.tp
     config.parallel_config.pipeline_parallel_size = shape.pp
+    config.parallel_config.decode_context_parallel_size = shape.dcp
     config.parallel_config.world_size = shape.tp * shape.pp
     return config
+
+
+def ours(connector):
+    """The ShmCacheConnector that is, or is a child of, this connector. None if there is none."""
+    children = getattr(connector, "_connectors", [connector])
+    return next((one for one in children if type(one).__name__ == "ShmCacheConnector"), None)
 
 
 class Worker:
@@ -118,124 +119,165 @@ class Worker:
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = rank
-        self.shape, self.place = shape, divmod(rank, shape.tp)
+        self.shape, self.rank, self.place = shape, rank, divmod(rank, shape.tp)
         kv_config = shape.kv_config(self.place[0])
         # The groups overlay one memory, as in vLLM, so a stray block harms another group.
-        memory = torch.zeros(2, shape.blocks, 1, shape.block, 2, dtype=torch.int64)
-        self._slots = memory.numpy().reshape(2, -1, 2)
+        self.memory = torch.zeros(2, shape.blocks, 1, shape.block, 2, dtype=torch.int64)
         self._groups = [i for i, g in enumerate(kv_config.kv_cache_groups) if g.layer_names]
-        shard = rank - rank % kv_config.kv_tp_replicas
+        shard = rank - rank % max(kv_config.kv_tp_replicas, shape.replicas)
         self._marks = np.arange(4).reshape(2, 1, 2) + 100 * shard
-        self.connector = KVConnectorFactory.create_connector(
-            config, KVConnectorRole.WORKER, kv_config
-        )
+        self.connector = self.connect(config, kv_config)
+        self.side = getattr(ours(self.connector), "_worker", None)
+        self._queues = ()
+
+    def connect(self, config, kv_config):
+        connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_config)
         layers = [name for group in kv_config.kv_cache_groups for name in group.layer_names]
-        self.connector.register_kv_caches({name: memory[int(name[-1])] for name in layers})
-        self.side = self.connector._worker
-        self.held = deque()
+        connector.register_kv_caches({name: self.memory[int(name[-1])] for name in layers})
+        return connector
 
     def hold_copies(self):
         """From now on a copy runs only in `release`, or when the engine's thread waits for it."""
-        self.side._thread.start = lambda: None
-        self.side._queue = type("Held", (), {"put": self.held.append})
-        end = self.side._end
+        self._queues = (self.side._loads, self.side._saves) if self.side else ()
+        for queue in self._queues:
+            queue._thread = SimpleNamespace(ident="held")
+            queue.wait = lambda tasks, seconds, queue=queue: self._run_until(queue, tasks)
 
-        def end_after_running(tasks):
-            while any(not task.done.is_set() for task in tasks):
-                self.release(1)
-            end(tasks)
+    @property
+    def held(self):
+        return sum(len(queue._queued) for queue in self._queues)
 
-        self.side._end = end_after_running
+    def release(self, loads, saves):
+        for queue, count in zip(self._queues, (loads, saves), strict=False):
+            for _ in range(min(count, len(queue._queued))):
+                queue._run_next()
 
-    def release(self, count):
-        for _ in range(min(count, len(self.held))):
-            self.side._run(self.held.popleft(), self.side._link)
-
-    def step(self, plan, work):
+    def step(self, output, plan, work):
         connector = self.connector
+        # Model Runner V2 zeroes new blocks before it calls the connector.
+        self.memory.numpy()[:, output.new_block_ids_to_zero or []] = 0
         connector.handle_preemptions(plan)
         connector.bind_connector_metadata(plan)
-        for request in work:
-            self.forward(*request)
+        self.forward(work)
         connector.start_load_kv(None)
         connector.wait_for_save()
-        results = connector.get_transfer_results(set())
-        output = KVConnectorOutput(
+        results = connector.get_transfer_results(output.finished_req_ids)
+        reply = KVConnectorOutput(
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
-            kv_connector_stats=connector.get_kv_connector_stats(),
+            kv_connector_stats=ours(connector).get_kv_connector_stats(),
             kv_connector_worker_meta=connector.build_connector_worker_meta(),
         )
         connector.clear_connector_metadata()
-        return output
+        return reply
 
-    def forward(self, values, tables, begin, end, rejected):
-        for group in self._groups:
-            window, block = self.shape.windows[group], self.shape.block
-            first = max(0, begin - window + 1) if window else 0
-            positions = np.arange(first, end)
-            slots = tables[group][positions // block] * block + positions % block
-            expected = values[first:end, None] + self._marks + 10 * group
-            expected[:, end - first - rejected :] = -1
-            self._slots[:, slots[begin - first :]] = expected[:, begin - first :]
-            assert (self._slots[:, slots] == expected).all(), "attention would read wrong KV"
+    def forward(self, work):
+        memory, dcp = self.memory.numpy()[:, :, 0], self.shape.dcp
+        for share in work:
+            for index in self._groups:
+                marks = self._marks + 10 * index
+                pages = Pages(memory, share.tables[index], marks, dcp, self.rank % dcp)
+                self.shape.groups[index].forward(pages, share)
+
+    @staticmethod
+    def _run_until(queue, tasks):
+        while not all(task.done.is_set() for task in tasks):
+            queue._run_next()
 
 
 class Simulation:
     """One engine. With `late`, copies run when the seed says; without, on their real threads."""
 
-    def __init__(self, config, shape, *, late=True, seed=0):
+    def __init__(self, config, shape, *, late=True, seed=0, worker=Worker):
         self.shape, self.rng, self.late = shape, random.Random(seed), late
-        self.workers = [Worker(config, shape, rank) for rank in range(shape.tp * shape.pp)]
+        self.workers = [worker(config, shape, rank) for rank in range(shape.tp * shape.pp)]
+        block = shape.block * shape.dcp
         self.scheduler = (AsyncScheduler if shape.async_scheduling else Scheduler)(
-            config, shape.kv_config(0), StructuredOutputManager(config), block_size=shape.block
+            config, shape.kv_config(0), StructuredOutputManager(config), block_size=block
         )
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
-            {worker.place: worker.connector.get_handshake_metadata() for worker in self.workers}
-        )
-        self.side = self.scheduler.connector._scheduler
-        for worker in self.workers if late else ():
-            worker.hold_copies()
+        self.handshake()
+        for one in self.workers if late else ():
+            one.hold_copies()
         init_none_hash(sha256)
-        self.hasher = get_request_block_hasher(shape.block, sha256)
+        self.hasher = get_request_block_hasher(block, sha256)
         self.counts = Counter()
-        self.live = {}  # by request: its tokens, those it will generate included, and their KV
+        self.live = {}  # For each request: its tokens, with those it will generate, and their KV.
+        self.answers = {}  # The kv_transfer_params of the responses that had some.
         self.after_schedule = lambda plan: None
-        self.scheduler.make_stats = lambda _, stats, *__, **___: self.counts.update(
-            stats.data if stats else {}
-        )
+        self.scheduler.make_stats = lambda _, stats, *__, **___: self._count(stats)
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._depth = shape.pp + shape.async_scheduling
         self._in_flight = deque()
-        self._positions = {}  # by request; with drafts in flight the scheduler only guesses these
+        self._positions = {}  # With drafts in flight, the scheduler only guesses these.
 
-    def add(self, tokens, new_tokens=1, *, variant=0, sampling=None, **extras):
+    @property
+    def side(self):
+        return ours(self.scheduler.connector)._scheduler
+
+    @property
+    def cache(self):
+        """The scheduler's client in the namespace that the engine writes."""
+        identity = self.side.identity
+        return identity.cache(SimpleNamespace(namespace=identity.namespace))
+
+    @property
+    def free_blocks(self):
+        return self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+
+    def stats(self):
+        return self.cache.stats().as_dict()
+
+    def watch_loads(self, action=lambda load: None):
+        """Returns a list that will hold the length of each load, in chunks."""
+        lengths = []
+
+        def watch(plan):
+            for load in plan.loads:
+                lengths.append(len(load.digests))
+                action(load)
+
+        self.after_schedule = watch
+        return lengths
+
+    def handshake(self):
+        connectors = {one.place: one.connector for one in self.workers if one.connector}
+        metadata = {place: one.get_handshake_metadata() for place, one in connectors.items()}
+        if any(metadata.values()):
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(metadata)
+
+    def add(self, tokens, new_tokens=1, *, variant=0, sampling=None, params=None, **extras):
         """`variant` stands for whatever in `extras` changes the KV. Returns prompt and answer."""
         self.counts["requests"] += 1
         name = str(self.counts["requests"])
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **sampling or {})
+        sampling.extra_args = params and {"kv_transfer_params": params}
         request = Request(name, list(tokens), sampling, None, block_hasher=self.hasher, **extras)
         self.scheduler.add_request(request)
         tokens = list(tokens)
         for _ in range(new_tokens + 3 * self.shape.drafts + 3):
             tokens.append((tokens[-1] * 31 + len(tokens)) % VOCABULARY)
         self.live[name] = tokens, np.cumsum((np.array(tokens) + 1) * _WEIGHTS[: len(tokens)])
-        self.live[name][1][:] += variant << 50
+        self.live[name][1][:] += variant << 55
         return tokens[: len(request.prompt_token_ids) + new_tokens]
 
     def step(self, *, release=None):
+        """`release` is how many loads and how many saves each worker runs after the step."""
         scheduler = self.scheduler
         if scheduler.has_requests():
             output = scheduler.schedule()
             self.after_schedule(output.kv_connector_metadata)
             self._in_flight.append((output, self._execute(output)))
         for worker in self.workers if self.late else ():
-            worker.release(self.rng.choice([0, 0, 0, 1, 5]) if release is None else release)
+            counts = self.rng.choices([0, 0, 0, 1, 5], k=2) if release is None else [release] * 2
+            worker.release(*counts)
         if self._in_flight and (
             len(self._in_flight) >= self._depth or not scheduler.has_requests()
         ):
             for outputs in scheduler.update_from_output(*self._in_flight.popleft()).values():
-                self.counts.update(str(o.finish_reason) for o in outputs.outputs if o.finished)
+                for one in outputs.outputs:
+                    self.counts.update([str(one.finish_reason)] if one.finished else [])
+                    if one.kv_transfer_params:
+                        self.answers[one.request_id] = one.kv_transfer_params
             if self.shape.drafts and not self.shape.async_scheduling:
                 names = [request.request_id for request in scheduler.running]
                 drafts = [[0] * self.shape.drafts for _ in names]
@@ -245,10 +287,13 @@ class Simulation:
             self._positions.pop(name, None)
 
     def drain(self):
-        give_up = time.monotonic() + 120
+        give_up = time.monotonic() + 60
         while self.scheduler.has_requests() or self._in_flight:
             assert time.monotonic() < give_up, "the engine is stuck"
+            computed = self.counts["computed_tokens"]
             self.step(release=100)
+            if computed == self.counts["computed_tokens"] and self.scheduler.requests:
+                time.sleep(0.0002)  # Like vLLM's own loop, it lets other threads work.
 
     def run(self, tokens, new_tokens=1, **extras):
         """One request with an empty local cache. Returns how many tokens came from the pool."""
@@ -259,13 +304,23 @@ class Simulation:
         return self.counts["hit_tokens"] - before
 
     def close(self):
-        self.scheduler.connector.shutdown()
-        for worker in self.workers:
-            worker.connector.shutdown()
+        for connector in (self.scheduler.connector, *(one.connector for one in self.workers)):
+            if connector:
+                connector.shutdown()
+
+    def _count(self, stats):
+        data = stats.data if stats else {}
+        for name, amount in data.items():
+            self.counts.update({name: amount} if isinstance(amount, int | float) else {})
 
     def _execute(self, output):
         assert not output.has_sync_kv_loads
-        self.counts["preemptions"] += len(output.preempted_req_ids)
+        counts, manager = self.counts, self.scheduler.kv_cache_manager
+        counts["preemptions"] += len(output.preempted_req_ids)
+        counts["computed_tokens"] += output.total_num_scheduled_tokens
+        counts["steps" if output.total_num_scheduled_tokens else "empty_steps"] += 1
+        used = self.shape.blocks - 1 - self.free_blocks
+        counts["peak_blocks"] = max(counts["peak_blocks"], used)
         for name in output.preempted_req_ids:
             self._positions.pop(name, None)
         work, sampled = [], []
@@ -275,9 +330,9 @@ class Simulation:
             drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
             end, rejected = begin + count, self.rng.randint(0, drafts)
             self._positions[name] = end - rejected
-            self.counts["rejected_drafts"] += rejected
-            tables = [np.array(t) for t in self.scheduler.kv_cache_manager.get_block_ids(name)]
-            work.append((values, tables, begin, end, rejected))
+            counts["rejected_drafts"] += rejected
+            tables = [np.array(table) for table in manager.get_block_ids(name)]
+            work.append(Work(values, tables, begin, end, rejected, request))
             answer = tokens[end - drafts : end - rejected + 1]
             sampled.append([] if request.is_prefill_chunk else answer)
         plan = output.kv_connector_metadata
@@ -285,13 +340,13 @@ class Simulation:
             plan = pickle.loads(pickle.dumps(plan))
         names = list(output.num_scheduled_tokens)
         fields = {"req_ids": names, "sampled_token_ids": sampled}
-        if not _SINCE_0_35:
+        if not SINCE_0_35:
             fields["req_id_to_index"] = {name: i for i, name in enumerate(names)}
         result = self._aggregator.aggregate(
             [
-                ModelRunnerOutput(**fields, kv_connector_output=w.step(plan, work))
-                for w in self.workers
+                ModelRunnerOutput(**fields, kv_connector_output=one.step(output, plan, work))
+                for one in self.workers
             ]
         )
-        self.counts["failed_loads"] += len(result.kv_connector_output.failed_recving)
+        counts["failed_loads"] += len(result.kv_connector_output.failed_recving)
         return result

@@ -12,6 +12,7 @@ from shmcache.integrations.vllm._messages import (
 from shmcache.integrations.vllm._metrics import PromMetrics, Stats
 from shmcache.integrations.vllm.connector import ShmCacheConnector
 
+SINCE_0_35 = {"may_load_async", "supports_transfer_polling"}
 PAIRS = [
     (ShmCacheConnector, (base.KVConnectorBase_V1, base.SupportsHMA)),
     (WorkerMetadata, (base.KVConnectorWorkerMetadata,)),
@@ -36,6 +37,8 @@ def test_no_abstract_method_is_left():
 def test_every_public_method_overrides_one_with_the_same_parameters():
     for ours, bases in PAIRS:
         for name, member in vars(ours).items():
+            if name in SINCE_0_35 and not hasattr(base.KVConnectorBase_V1, "on_kv_cache_ready"):
+                continue
             if not name.startswith("_") and hasattr(member, "__get__"):
                 owners = [theirs for theirs in bases if hasattr(theirs, name)]
                 assert owners, f"vLLM would never call {name}"

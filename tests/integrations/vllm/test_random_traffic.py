@@ -7,15 +7,25 @@ import gc
 import itertools
 import os
 import sys
-from collections import deque
 
 import pytest
+from simulated_groups import (
+    SINCE_0_35,
+    ChunkedLocal,
+    Compressed,
+    DraftWindow,
+    Full,
+    PromptWindow,
+    ReplayedWindow,
+    Ring,
+    Sink,
+    State,
+    Window,
+)
+from simulated_traffic import assert_nothing_is_left, drive
 from simulation import Shape
-from tiny_models import VOCABULARY
-from vllm.v1.request import RequestStatus
 
-from shmcache.integrations.vllm._keys import shard_group_keys
-
+FULL, STATE = Full(), State()
 SHAPES = {
     "dense": Shape(),
     "dense, async": Shape(async_scheduling=True),
@@ -23,69 +33,48 @@ SHAPES = {
     "tensor parallel": Shape(tp=2),
     "mla, async": Shape(mla=True, tp=2, async_scheduling=True),
     "pipeline": Shape(pp=2, tp=2),
-    "long window": Shape(windows=(None, 21), blocks=70),
-    "short window, async": Shape(windows=(None, 3, 8), blocks=90, async_scheduling=True),
-    "only windows": Shape(windows=(13,), blocks=24),
+    "long window": Shape((FULL, Window(21)), blocks=55),
+    "short window, async": Shape((FULL, Window(3), Window(8)), blocks=55, async_scheduling=True),
+    "only windows": Shape((Window(13),), blocks=24, retention=None),
     "drafts, priorities": Shape(drafts=3, policy="priority"),
-    "drafts, window, async": Shape(drafts=3, windows=(None, 12), blocks=70, async_scheduling=True),
-    "windows, pipeline": Shape(windows=(None, 12), pp=2, blocks=70),
+    "drafts, window, async": Shape((FULL, Window(12)), drafts=3, blocks=55, async_scheduling=True),
+    "windows, pipeline": Shape((FULL, Window(12)), pp=2, blocks=55, retention=None),
+    "chunked local": Shape((FULL, ChunkedLocal(16)), blocks=60),
+    "prompt and window": Shape((PromptWindow(8),), prefix_caching=False),
+    "compressed, ring": Shape((Compressed(), Window(4), Ring()), blocks=60),
+    "replayed window": Shape((Compressed(), ReplayedWindow(8)), blocks=60),
+    "decode context parallel": Shape(tp=2, dcp=2, blocks=20),
+    "hybrid": Shape((FULL, STATE, STATE), blocks=50),
+    "hybrid, window, async": Shape((FULL, Window(8), STATE), blocks=60, async_scheduling=True),
+    "hybrid, drafts, every state": Shape((FULL, STATE), drafts=2, blocks=50, retention=None),
+    "hybrid, drafts, async": Shape((FULL, STATE), drafts=2, blocks=50, async_scheduling=True),
+    "hybrid, pipeline, priorities": Shape((FULL, STATE), pp=2, policy="priority"),
+    "only state": Shape((STATE,), blocks=7),
 }
-REQUESTS = -(-int(os.environ.get("SHMCACHE_TEST_REQUESTS", 4800)) // len(SHAPES))
+if SINCE_0_35:  # vLLM 0.33 lacks the first of these, and cannot make its manager for the second.
+    SHAPES["drafter's window"] = Shape((FULL, DraftWindow(6)), blocks=50, retention=None)
+    SHAPES["sinks"] = Shape((Sink(),))
+REQUESTS = -(-int(os.environ.get("SHMCACHE_TEST_REQUESTS", 6000)) // len(SHAPES))
 
 
-def drive(sim, requests):
-    rng, scheduler, cache = sim.rng, sim.scheduler, sim.side._link.cache()
-    chats = deque([[1, 2, 3] * 6], maxlen=40)
-    lanes = sorted({lane for worker in sim.workers for lane in worker.side.lanes})
-
-    def lose_a_chunk(plan):
-        for load in plan.loads:
-            if rng.random() < 0.15:
-                cache.delete(rng.choice(shard_group_keys(load.digests, rng.choice(lanes))))
-
-    sim.after_schedule = lose_a_chunk
-    for _ in range(requests):
-        history = rng.choice(chats)
-        kept = rng.choice([len(history), len(history), rng.randrange(len(history)), 0]) % 70
-        fresh = rng.choices(range(VOCABULARY), k=rng.randrange(0 if kept else 1, 20))
-        salt = rng.choice([0] * 9 + [1])
-        chats.append(
-            sim.add(
-                history[:kept] + fresh,
-                rng.choice([1, 2, 5, 12, 30]),
-                variant=salt,
-                priority=rng.randrange(3),
-                cache_salt="salt" if salt else None,
-                sampling={"skip_reading_prefix_cache": rng.random() < 0.03},
-            )
-        )
-        if rng.random() < 0.003:
-            cache.clear() if rng.random() < 0.5 else scheduler.reset_connector_cache()
-        for _ in range(100_000):
-            if len(scheduler.requests) < 8 and rng.random() < 0.7:
-                break
-            sim.step()
-            if scheduler.requests and rng.random() < 0.02:
-                victim = rng.choice(list(scheduler.requests))
-                aborted = scheduler.finish_requests(victim, RequestStatus.FINISHED_ABORTED)
-                sim.counts["aborted"] += len(aborted)
-        else:
-            raise AssertionError("the engine is stuck")
-    sim.drain()
+def real_size(block, *groups, **more):
+    """The longest prompt has 12 chunks, and the KV cache holds about two of them."""
+    chunk = max(256, block)
+    blocks = (20 + 6 * len(groups)) * chunk // block
+    sizes = {"step_tokens": 3 * chunk + 100, "max_tokens": 16 * chunk, "blocks": blocks}
+    return Shape(groups, block=block, **sizes | more)
 
 
-def assert_nothing_is_left(sim):
-    counts, scheduler = sim.counts, sim.scheduler
-    assert counts["length"] + counts["aborted"] == counts["requests"]
-    assert not counts["dropped_error"]
-    assert not scheduler.requests
-    assert not scheduler.finished_recving_kv_req_ids | scheduler.failed_recving_kv_req_ids
-    assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == sim.shape.blocks - 1
-    assert not sim.side._tracked
-    assert not sim.side._plan.loads + sim.side._plan.saves
-    assert not any(worker.side._tasks for worker in sim.workers)
-    clients = sim.side._link.cache().stats().as_dict()["clients"]
-    assert not any(client["pins"] or client["writing_bytes"] for client in clients)
+#: The block sizes that vLLM gives these models on one GPU.
+MODELS = {
+    "Qwen3-Next-80B": real_size(544, FULL, STATE, STATE, STATE, async_scheduling=True),
+    "Qwen3.5-27B": real_size(784, FULL, STATE, STATE, STATE, drafts=2),
+    "Qwen3.5-35B-A3B": real_size(1056, FULL, STATE, drafts=1, async_scheduling=True),
+    "Nemotron-3-Nano-30B": real_size(2096, FULL, STATE, STATE, step_tokens=2048),
+    "DeepSeek-V3.2": real_size(64, FULL, mla=True, tp=2, drafts=1, async_scheduling=True),
+    "DeepSeek-V4": real_size(256, Compressed(), Window(128), Window(8), async_scheduling=True),
+    "Llama 4": real_size(16, FULL, ChunkedLocal(512), drafts=2),
+}
 
 
 def live_allocations():
@@ -113,15 +102,53 @@ def test_no_wrong_kv_no_stuck_request_and_no_leak(simulate, shape):
 
 @pytest.mark.parametrize("synchronous", [False, True])
 def test_the_same_holds_on_the_real_threads(simulate, synchronous):
-    shape = Shape(windows=(None, 12), tp=2, blocks=70, async_scheduling=True, prefix_caching=False)
+    shape = Shape((FULL, Window(12)), tp=2, blocks=70, async_scheduling=True, prefix_caching=False)
     sim = simulate(shape, {"size": "64MiB", "synchronous": synchronous}, late=False)
     drive(sim, 150)
     assert_nothing_is_left(sim)
     assert sim.counts["hit_tokens"]
 
 
-def test_the_simulation_notices_a_missing_fence(simulate):
+@pytest.mark.parametrize("shape", MODELS.values(), ids=MODELS)
+def test_the_same_holds_with_the_block_sizes_of_real_models(simulate, shape):
+    sim = simulate(shape, {"size": "64MiB", "chunk_tokens": None})
+    assert sim.side.layout.chunk_tokens == max(256, shape.block)
+    drive(sim, 60, scale=sim.side.layout.chunk_tokens // 5, losses=0.4)
+    assert_nothing_is_left(sim)
+    for event in ("hit_tokens", "failed_loads", "aborted"):
+        assert sim.counts[event], f"the traffic had no {event}"
+    print(dict(sim.counts))
+
+
+def test_the_same_holds_in_a_full_pool(simulate):
+    sim = simulate(Shape(async_scheduling=True), {"size": "4MiB"})
+    drive(sim, 300)
+    assert_nothing_is_left(sim)
+    assert sim.counts["hit_tokens"] and sim.cache.stats().as_dict()["evictions"]
+
+
+def test_the_simulation_notices_saves_that_do_not_hold_their_blocks(simulate):
     sim = simulate(Shape(prefix_caching=False), {"size": "64MiB"})
-    sim.side._reused_blocks = lambda output: set()
+    sim.side._transfers.hold = lambda transfer: None
     with pytest.raises(AssertionError, match="wrong KV"):
         drive(sim, 2000)
+
+
+def test_the_simulation_notices_a_state_that_is_not_loaded(simulate):
+    sim = simulate(Shape((FULL, STATE)), {"size": "64MiB"})
+    group = sim.side.layout.groups[1]
+    rows_to_load = group.rows_to_load
+    group.rows_to_load = lambda ids, local, end: rows_to_load(lambda *_: [], local, end)
+    with pytest.raises(AssertionError, match="wrong KV"):
+        drive(sim, 2000)
+
+
+@pytest.mark.parametrize("groups", [(FULL, STATE), (Compressed(), Ring())], ids=["state", "ring"])
+def test_the_simulation_notices_a_hit_that_ends_inside_a_chunk(simulate, groups):
+    sim = simulate(Shape(groups), {"size": "64MiB"})
+    tokens = sim.add(range(17))
+    sim.drain()
+    assert sim.run(tokens[:16]) < 16 - 1
+    sim.side.layout._whole_chunks = False
+    with pytest.raises(AssertionError, match="wrong KV"):
+        sim.run(tokens[:16])

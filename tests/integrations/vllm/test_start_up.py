@@ -1,19 +1,19 @@
 """What is refused or warned of at start-up, and the fit with vLLM's base class."""
 
-import dataclasses
 import logging
 import subprocess
 import sys
 
 import pytest
 import torch
+from simulated_groups import Full, State
 from simulation import Shape, make_config
 from vllm.config import PoolerConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1 import kv_cache_interface as kinds
 
-from shmcache.integrations.vllm import connector, register
+from shmcache.integrations.vllm import register
 from shmcache.integrations.vllm._options import Options
 from shmcache.integrations.vllm.connector import ShmCacheConnector
 
@@ -26,16 +26,14 @@ def config(llama, pool_name):
 def start(config, spec=None):
     kv_config = Shape().kv_config(0)
     if spec:
-        kv_config.kv_cache_groups.append(Shape().group(["other"], spec=spec))
+        kv_config.kv_cache_groups.append(Full().describe(Shape(), ["other"], spec))
     return ShmCacheConnector(config, KVConnectorRole.SCHEDULER, kv_config)
 
 
 @pytest.mark.parametrize(
     ("setting", "value", "name"),
     [
-        ("decode_context_parallel_size", 2, "context parallelism"),
         ("prefill_context_parallel_size", 2, "context parallelism"),
-        ("nnodes", 2, "ranks on other nodes"),
         ("distributed_executor_backend", "external_launcher", "external_launcher"),
     ],
 )
@@ -46,17 +44,27 @@ def test_a_parallel_shape_that_cannot_be_served_is_refused_by_name(config, setti
         start(config)
 
 
-@pytest.mark.parametrize(
-    ("spec", "name"),
-    [
-        (kinds.MambaSpec(block_size=4, shapes=((2,),), dtypes=(torch.float32,)), "Mamba state"),
-        (kinds.HiddenStateCacheSpec(4, num_kv_heads=1, head_size=2, dtype=torch.half), "Hidden"),
-        (dataclasses.replace(Shape().spec(None), tokens_per_state=2), "compressed"),
-    ],
-)
-def test_state_that_cannot_be_served_is_refused_by_name(config, spec, name):
-    with pytest.raises(ValueError, match=f"does not support .*{name}"):
+def test_a_kind_of_kv_that_cannot_be_served_is_refused_with_the_models_name(config):
+    spec = kinds.HiddenStateCacheSpec(4, num_kv_heads=1, head_size=2, dtype=torch.half)
+    with pytest.raises(ValueError, match=r"does not support .*hidden states.*LlamaForCausalLM"):
         start(config, spec)
+
+
+def test_an_unknown_kind_of_kv_is_refused_even_if_it_derives_from_a_known_one(config):
+    novel = type("NovelSpec", (kinds.MLAAttentionSpec,), {})
+    with pytest.raises(ValueError, match="does not support KV of the kind Novel"):
+        start(config, novel(4, num_kv_heads=1, head_size=2, dtype=torch.half))
+
+
+def test_a_hybrid_without_prefix_caching_is_refused_with_the_remedy(simulate):
+    with pytest.raises(ValueError, match=r"Mamba state without --enable-prefix-caching.*Qwen3\.5"):
+        simulate(Shape((Full(), State()), prefix_caching=False))
+
+
+@pytest.mark.parametrize(("block", "chunk"), [(16, 256), (256, 256), (48, 288), (2096, 2096)])
+def test_the_chunk_size_follows_the_block_size(simulate, block, chunk):
+    sim = simulate(Shape(block=block, blocks=4), {"chunk_tokens": None})
+    assert sim.side.layout.chunk_tokens == chunk
 
 
 def test_non_causal_attention_is_refused_by_name(config):
@@ -70,13 +78,6 @@ def test_pooling_that_a_hit_would_change_is_refused_by_name(config):
     config.model_config.pooler_config = PoolerConfig(seq_pooling_type="MEAN")
     with pytest.raises(ValueError, match="does not support pooling"):
         start(config)
-
-
-def test_a_worker_that_ray_placed_on_another_node_is_refused(simulate, monkeypatch):
-    nodes = iter(["here", "there", "here", "here"])
-    monkeypatch.setattr(connector, "_node", lambda: next(nodes))
-    with pytest.raises(ValueError, match="ranks on other nodes"):
-        simulate(Shape(tp=2))
 
 
 def test_a_policy_that_would_fail_requests_is_warned_of(config, caplog, monkeypatch):
@@ -102,7 +103,9 @@ def test_a_policy_that_would_fail_requests_is_warned_of(config, caplog, monkeypa
         ({"weights_version": 1.1}, "'weights_version'.*in quotes"),
         ({"synchronous": "maybe"}, "'synchronous'.*true or false"),
         ({"prefetch_timeout": "nan"}, "'prefetch_timeout'.*0 to 60"),
-        ({"prefetch_timeout": "5ms"}, "'prefetch_timeout'.*number of seconds"),
+        ({"prefetch_timeout": "soon"}, "'prefetch_timeout'.*not a time"),
+        ({"copy_method": "fast"}, "'copy_method'.*auto, batch, kernel, torch"),
+        ({"clear_on_reset": "no"}, "'clear_on_reset'.*true or false"),
     ],
 )
 def test_a_bad_option_is_an_error_that_names_it(config, options, message):

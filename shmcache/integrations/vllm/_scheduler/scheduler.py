@@ -1,66 +1,54 @@
-"""The scheduler's side: decides what to load and what to save.
+"""The scheduler's side: follows each request and each step, and decides what to load and save.
 
 Three rules keep it safe.
 
-1. Every load is one that vLLM waits for, also in synchronous mode. The request computes nothing
-   until all ranks have reported, so nothing is ever computed, or saved, on top of a failed load.
-2. It holds no block and no pin. A save reads blocks that the engine may free at any time; each
-   plan names the blocks that are about to be reused, and workers end such saves first.
+1. vLLM waits for every load, also in synchronous mode. The request computes nothing until all
+   ranks have reported, so nothing is ever computed, or saved, on top of a failed load.
+2. A save holds its blocks until every worker has reported its end, so nothing overwrites them.
 3. A request's KV is stored only in the pool and epoch that it was admitted in.
 """
 
 from __future__ import annotations
 
 import logging
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request, RequestStatus
 
-from shmcache import Cache
-from shmcache.integrations._common.connection import FAULTS, ReconnectingCache
-from shmcache.integrations.vllm._groups.groups import Group
-from shmcache.integrations.vllm._identity import fingerprint
-from shmcache.integrations.vllm._identity.weights import Adapters
-from shmcache.integrations.vllm._keys import Digests
+from shmcache._engine.prefixes import Usage
+from shmcache._engine.search import PrefixSearch
+from shmcache.integrations.vllm._groups.description import GroupDescription
+from shmcache.integrations.vllm._groups.layout import Layout
+from shmcache.integrations.vllm._identity import SchedulerIdentity, Scopes
 from shmcache.integrations.vllm._messages import (
     ConnectorMetadata,
     HandshakeMetadata,
     Job,
-    PoolEpoch,
     WorkerMetadata,
 )
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
-from shmcache.integrations.vllm._scheduler.search import AHEAD, Search, has_tiers
+from shmcache.integrations.vllm._scheduler.accounting import LEASE_SECONDS, Accounting
+from shmcache.integrations.vllm._scheduler.admission import Admission
+from shmcache.integrations.vllm._scheduler.controls import HAND_OVER_KEY, Controls, HandOver
+from shmcache.integrations.vllm._scheduler.endings import Endings
+from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
+from shmcache.integrations.vllm._scheduler.lookups import Lookups
+from shmcache.integrations.vllm._scheduler.prefill_speed import PrefillSpeed
+from shmcache.integrations.vllm._scheduler.ranks import Ranks
+from shmcache.integrations.vllm._scheduler.saves import Saves
+from shmcache.integrations.vllm._scheduler.shared_loads import SharedLoads
+from shmcache.integrations.vllm._scheduler.state import Offer, RequestState
+from shmcache.integrations.vllm._scheduler.transfers import Load, Save, Transfers
 
-_LORA_SETTINGS = ("lora_dtype", "target_modules", "enable_tower_connector_lora")
-_ENDED_WELL = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+#: A request that waits for blocks gives a save this long to end, before the save is cancelled.
+_SAVE_GRACE_SECONDS = 0.25
 
 logger = logging.getLogger(f"vllm.{__name__}")
-
-
-@dataclass
-class _Tracked:
-    """One request. Positions are in chunks, unless they say tokens."""
-
-    request: Request
-    digests: Digests
-    adapter: str
-    chain: int = 0  # the last lookup's answer for the chained lanes
-    hit: int = 0  # and for all lanes
-    limit: int = sys.maxsize  # a load failed here, so nothing from here on is offered again
-    local_tokens: int | None = None  # set from a lookup until the admission that follows it
-    loading_tokens: int = 0
-    prefetch: Iterator[None] | None = None
-    pool_epoch: PoolEpoch | None = None
-    saved: int = 0  # the next save begins here
-    planned: int = 0  # and is due once the request is past here
 
 
 class SchedulerSide:
@@ -68,214 +56,256 @@ class SchedulerSide:
         self,
         config: VllmConfig,
         options: Options,
-        groups: Sequence[Group],
+        groups: Sequence[GroupDescription],
+        chunk_tokens: int,
         manager: Any,
         handshakes: Sequence[HandshakeMetadata],
         counters: Counters,
     ) -> None:
-        self._config, self._options, self._groups = config, options, groups
-        self._manager, self._counters = manager, counters
-        self._chunk_tokens = options.chunk_tokens
-        self._loads = config.kv_transfer_config.is_kv_consumer
-        self._saves = config.kv_transfer_config.is_kv_producer
-        lanes = sorted({lane for handshake in handshakes for lane in handshake.lanes})
-        managers = manager.coordinator.single_type_managers
-        self._search = Search(groups, lanes, managers, options.chunk_tokens)
-        self._adapters = Adapters(fingerprint.started_ns(config))
-        self._tracked: dict[str, _Tracked] = {}
-        self._clear_owed = False
-        self.workers_busy = False
-
-        fields = fingerprint.engine_fields(config, options, handshakes)
-        self.namespace = fingerprint.namespace_of(config, fields)
-        self._link = ReconnectingCache(
-            options.pool, self.namespace, "vllm scheduler", options.size, fields, logger
+        self._counters, self._clears_on_reset = counters, options.clear_on_reset
+        self._ranks = ranks = Ranks(config, options, handshakes)
+        self.identity = SchedulerIdentity(
+            config,
+            options,
+            [handshake.identity for handshake in handshakes],
+            chunk_tokens=chunk_tokens,
+            any_tensor_parallel=ranks.all_replicas,
         )
-        self._plan = ConnectorMetadata(self._link.pool, self.namespace)
+        self._blocks = blocks = EngineBlocks(manager, self._before_local_reset)
+        self.layout = layout = Layout(
+            groups, blocks.group_managers, chunk_tokens, whole_chunks=ranks.whole_chunks
+        )
+        self.search = search = PrefixSearch(layout.groups, ranks.local_block_bytes)
+        self._transfers = transfers = Transfers(blocks, len(handshakes), counters)
+        self._lookups = Lookups(config, options, self.identity, layout, search)
+        self._saves = Saves(config, options, layout, search, blocks, transfers, counters)
+        self._shared = SharedLoads(layout, prefix_caching=manager.enable_caching)
+        self._admission = Admission(config, layout, blocks)
+        self._accounting = Accounting(layout, search)
+        self._endings = Endings(config, options, chunk_tokens)
+        self._speed = PrefillSpeed(chunk_tokens, config.max_concurrent_batches)
+        self._states: dict[str, RequestState] = {}
+        self._plan = ConnectorMetadata(roles=ranks.roles(self.identity.pool))
+        self._waiting_needs_room = False
 
-    def lookup(self, request: Request, local_tokens: int) -> int | None:
-        """Tokens that a load can add to the local hit, or None while a prefetch runs."""
-        tracked = self._tracked.get(request.request_id) or self._track(request)
-        if tracked is None:
-            return 0
-        if tracked.limit != sys.maxsize and tracked.hit and tracked.local_tokens is not None:
-            # vLLM found no room to retry a failed load, and may never: it counts the request's own
+    # A request's life
+
+    def may_load(self, request: Request) -> bool:
+        """Whether the pool now has more of the request than vLLM's own cache."""
+        state, local_tokens = self._state(request), self._blocks.local_hit(request)
+        scopes = self._scopes(request, local_tokens)
+        return scopes is not None and self._lookups.offer(state, scopes, local_tokens).tokens > 0
+
+    def lookup(self, request: Request, local_tokens: int, *, for_sibling: bool) -> int | None:
+        """The tokens that a load can add to the local hit, or None if the request should wait."""
+        state = self._state(request)
+        if state.retrying and state.offer and state.offer.tokens:
+            # vLLM found no room to retry a load, and may never: it counts the request's own earlier
             # reservation against it, and holds back all behind it. Recomputing needs no such room.
-            tracked.limit = 0
-        tracked.local_tokens, tracked.hit = local_tokens, 0
-        if (cache := self._cache()) is None:
+            state.limit = 0
+        state.offer = state.saving = None
+        if for_sibling:  # Another connector will load it, and must not be held up.
+            state.offer = Offer(local_tokens)
             return 0
-        digests = tracked.digests
-        wanted = self._loads and not _reads_no_cache(request)
-        try:
-            tracked.chain = self._search.chain(cache, digests, tracked.chain)
-            timeout = self._options.prefetch_timeout if wanted and has_tiers(cache) else 0
-            if timeout and self._hit_tokens(request, digests.known()) > local_tokens:
-                if tracked.prefetch is None:
-                    tracked.prefetch = self._search.prefetch(cache, digests, tracked.chain, timeout)
-                if next(tracked.prefetch, True) is None:
-                    return None
-                tracked.chain = self._search.chain(cache, digests, tracked.chain)
-            tracked.hit = self._search.usable(cache, digests, min(tracked.chain, tracked.limit))
-        except FAULTS as fault:
-            logger.debug("shmcache: a lookup missed: %s", fault)
-        return max(0, self._hit_tokens(request, tracked.hit) - local_tokens) if wanted else 0
+        scopes = self._scopes(request, local_tokens)
+        if scopes is None or self._lookups.is_reading(state):
+            return None
+        offer = self._lookups.offer(state, scopes, local_tokens)
+        if self._shared.should_wait(state, offer):
+            return None
+        if self._lookups.wait_for_more(state, scopes, offer):
+            return None
+        if 0 < offer.tokens < self.layout.block_tokens and (
+            state.leaders or self._admission.running()
+        ):  # In a busy engine, even the shortest load would make the request sit out a step.
+            offer.tokens, offer.trivial_tokens = 0, offer.tokens
+        self._saves.after_lookup(state, offer)
+        self._waiting_needs_room = self._admission.check(request, offer.tokens)
+        state.offer = offer
+        return offer.tokens
 
-    def admit(self, request: Request, external_tokens: int) -> None:
-        tracked = self._tracked.get(request.request_id)
-        if tracked is None or tracked.local_tokens is None:  # or it is back from its load
+    def admit(self, request: Request, load_tokens: int) -> None:
+        """vLLM has allocated blocks, for the first time or again after a load."""
+        self._waiting_needs_room = False
+        self._admission.admit(request, load_tokens)
+        state = self._states.get(request.request_id)
+        if state is None or (offer := state.offer) is None:
             return
-        local_tokens, tracked.local_tokens = tracked.local_tokens, None
-        tracked.pool_epoch, tracked.prefetch = None, None
-        tracked.saved = tracked.planned = tracked.hit
-        if (cache := self._cache()) is not None:
-            try:
-                tracked.pool_epoch = PoolEpoch(cache._pool.id, cache.epoch)
-                self._search.mark(cache, tracked.digests, tracked.hit, loading=external_tokens > 0)
-            except FAULTS as fault:
-                logger.debug("shmcache: a prefix was not marked: %s", fault)
-        if external_tokens:
-            tracked.loading_tokens = external_tokens
-            self._plan.loads.append(self._load(tracked, local_tokens, external_tokens))
-        if local_tokens and tracked.adapter and self._adapters.was_replaced(request.lora_request):
-            tracked.pool_epoch = None
+        state.offer, state.retrying = None, False
+        state.saving = self._saves.begin(state, offer, load_tokens)
+        self._accounting.admitted(state, offer, load_tokens)
+        if load_tokens:
+            offer.tokens = load_tokens
+            load = Load(self._load_job(request, offer), state, offer)
+            self._transfers.add_load(load)
+            self._shared.add(load)
+        else:
+            self._accounting.count(state, offer, 0)
+            self._lookups.end_read(state)
+
+    def hit_sources(self, request: Request, tokens: int) -> dict[CacheHitSource, int]:
+        return self._accounting.hit_sources(self._states.get(request.request_id), tokens)
+
+    def finish(self, request: Request) -> dict[str, Any] | None:
+        """Returns what a decode engine needs to know, if one will take over the request."""
+        for load in self._transfers.loads.values():
+            if load.state.request is request:
+                self._transfers.cancel(load)
+                self._shared.remove(load)
+        self._admission.forget(request)
+        self.identity.forget(request.request_id)
+        if (state := self._states.pop(request.request_id, None)) is None:
+            return None
+        self._lookups.end_read(state)
+        self._endings.end(state)
+        if (saving := state.saving) is None:
+            return None
+        present = self._mark_ended(state)
+        has_computed = saving.start_tokens is None and request.num_computed_tokens > 0
+        if has_computed and request.status != RequestStatus.FINISHED_ERROR:
+            self._saves.finish(state, Usage.ended(state.finish_reason), present)
+        if not state.controls.do_remote_decode or saving.pool_epoch is None:
+            return None
+        pool, namespace = str(saving.pool_epoch.pool_id), saving.target.scope.namespace
+        return {HAND_OVER_KEY: HandOver(pool, namespace, saving.planned)._asdict()}
+
+    # A step
 
     def plan(self, output: SchedulerOutput) -> ConnectorMetadata:
-        plan, self._plan = self._plan, ConnectorMetadata(self._link.pool, self.namespace)
-        self.workers_busy = False  # until this step's report says otherwise
-        plan.reused = self._reused_blocks(output)
-        # So far the saves are those of requests that have ended, and whose blocks are free.
-        taken = plan.reused.union(*(load.blocks() for load in plan.loads)) if plan.saves else set()
-        for job in [job for job in plan.saves if not taken.isdisjoint(job.blocks())]:
-            plan.saves.remove(job)
-            self._counters.drop("reused", sum(len(rows.table) for rows in job.rows.values()))
+        plan, self._plan = self._plan, ConnectorMetadata()
+        plan.identity = self.identity.query()
+        self._admission.end_step(output.total_num_scheduled_tokens)
+        if (speed := self._speed.step(output.total_num_scheduled_tokens)) is not None:
+            self._lookups.read_ahead.tokens_per_second = speed
+        if self._waiting_needs_room:
+            self._waiting_needs_room = False
+            self._transfers.make_room(older_than=_SAVE_GRACE_SECONDS)
+        block_state = output.kv_connector_block_state
+        offers = block_state.boundary_state_offloads if block_state else {}
+        at_risk, step = self._admission.near_preemption(), self.identity.step
         for request_id, tokens in output.num_scheduled_tokens.items():
-            if tracked := self._tracked.get(request_id):
-                computed = tracked.request.num_computed_tokens + tokens
-                if computed >= (tracked.planned + 1) * self._chunk_tokens:
-                    plan.saves += self._save(tracked, computed)
+            if (state := self._states.get(request_id)) and state.saving:
+                state.saving.step = step
+                states = offers.get(request_id, ())
+                self._saves.step(state, tokens, states, at_risk=request_id in at_risk)
+        self._transfers.send(plan, lambda save: self.identity.may_save(save.job.scope, save.step))
         return plan
 
-    def update_from_output(self, output: KVConnectorOutput) -> None:
-        report = output.kv_connector_worker_meta
-        if isinstance(report, WorkerMetadata):
-            self.workers_busy = report.busy
-            if report.reloaded:
-                self.close()
-            for request_id, chunk in report.lost.items():
-                if tracked := self._tracked.get(request_id):
-                    tracked.limit, tracked.loading_tokens = min(tracked.limit, chunk), 0
-            for request_id, chunk in report.unsaved.items():
-                if tracked := self._tracked.get(request_id):
-                    tracked.saved = min(tracked.saved, chunk)
-        for request_id in output.finished_recving or ():
-            if tracked := self._tracked.get(request_id):
-                self._counters.add("hit_tokens", tracked.loading_tokens)
+    def update(self, report: WorkerMetadata | None) -> None:
+        self.identity.update(report and report.identity)
+        for transfer in self._transfers.take_ended(report) if report else ():
+            if isinstance(transfer, Load):
+                self._load_ended(transfer)
+            else:
+                self._save_ended(transfer)
 
-    def finish(self, request: Request) -> None:
-        tracked = self._tracked.pop(request.request_id, None)
-        if tracked and request.status in _ENDED_WELL:
-            # With async scheduling or drafts, a step is planned before its tokens are known.
-            computed = request.num_computed_tokens - request.num_in_flight_tokens
-            self._plan.saves += self._save(tracked, computed)
+    def make_room(self) -> bool:
+        """A running request needs blocks. True if saves will soon free some."""
+        self._admission.running_needs_room = self._transfers.make_room()
+        return self._admission.running_needs_room
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the engine must go on stepping, for jobs to be sent and to be reported."""
+        return bool(self._transfers or self._plan.clear)
+
+    # The engine's life
 
     def reset(self) -> bool:
-        """Empty the namespace. If that fails, nothing is read or stored until a retry works."""
-        self._clear_owed = True
-        for tracked in self._tracked.values():
-            tracked.pool_epoch = None
-        self._plan.saves.clear()
-        cache = self._link.cache()
-        return cache is None or cache.replaced() or self._cache() is not None
+        """vLLM may be about to change its weights, so no KV from before this may be stored."""
+        for state in self._states.values():
+            if state.saving:
+                state.saving.pool_epoch = None
+            self._lookups.end_read(state)
+        self._transfers.drop_unsent_saves()
+        if self._ranks.remote and self._clears_on_reset:
+            self._plan.clear = self.identity.namespaces
+        return self.identity.reset()
+
+    def wake(self) -> None:
+        """vLLM repeats the handshake after it has discarded the KV cache."""
+        self._transfers.drop_unsent_saves()
 
     def close(self) -> None:
-        self._link.close()
+        for state in self._states.values():
+            self._lookups.end_read(state)
+        self._endings.close()
+        self.identity.close()
 
-    def _cache(self) -> Cache | None:
-        cache = self._link.cache()
-        if cache is not None and self._clear_owed:
-            try:
-                if cache.replaced():  # the debt is to its successor
-                    return None
-                cache.clear()
-            except FAULTS as fault:
-                logger.debug("shmcache: the namespace is not cleared yet: %s", fault)
-                return None
-            self._clear_owed = False
-        return cache
+    def _state(self, request: Request) -> RequestState:
+        if (state := self._states.get(request.request_id)) is None:
+            state = self._states[request.request_id] = RequestState(request, Controls.of(request))
+        return state
 
-    def _track(self, request: Request) -> _Tracked | None:
-        """None for a request whose KV its keys could not vouch for."""
-        media = self._config.model_config.multimodal_config
-        local_cache = self._config.cache_config.enable_prefix_caching
-        if request.resumable:  # a streaming session takes tokens back
-            return None
-        if request.mm_features and media and not (media.mm_processor_cache_gb or local_cache):
-            return None  # vLLM then names an image by a counter, not by its content
-        if (adapter := self._adapter(request)) is None:
-            return None
-        lookahead = self._config.num_prefill_lookahead_tokens
-        digests = Digests(request, self._chunk_tokens, lookahead, adapter)
-        return self._tracked.setdefault(request.request_id, _Tracked(request, digests, adapter))
+    def _scopes(self, request: Request, local_tokens: int) -> Scopes | None:
+        return self.identity.scopes(request, local_tokens) if self._ranks.can_copy else Scopes()
 
-    def _adapter(self, request: Request) -> str | None:
-        if (lora := request.lora_request) is None:
-            return ""
-        if (weights := self._adapters.identify(lora)) is None:
-            return None
-        settings = fingerprint.pick(self._config.lora_config, _LORA_SETTINGS)
-        return fingerprint.short([lora.lora_name, weights, lora.is_3d_lora_weight, settings])
+    def _load_job(self, request: Request, offer: Offer) -> Job:
+        source, layout = offer.source, self.layout
+        assert source is not None
+        tokens = offer.local_tokens + offer.tokens
+        end, rows = -(-tokens // layout.chunk_tokens), {}
+        for index, group in layout.groups.items():
+            group.prepare_load(request.request_id, request.num_tokens)
+            some = group.rows_to_load(self._blocks.ids(request, index), offer.local_tokens, end)
+            if some.chunks:
+                rows[index] = some
+        # vLLM may take less than was offered, and then need a window or state that was not stored.
+        whole = tokens == layout.hit_tokens(request, min(end, layout.loadable_chunks(request)))
+        servable = whole or all(
+            g.stored == g.span and not g.checkpointed for g in layout.groups.values()
+        )
+        pool_epoch = source.pool_epoch() if servable else None
+        return Job(request.request_id, source.scope, pool_epoch, source.digests.get(0, end), rows)
 
-    def _hit_tokens(self, request: Request, chunks: int) -> int:
-        # The engine must compute at least the last token, to sample the next.
-        return min(chunks * self._chunk_tokens, int(request.num_tokens) - 1)
+    def _load_ended(self, load: Load) -> None:
+        state, request = load.state, load.state.request
+        self._shared.remove(load)
+        self._accounting.end_lease(load)
+        if load.abandoned:
+            return
+        if load.stopped_at is None:
+            self._counters.add("hit_tokens", load.offer.tokens)
+            self._accounting.count(state, load.offer, load.offer.tokens)
+            if not request.is_finished():
+                self._blocks.cache_loaded(request)
+        else:
+            state.limit, state.retrying = min(state.limit, load.stopped_at), True
+            self._admission.forget(request)
+        self._lookups.end_read(state)
 
-    def _load(self, tracked: _Tracked, local_tokens: int, external_tokens: int) -> Job:
-        request = tracked.request
-        end = -(-(local_tokens + external_tokens) // self._chunk_tokens)
-        tables = self._manager.get_blocks(request.request_id).blocks
-        rows = {
-            index: group.rows_to_load(blocks, local_tokens, end)
-            for index, (group, blocks) in enumerate(zip(self._groups, tables, strict=True))
-        }
-        # vLLM may take less than was offered, and so need blocks that a short window never stored.
-        whole = local_tokens + external_tokens == self._hit_tokens(request, end)
-        servable = whole or all(group.stored == group.span for group in self._groups)
-        pool_epoch = tracked.pool_epoch if servable else None
-        return Job(request.request_id, pool_epoch, tracked.digests.get(0, end), rows)
+    def _save_ended(self, save: Save) -> None:
+        state = save.state
+        if save.stopped_at is not None:
+            self._saves.fell_short(save, save.stopped_at)
+        # The mark at the request's end came too early for the chunks of this save.
+        too_early = save.job.usage is Usage.IN_USE or state.controls.do_remote_decode
+        if too_early and state.request.is_finished() and state.saving and not save.saving.in_flight:
+            self._mark_ended(state)
 
-    def _save(self, tracked: _Tracked, computed_tokens: int) -> list[Job]:
-        request, first = tracked.request, tracked.saved
-        end = min(computed_tokens // self._chunk_tokens, tracked.digests.known())
-        if end <= tracked.planned or not self._saves:
-            return []
-        new, tracked.saved, tracked.planned = end - tracked.planned, end, end
-        if tracked.adapter and self._adapter(request) != tracked.adapter:
-            tracked.pool_epoch = None
-        if tracked.pool_epoch is None:
-            self._counters.drop("no_pool" if self._link.cache() is None else "stale", new)
-            return []
-        tables = self._manager.get_blocks(request.request_id).blocks
-        rows = {
-            index: group.rows_to_save(blocks, first, end)
-            for index, (group, blocks) in enumerate(zip(self._groups, tables, strict=True))
-        }
-        digests = tracked.digests.get(0, max(end, first + AHEAD))
-        return [Job(request.request_id, tracked.pool_epoch, digests, rows)]
+    def _mark_ended(self, state: RequestState) -> int:
+        """Tell the pool that the request has ended. Returns how much of its chain is there."""
+        saving = state.saving
+        assert saving is not None
+        if state.controls.do_remote_decode:
+            end = saving.planned
+            return self._accounting.mark(saving.target, end, end, lease=LEASE_SECONDS)
+        if saving.usage is Usage.PLAIN:
+            return 0
+        end = self.layout.shareable_chunks(state.request)
+        return self._accounting.mark(saving.target, end, 0, usage=Usage.ended(state.finish_reason))
 
-    def _reused_blocks(self, output: SchedulerOutput) -> set[int]:
-        """Blocks handed out in this step, other than to loads, which queue behind saves."""
-        reused: set[int] = set()
-        for new in output.scheduled_new_reqs:
-            for group, blocks in zip(self._groups, new.block_ids, strict=True):
-                reused.update(blocks[new.num_computed_tokens // group.block_tokens :])
-        for tables in output.scheduled_cached_reqs.new_block_ids:
-            reused.update(*tables or ())
-        return reused
-
-
-def _reads_no_cache(request: Request) -> bool:
-    """As for the log probabilities of a prompt, which need every token computed."""
-    if hasattr(request, "skip_reading_external_kv"):  # from vLLM 0.35 on
-        return bool(request.skip_reading_external_kv)
-    return bool(request.skip_reading_prefix_cache)
+    def _before_local_reset(self) -> None:
+        """vLLM preempts running requests for a reset, but cannot preempt one that has a load."""
+        if self._admission.running():
+            return  # The reset is going to fail in any case.
+        for load in self._transfers.loads.values():
+            if not load.abandoned:
+                load.abandoned = True
+                self._transfers.hold(load)
+                self._shared.remove(load)
+                self._blocks.restart(load.state.request)
+        for request in list(self._admission.loading.values()):
+            self._blocks.restart(request)
+            self._admission.forget(request)
+            self._states[request.request_id].retrying = True

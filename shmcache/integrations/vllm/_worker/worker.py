@@ -1,18 +1,17 @@
-"""A worker's side: one thread runs the loads and saves, in the order they were planned.
+"""A worker's side: one thread runs the loads, and another the saves.
 
-That order is a fence in itself: a load into a freed block follows every save that reads it.
-The forward pass is no part of the queue, so `fence` holds it back from such blocks.
+The two need no order between them, nor with the forward pass. The scheduler holds a save's blocks
+until every worker has reported its end, so no load or step is ever given one of them.
 """
 
 from __future__ import annotations
 
+import functools
 import logging
-import queue
 import threading
-import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -20,40 +19,32 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.v1.kv_cache_interface import KVCacheConfig, group_kernel_blocks
 
 from shmcache import Cache
-from shmcache._device.cuda import CudaDevice, Device
-from shmcache._transfer.host import HostCopier
+from shmcache._engine.groups import ShardGroup
+from shmcache._transfer.job import Control
 from shmcache._transfer.pages import PagedKV
-from shmcache._transfer.staged import StagedCopier, Staging
-from shmcache.integrations._common.connection import FAULTS, ReconnectingCache
-from shmcache.integrations.vllm._groups.groups import Group, refusal
-from shmcache.integrations.vllm._identity.weights import ReloadWatch
-from shmcache.integrations.vllm._messages import ConnectorMetadata, Job, ShardGroup, WorkerMetadata
+from shmcache._transfer.queue import CopyQueue, Task
+from shmcache.integrations._common.connection import FAULTS
+from shmcache.integrations.vllm._groups.description import describe_groups
+from shmcache.integrations.vllm._groups.refusals import refusal
+from shmcache.integrations.vllm._groups.replicas import count_replicas, is_replicated_at_any_size
+from shmcache.integrations.vllm._identity import WorkerIdentity
+from shmcache.integrations.vllm._messages import (
+    ConnectorMetadata,
+    HandshakeMetadata,
+    Job,
+    Place,
+    Roles,
+    WorkerMetadata,
+)
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
-from shmcache.integrations.vllm._worker.copier import ShardGroupCopier
+from shmcache.integrations.vllm._worker.clients import Clients
+from shmcache.integrations.vllm._worker.copies import Copies
 
-_MAX_SAVES = 1024  # waiting at once
-_FENCE_SECONDS = 2.0  # after this a save is cut short, not finished
+_SYNCHRONOUS_SECONDS = 2.0  # After this long, even a synchronous copy goes on in the background.
+_DRAIN_SECONDS = 30.0  # Only a broken device keeps a cancelled copy going for so long.
 
 logger = logging.getLogger(f"vllm.{__name__}")
-
-
-@dataclass(eq=False)
-class _Task:
-    job: Job
-    is_load: bool
-    mark: object  # on a GPU, the compute that must come first
-    blocks: set[int] = field(default_factory=set)  # what a save reads
-    cancelled: threading.Event = field(default_factory=threading.Event)
-    done: threading.Event = field(default_factory=threading.Event)
-    copying: threading.Lock = field(default_factory=threading.Lock)
-    stopped_at: int | None = None  # the first chunk that was not loaded or saved
-
-
-def open_device(device: torch.device) -> Device | None:
-    if device.type not in ("cpu", "cuda"):
-        raise refusal(f"KV on a device of the type {device.type}")
-    return CudaDevice(device) if device.type == "cuda" else None
 
 
 class WorkerSide:
@@ -62,149 +53,196 @@ class WorkerSide:
         config: VllmConfig,
         kv_config: KVCacheConfig,
         options: Options,
-        groups: Sequence[Group],
         kv_caches: Mapping[str, torch.Tensor],
         counters: Counters,
     ) -> None:
+        self._config, self._kv_config = config, kv_config
         self._options, self._counters = options, counters
-        # vLLM may zero a block for its new owner before it calls the fence.
-        self._wait_for_saves = options.synchronous or kv_config.needs_kv_cache_zeroing
         self._rank = config.parallel_config.rank % config.parallel_config.world_size
-        # Neighbouring ranks with identical KV, as under MLA, share chunks that the first stores.
-        shard = self._rank - self._rank % kv_config.kv_tp_replicas
-        self._stores = shard == self._rank
-        self._device = open_device(next(iter(kv_caches.values())).device)
-        staging = self._device and Staging(self._device, options.staging_size)
-        self.lanes: dict[ShardGroup, ShardGroupCopier] = {}
-        for index, group in enumerate(kv_config.kv_cache_groups):
-            # Layers that share their KV have one tensor between them.
-            layers = list({id(kv_caches[n]): kv_caches[n] for n in group.layer_names}.values())
-            if layers:  # a pipeline stage may have none of a group
-                kv = PagedKV([group_kernel_blocks(t, kv_config.num_blocks) for t in layers])
-                copier = StagedCopier(kv, staging) if staging else HostCopier(kv)
-                lane = ShardGroup(shard, index)
-                self.lanes[lane] = ShardGroupCopier(lane, groups[index].chained, copier, counters)
-        # An engine that is set up for new weights shares with no other, and resets its own KV.
-        modules = config.compilation_config.static_forward_context.values()
-        self._weights = ReloadWatch(() if config.weight_transfer_config else modules)
-        self._reloaded = False
-        self._link: ReconnectingCache | None = None
-        self._queue: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        self._tasks: deque[_Task] = deque()  # not yet reported; only the engine's thread uses it
+        self._loads, self._saves = CopyQueue("shmcache-load"), CopyQueue("shmcache-save")
+        #: Jobs that are not reported yet, by number. Only the engine's thread uses this.
+        self._tasks: dict[int, tuple[CopyQueue, Task]] = {}
+        self._ended: deque[tuple[Job, bool, int | None]] = deque()
         self._report = WorkerMetadata()
-        self._thread = threading.Thread(target=self._serve, name="shmcache-copy", daemon=True)
+        self._stored_groups: Collection[int] = ()
+        self._is_remote = self._handshake_sent = False
+        #: False while the engine sleeps, when the KV tensors have no memory.
+        self.has_kv = True
+        self._open(kv_caches)
+        # Under Ray, a pool that is not named in the settings may not be the scheduler's.
+        trusted = options.pool is not None or not config.parallel_config.use_ray
+        self._clients = self._connect(options.pool, options.size if trusted else None)
+        self._clients.prepare(wait=True)
 
-    def fence(self, plan: ConnectorMetadata) -> None:
-        """Return once no save will read a block that this step overwrites."""
-        if self._link is None:
-            name = f"vllm worker {self._rank}"
-            self._link = ReconnectingCache(plan.pool, plan.namespace, name, logger=logger)
-            self._thread.start()
-        if not self._reloaded and self._weights.reloaded():
-            logger.warning("shmcache: the weights were reloaded; restart to use the cache again")
-            self._reloaded = self._report.reloaded = True
-            self.drain()
-            self._link.close()
-        if plan.reused:
-            self._end([task for task in self._tasks if not task.blocks.isdisjoint(plan.reused)])
+    def replace_kv(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+        self.drain()
+        self._copies.copier.close()
+        self._identity.close()
+        self._open(kv_caches)
+        self._clients.prepare(wait=True)
 
-    def start_loads(self, plan: ConnectorMetadata) -> None:
-        tasks = self._submit(plan.loads, is_load=True)
-        if tasks and self._options.synchronous:
-            tasks[-1].done.wait(_FENCE_SECONDS)  # or else a later step reports it
-
-    def start_saves(self, plan: ConnectorMetadata) -> None:
-        if not plan.saves or not self._stores:
+    def begin_step(self, plan: ConnectorMetadata) -> None:
+        if plan.identity is None:
+            if not self._handshake_sent:
+                self._report.handshakes, self._handshake_sent = [self.handshake], True
             return
-        room = max(0, _MAX_SAVES - len(self._tasks))
-        for job in plan.saves[room:]:
-            self._counters.drop("backlog", sum(len(rows.table) for rows in job.rows.values()))
-        tasks = self._submit(plan.saves[:room], is_load=False)
-        if self._wait_for_saves:
-            self._end(tasks)
+        self._identity.begin_step(plan.identity)
+        if plan.roles is not None:
+            self._take_roles(plan.roles)
+        for number in plan.cancel:
+            if number in self._tasks:
+                queue, task = self._tasks[number]
+                queue.cancel(task)
+        if plan.clear and self._is_remote:
+            self.drain()
+            self._clients.clear(plan.clear)
+        if self._identity.reloaded:
+            self.drain()
+
+    def start_loads(self, jobs: Sequence[Job]) -> None:
+        self._submit(jobs, self._loads, valid=True)
+
+    def start_saves(self, jobs: Sequence[Job], *, computed: bool) -> None:
+        """`computed` is False if the forward pass that should have made the KV has failed."""
+        self._submit(jobs, self._saves, valid=computed)
 
     def results(self) -> KVConnectorTransferResults:
-        """Each load is reported exactly once, whether it worked, failed or was aborted."""
+        """Each job is reported exactly once, whether it worked, failed or was cancelled."""
         results = KVConnectorTransferResults()
-        while self._tasks and self._tasks[0].done.is_set():
-            task = self._tasks.popleft()
-            request_id, chunk = task.job.request_id, task.stopped_at
-            if task.is_load:
-                results.finished_recving.add(request_id)
-            if chunk is not None:
-                if task.is_load:
-                    results.failed_recving.add(request_id)
-                trouble = self._report.lost if task.is_load else self._report.unsaved
-                trouble[request_id] = min(chunk, trouble.get(request_id, chunk))
+        while self._ended:
+            job, is_load, stopped_at = self._ended.popleft()
+            self._tasks.pop(job.number, None)
+            self._report.ended.append(job.number)
+            if is_load:
+                results.finished_recving.add(job.request_id)
+            if stopped_at is not None:
+                self._report.shortfalls.append((job.number, stopped_at))
+                if is_load:
+                    results.failed_recving.add(job.request_id)
         return results
 
     def report(self) -> WorkerMetadata | None:
-        report, self._report = self._report, WorkerMetadata()
-        report.busy = bool(self._tasks)
-        return None if report == WorkerMetadata() else report
+        report = self._report
+        report.identity = self._identity.report()
+        if not (report.ended or report.identity or report.handshakes):
+            return None
+        self._report = WorkerMetadata()
+        return report
 
     def drain(self) -> None:
-        """Return once nothing touches the KV tensors."""
-        self._end(list(self._tasks))
+        """Cancel every copy, and return once nothing touches the KV tensors."""
+        for queue, task in self._tasks.values():
+            queue.cancel(task)
+        for queue, task in self._tasks.values():
+            queue.wait([task], _DRAIN_SECONDS)
+
+    def finish_saves(self) -> None:
+        """Give the queued saves a moment to end, before the KV goes away."""
+        tasks = [task for queue, task in self._tasks.values() if queue is self._saves]
+        self._saves.wait(tasks, _SYNCHRONOUS_SECONDS)
+        self.drain()
 
     def close(self) -> None:
-        self.drain()
-        if self._thread.is_alive():
-            self._queue.put(None)
-            self._thread.join(_FENCE_SECONDS)
-        if self._link is not None:
-            self._link.close()
+        self.finish_saves()
+        self.has_kv = False
+        for part in (self._loads, self._saves, self._clients, self._copies.copier, self._identity):
+            part.close()
 
-    def _submit(self, jobs: Sequence[Job], *, is_load: bool) -> list[_Task]:
-        mark = self._device.record_event() if self._device and jobs else None
-        tasks = [_Task(job, is_load, mark, set() if is_load else job.blocks()) for job in jobs]
-        for task in tasks:
-            self._tasks.append(task)
-            self._queue.put(task)
-        return tasks
+    def _open(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+        config, kv_config = self._config, self._kv_config
+        if (device := next(iter(kv_caches.values())).device.type) not in ("cpu", "cuda"):
+            raise refusal(config, f"KV on a device of the type {device}")
+        descriptions = describe_groups(config, kv_config)
+        kvs = {}
+        for index, description in enumerate(descriptions):
+            names = kv_config.kv_cache_groups[index].layer_names
+            if description.stored and names:  # A pipeline stage may have no layer of a group.
+                # Layers that share their KV have one tensor between them.
+                tensors = {id(kv_caches[name]): kv_caches[name] for name in names}.values()
+                shard = self._rank - self._rank % count_replicas(config, description, names)
+                layers = [group_kernel_blocks(tensor, kv_config.num_blocks) for tensor in tensors]
+                kvs[ShardGroup(shard, index)] = PagedKV(layers)
+        self._identity = WorkerIdentity(config, self._options, kv_config, kv_caches)
+        self._copies = Copies(kvs, self._options, self._counters)
+        copier = self._copies.copier
+        if copier.failure:
+            logger.warning("shmcache: worker %d cannot copy KV: %s", self._rank, copier.failure)
+        else:
+            logger.info("shmcache: worker %d copies by the method '%s'", self._rank, copier.method)
+        self.handshake = HandshakeMetadata(
+            self._rank,
+            Place.here(self._options.pool),
+            self._copies.block_bytes,
+            whole_chunks=any(description.needs_whole_chunks for description in descriptions),
+            replicated=is_replicated_at_any_size(config, descriptions),
+            can_copy=not copier.failure,
+            identity=self._identity.handshake,
+        )
 
-    def _end(self, tasks: Sequence[_Task]) -> None:
-        deadline = time.monotonic() + _FENCE_SECONDS
-        late = [task for task in tasks if not task.done.wait(deadline - time.monotonic())]
-        for task in late:
-            task.cancelled.set()
-        for task in late:
-            with task.copying:  # only the batch under way remains, and its waits are bounded
-                task.blocks = set()
+    def _connect(self, pool: str | None, size: int | None) -> Clients:
+        return Clients(pool, size, f"vllm worker {self._rank}", self._prepare)
 
-    def _serve(self) -> None:
-        assert self._link is not None
-        while task := self._queue.get():
-            self._run(task, self._link)
+    def _prepare(self, cache: Cache, wait: bool) -> None:
+        self._copies.copier.prepare(cache, wait=wait)
 
-    def _run(self, task: _Task, link: ReconnectingCache) -> None:
-        job = task.job
-        stops: list[int | None] = [0]
+    def _take_roles(self, roles: Roles) -> None:
+        self._stored_groups = roles.stored_groups[self._rank]
+        self._is_remote = self._rank in roles.remote_ranks
+        if self._options.pool is None and roles.pool != self._clients.pool:
+            self._clients.close()
+            self._clients = self._connect(roles.pool, None)
+
+    def _submit(self, jobs: Sequence[Job], queue: CopyQueue, *, valid: bool) -> None:
+        if not jobs:
+            return
+        is_load, valid = queue is self._loads, valid and self.has_kv
+        after = self._copies.copier.record_event() if valid else None
+        tasks = []
+        for job in jobs:
+            groups = job.rows.keys() if is_load else self._stored_groups
+            if not groups:  # A replica of this rank stores its KV.
+                self._ended.append((job, is_load, None))
+            elif valid and job.pool_epoch is not None and self._identity.allows(job.scope):
+                tasks.append(Task(functools.partial(self._run, job, is_load, groups, after)))
+                self._tasks[job.number] = queue, tasks[-1]
+                queue.submit(tasks[-1])
+            else:
+                self._copies.drop(job, groups, "lost" if is_load else "stale")
+                self._ended.append((job, is_load, 0))
+        if self._options.synchronous:
+            queue.wait(tasks, _SYNCHRONOUS_SECONDS)
+
+    def _run(
+        self,
+        job: Job,
+        is_load: bool,
+        groups: Collection[int],
+        after: Any,
+        cancelled: threading.Event,
+    ) -> None:
+        stopped_at: int | None = 0
         try:
-            if self._cache_for(job, link) is None:
-                link.refresh()  # the scheduler may have seen a new pool first
-            if (cache := self._cache_for(job, link)) is None:
-                for copier in self.lanes.values():
-                    copier.drop(job, "lost" if task.is_load else "no_pool")
-                return
-            with task.copying:
-                if self._device:
-                    self._device.wait_event(task.mark)
-                stops = [
-                    (copier.load if task.is_load else copier.save)(cache, job, task.cancelled)
-                    for copier in self.lanes.values()
-                ]
-        except Exception as error:  # any fault of the cache is a miss
+            stopped_at = self._copy(job, is_load, groups, Control(after, cancelled))
+        except Exception as error:  # Any fault of the cache is a miss.
             log = logger.warning if isinstance(error, FAULTS) else logger.exception
-            log("shmcache: a %s failed: %s", "load" if task.is_load else "save", error)
-            for copier in self.lanes.values():
-                copier.drop(job, "error")
+            log("shmcache: a %s failed: %s", "load" if is_load else "save", error)
+            self._copies.drop(job, groups, "error")
         finally:
-            task.stopped_at = min((stop for stop in stops if stop is not None), default=None)
-            task.done.set()
+            self._ended.append((job, is_load, stopped_at))
 
-    @staticmethod
-    def _cache_for(job: Job, link: ReconnectingCache) -> Cache | None:
-        cache = link.cache()
-        right = cache is not None and job.pool_epoch and cache._pool.id == job.pool_epoch.pool_id
-        return cache if right else None
+    def _copy(
+        self, job: Job, is_load: bool, groups: Collection[int], control: Control
+    ) -> int | None:
+        assert job.pool_epoch is not None
+        if control.stopped():
+            self._copies.drop(job, () if is_load else groups, "reused")
+            return 0
+        wanted_pool = None if self._is_remote else job.pool_epoch.pool_id
+        if (cache := self._clients.get(job.scope.namespace, wanted_pool)) is None:
+            self._copies.drop(job, groups, "lost" if is_load else "no_pool")
+            return 0
+        if is_load:
+            return self._copies.load(cache, job, control)
+        # Another node's pool has epochs of its own. A reset drains the saves before it clears it.
+        epoch = cache.epoch if self._is_remote else job.pool_epoch.epoch
+        return self._copies.save(cache, job, control, groups, epoch)

@@ -1,0 +1,88 @@
+"""Keeps loads from crowding out the running requests.
+
+vLLM limits prefills by a number of requests and by a budget of tokens for each step. It applies
+neither limit to a request that waits for a load, so a burst of hits would fill the KV cache with
+requests that cannot run yet, and that cannot be preempted. Here a load counts against both limits
+as its prefill would have. A hit is thus admitted no later than a miss, and takes no more room.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from vllm.config import VllmConfig
+from vllm.v1.request import Request, RequestStatus
+
+from shmcache.integrations.vllm._groups.layout import Layout
+from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
+
+#: An engine is nearly full if its running requests would fill it within so many tokens each.
+_NEARLY_FULL_TOKENS = 64
+
+
+class Admission:
+    def __init__(self, config: VllmConfig, layout: Layout, blocks: EngineBlocks) -> None:
+        limits = config.scheduler_config
+        self._layout, self._blocks = layout, blocks
+        self._slots = getattr(limits, "max_num_active_seqs", None) or limits.max_num_seqs
+        self._step_tokens = limits.max_num_scheduled_tokens or limits.max_num_batched_tokens
+        self._by_priority = limits.policy == "priority"
+        # With this setting of vLLM 0.35, the user asks for loads to run ahead, within a limit.
+        self._loads_run_ahead = bool(getattr(limits, "max_num_inflight_kv_loads", None))
+        #: Requests that have been admitted, oldest first. Some may have been preempted since.
+        self._admitted: dict[str, Request] = {}
+        #: Requests that have been admitted for a load of ours, and have not begun to compute.
+        self.loading: dict[str, Request] = {}
+        self._unpaid_tokens = 0
+        #: Whether a running request is waiting, in this step, for held blocks to be freed.
+        self.running_needs_room = False
+
+    def running(self) -> list[Request]:
+        return [r for r in self._admitted.values() if r.status == RequestStatus.RUNNING]
+
+    def check(self, request: Request, load_tokens: int) -> bool:
+        """Hold the request back, and return False, unless the limits allow it in now."""
+        if self.running_needs_room or (not self._loads_run_ahead and self._full(load_tokens)):
+            self._blocks.reserve(request, sys.maxsize)
+            return False
+        if load_tokens:  # Each running request may need its next blocks before the load ends.
+            self._blocks.reserve(request, len(self.running()) * len(self._layout.groups))
+        return True
+
+    def admit(self, request: Request, load_tokens: int) -> None:
+        self.forget(request)
+        self._admitted[request.request_id] = request
+        if load_tokens:
+            self.loading[request.request_id] = request
+            self._unpaid_tokens += load_tokens
+
+    def forget(self, request: Request) -> None:
+        self._admitted.pop(request.request_id, None)
+        self.loading.pop(request.request_id, None)
+
+    def end_step(self, scheduled_tokens: int) -> None:
+        """What the step left of its budget pays for the loads."""
+        self._blocks.end_reservation()
+        self.running_needs_room = False
+        unpaid = self._unpaid_tokens - (self._step_tokens - scheduled_tokens)
+        self._unpaid_tokens = max(0, unpaid) if self._admitted else 0
+
+    def near_preemption(self) -> set[str]:
+        """The requests that vLLM will preempt if the running ones go on for a little while."""
+        block_tokens = self._layout.block_tokens
+        growth = -(-_NEARLY_FULL_TOKENS // block_tokens) * len(self._layout.groups)
+        if self._blocks.free_blocks >= len(self._admitted) * growth:
+            return set()
+        running, victims = self.running(), set()
+        if self._by_priority:
+            running.sort(key=lambda request: (request.priority, request.arrival_time))
+        free = self._blocks.free_blocks
+        while running and free < len(running) * growth:
+            victims.add((victim := running.pop()).request_id)
+            free += victim.num_computed_tokens // block_tokens
+        return victims
+
+    def _full(self, load_tokens: int) -> bool:
+        if load_tokens and self._unpaid_tokens >= self._step_tokens:
+            return True
+        return bool(self.loading) and len(self.running()) + len(self.loading) >= self._slots
