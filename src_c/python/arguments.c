@@ -1,7 +1,7 @@
 /* Keys and values, from Python's objects to the pool's arguments. */
 #include "python/buffer.h"
 
-enum { MAX_DIMENSIONS = (SHMC_LABEL - SHMC_LABEL_DTYPE) / sizeof(uint32_t) };
+enum { KEYS_AHEAD = 16, MAX_DIMENSIONS = (SHMC_LABEL - SHMC_LABEL_DTYPE) / sizeof(uint32_t) };
 
 /* Returns the bytes of a key that the pool holds as it is, or NULL with no exception. */
 static const char *short_key(PyObject *object, Py_ssize_t *length) {
@@ -36,20 +36,25 @@ PyObject *pack_short_keys(PyObject *Py_UNUSED(module), PyObject *keys) {
     PyObject *packed = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(shmc_key));
     if (!packed)
         return NULL;
-    shmc_key *records = memset(PyBytes_AsString(packed), 0, (size_t)count * sizeof(shmc_key));
-    /* Keys lie all over the heap. Asking for them first lets the cache misses overlap. */
-    for (Py_ssize_t i = 0; i < count; i++) {
-        const char *object = (const char *)PyList_GetItem(keys, i);
-        __builtin_prefetch(object);
-        __builtin_prefetch(object + 63);
-    }
-    for (Py_ssize_t i = 0; i < count; i++) {
-        const char *bytes = short_key(PyList_GetItem(keys, i), &length);
+    shmc_key *records = (shmc_key *)PyBytes_AsString(packed);
+    /* Keys lie all over the heap, so each one is prefetched some steps before it is read. */
+    PyObject *pending[KEYS_AHEAD];
+    for (Py_ssize_t i = -KEYS_AHEAD; i < count; i++) {
+        PyObject **slot = &pending[(size_t)(i + KEYS_AHEAD) % KEYS_AHEAD];
+        PyObject *object = i < 0 ? NULL : *slot;
+        if (i + KEYS_AHEAD < count) {
+            *slot = PyList_GetItem(keys, i + KEYS_AHEAD);
+            __builtin_prefetch(*slot);
+            __builtin_prefetch((const char *)*slot + 63);
+        }
+        if (!object)
+            continue;
+        const char *bytes = short_key(object, &length);
         if (!bytes) {
             Py_DECREF(packed);
             Py_RETURN_NONE;
         }
-        records[i].length = (uint8_t)length;
+        records[i] = (shmc_key){.length = (uint8_t)length};
         if (length == SHMC_KEY) /* the usual case, which the compiler turns into two moves */
             memcpy(records[i].bytes, bytes, SHMC_KEY);
         else
