@@ -9,8 +9,8 @@ import re
 
 from shmcache._util.sizes import squeeze
 
-_UNITS = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
-_DURATION = re.compile(r"(?P<number>.*?)(?P<unit>ms|sec|min|s|m|h|)")
+_UNITS = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"(?P<number>.*?)(?P<unit>ms|sec|min|s|m|h|d|)")
 
 
 def parse_seconds(value: object, *, most: float = math.inf, allow_zero: bool = True) -> float:

@@ -10,7 +10,7 @@ WRITTEN = {"30": 30, " 0.5 ": 0.5, ".5s": 0.5, "500 ms": 0.5, "2M": 120, "2min":
 
 
 @pytest.mark.parametrize(
-    ("value", "seconds"), [*WRITTEN.items(), ("1e-1", 0.1), (0, 0), (1.5, 1.5)]
+    ("value", "seconds"), [*WRITTEN.items(), ("2d", 172800), ("1e-1", 0.1), (0, 0), (1.5, 1.5)]
 )
 def test_numbers_and_units_are_read(value, seconds):
     assert parse_seconds(value) == seconds
