@@ -55,8 +55,9 @@ class Plan:
 
 def huge_page_fix(size: int) -> str:
     """How a pool of `size` can get huge pages."""
-    if size < (page := huge_page_size()):
-        return f"A huge page is {format_size(page)} here. Use a larger pool, or a hugetlbfs."
+    # Current kernels refuse the 512 MiB pages of arm64 on a tmpfs, whatever the pool's size.
+    if (page := huge_page_size()) > min(size, 256 << 20):
+        return f"A transparent huge page is {format_size(page)} here. Use a hugetlbfs instead."
     return (
         "Use Linux 6.1 or later, a tmpfs mounted with huge=always, or a hugetlbfs. "
         "If memory is fragmented, create the pool sooner after boot."

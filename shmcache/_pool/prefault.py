@@ -53,7 +53,7 @@ class Allocation:
     def __init__(self, mapped: MappedFile, *, huge: bool, nodes: Sequence[int]) -> None:
         self._mapped, self._size = mapped, mapped.size
         self._huge_page = huge_page_size() if huge else 0
-        self._stride = max(_STRIDE, self._huge_page)
+        self._stride = self._huge_page if _STRIDE < self._huge_page <= self._size else _STRIDE
         self._cpus = os.sched_getaffinity(0)
         everywhere = procfs.default_nodes()
         self._nodes = list(nodes or (everywhere if len(everywhere) > 1 else ()))
