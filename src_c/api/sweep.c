@@ -42,6 +42,9 @@ void sweep_a_little(const shmc_pool *pool, uint64_t now) {
             chunk_disown(pool, number); /* a stopped writer keeps its bytes, but not its prefix */
     }
     header->sweep_cursor = number;
+    /* These entries then arrive during the copy, in time for the next store. */
+    for (uint32_t i = 0; i < STEPS_PER_STORE; i++)
+        __builtin_prefetch(entry_at(pool, number + i));
 }
 
 void sweep_hidden(shmc_client *client, found_entry hidden) {

@@ -27,6 +27,7 @@ static uint32_t bucket_of(const shmc_pool *pool, const full_key *key, int choice
 
 static inline bool has_key(const entry *e, const full_key *key) {
     uint64_t difference = 0;
+#pragma GCC unroll 4 /* which GCC does not do by itself to a loop of atomic loads */
     for (size_t i = 0; i < SHMC_KEY / 8; i++)
         difference |= LOAD(e->key[i]) ^ key->words[i];
     return !difference && LOAD(e->epoch) == key->epoch &&
@@ -65,6 +66,7 @@ static inline uint32_t guess(const shmc_pool *pool, const full_key *key) {
     /* After the XOR, only a slot with the key's tag is below 2^32. Taking the minimum finds it with
      * no branch to mispredict. */
     uint64_t least = UINT64_MAX, tag = (uint64_t)tag_of(key) << 32;
+#pragma GCC unroll 8
     for (size_t i = 0; i < BUCKET_SLOTS; i++) {
         uint64_t slot = LOAD(bucket->slots[i]) ^ tag;
         least = MIN(least, slot);
@@ -103,6 +105,11 @@ size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key 
         }
     }
     return count;
+}
+
+void index_prefetch(const shmc_pool *pool, const full_key *key) {
+    for (int choice = 0; choice < 2; choice++)
+        __builtin_prefetch(&pool->index[bucket_of(pool, key, choice)]);
 }
 
 uint32_t index_vacancy(const shmc_pool *pool, const full_key *key) {
