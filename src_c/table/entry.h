@@ -19,9 +19,10 @@
  *     |                                   | evict          | no pins
  *     +------------- DYING <--------------+----------------+
  *
- * A reservation (WRITING or ABANDONED) also goes to DYING once its owner is dead. The three
- * transitions into DYING, into EMPTY and out of EMPTY need the writer lock. Each of the others is
- * one compare-and-swap that any client may make.
+ * A reservation (WRITING or ABANDONED) also goes to DYING once its owner is dead. A chunk that
+ * alloc/relocate.c moves goes from LIVE to DYING and back, and ends with a new generation. Every
+ * transition into or out of DYING or EMPTY needs the writer lock. Each of the others is one
+ * compare-and-swap that any client may make.
  *
  * Safety comes from a seqlock
  *
@@ -59,8 +60,8 @@
  *   - A leaked pin holds its chunk until the deadline of that chunk's latest pin.
  *   - The round has 6 bits. A release that is late by a multiple of 64 rounds cancels another
  *     reader's pin, which at worst costs that reader a miss.
- *   - The generation has 39 bits. A reader is fooled only if its entry is recycled a multiple of
- *     2^39 times during one read. */
+ *   - The generation has 39 bits, of which the top 7 also count moves. A reader can be fooled only
+ *     if its entry is recycled at least 2^32 times during one read. */
 #ifndef SHMC_TABLE_ENTRY_H
 #define SHMC_TABLE_ENTRY_H
 

@@ -29,6 +29,15 @@ static void full_of_leaked_pins(user *u) {
     pass_timeouts();
 }
 
+/* Every third chunk is leased, so a chunk of three pages fits only if one of them is moved. */
+static void full_with_leases(user *u) {
+    full(u);
+    for (uint32_t i = 1; i < PAGES; i += 3) {
+        shmc_key leased = packed(SMALL(i));
+        REQUIRE(shmc_lookup(u->client, (char *)&leased, 1, TIMEOUT_MS) == 1);
+    }
+}
+
 static void at_quota(user *u) {
     roomy(u);
     REQUIRE(shmc_set_quotas(u->client, &(shmc_quota){5 * SHMC_PAGE, "main"}, 1) == SHMC_OK);
@@ -202,6 +211,7 @@ static const scenario SCENARIOS[] = {
     {"evict-leaked", full_of_leaked_pins, store, .key = NEW},
     {"evict-for-quota", at_quota, store, .key = NEW},
     {"grow-slab", full, store, .key = NEW_AND_LARGE},
+    {"move", full_with_leases, store, .key = NEW_AND_LARGE, .moves = true},
     {"learn", due_to_learn, store, .key = NEW, .learns = true},
     {"store-prefix", full, store_prefix, .key = NEW},
     {"store-again", deleted_but_pinned, store_child, .key = SMALL(3)},
@@ -213,6 +223,7 @@ static const scenario SCENARIOS[] = {
     {"sweep", left_by_the_dead, sweep, .key = NEW},
     {"lookup", full, look_up, .key = SMALL(1), .reads_only = true},
     {"get", full, copy_out, .key = SMALL(1), .reads_only = true},
+    {"get-moving", full_with_leases, copy_out, .key = SMALL(1), .reads_only = true},
     {"pin", full, read_in_place, .key = SMALL(3), .reads_only = true},
     {"short-pin", full, leak_a_short_pin, .key = SMALL(3), .reads_only = true},
     {"pin-leaked", full_of_leaked_pins, read_in_place, .key = SMALL(3), .reads_only = true},

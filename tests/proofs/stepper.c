@@ -158,7 +158,7 @@ static key_set rehearse(const scenario *s) {
     key_set after = keys_present(&rival);
     for (size_t size = 0; size < SIZES_USED; size++)
         for (size_t number = 0; number < NUMBERS; number++)
-            kept.has[size][number] &= after.has[size][number];
+            kept.has[size][number] &= after.has[size][number] && !(s->moves && number % 3 == 1);
     restore(start, pool);
     discard(start);
     return kept;

@@ -31,6 +31,7 @@ typedef struct {
     test_key key;           /* the key that it is about */
     bool reads_only;        /* it is short, and takes no lock */
     bool learns;            /* the policy's lesson is long, so the others put it off */
+    bool moves;             /* it moves a leased chunk, which misses meanwhile */
     bool step_recovery;     /* also step the recovery from each half-done state that it leaves */
 } scenario;
 

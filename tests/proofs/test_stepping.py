@@ -78,6 +78,13 @@ SABOTAGE = {
         "store",
         "crashes",
     ),
+    "a move keeps the generation": (
+        "alloc/relocate.c",
+        "atomic_store(&e->word, word + ONE_MOVE)",
+        "atomic_store(&e->word, word)",
+        "get-moving",
+        "stalls",
+    ),
     "a joiner does not look again": (
         "api/namespace.c",
         "atomic_load(&ns->state) != NAMESPACE_NAMED || !has_name(ns, name)",
