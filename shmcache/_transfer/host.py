@@ -60,11 +60,3 @@ class HostTransfer:
         addresses[table == SKIP] = self._discarded.ctypes.data
         lengths = np.tile(self._lengths, table.shape[1])
         return [Spans(row.ravel(), lengths, owner=self, dtype=self.kv.dtype) for row in addresses]
-
-
-class HostCopier(HostTransfer):
-    def save(self, cache, keys, table, *, start=0, epoch=None):  # type: ignore
-        return cache.put_prefix(keys, self._spans(table), start=start, epoch=epoch)
-
-    def load(self, cache, keys, table):  # type: ignore
-        return cache.get_prefix(keys, self._spans(table))
