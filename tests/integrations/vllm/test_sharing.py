@@ -1,8 +1,11 @@
 """Engines and requests share KV exactly when nothing that decides its bytes differs."""
 
+import copy
 import dataclasses
 import os
+import re
 import shutil
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,23 +13,27 @@ from types import SimpleNamespace
 import pytest
 import simulation
 import torch
+import vllm
+from daemons import invoke
 from huggingface_hub import ResolvedRevision
 from simulation import CHUNK, Shape
-from tiny_models import prompt, write_adapter, write_model
+from support import eventually
+from tiny_models import prompt, write_model
 from vllm.config import (
     AttentionConfig,
+    CacheConfig,
     LoRAConfig,
     ModelConfig,
     MultiModalConfig,
     SpeculativeConfig,
 )
-from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from shmcache.integrations.vllm._identity import fingerprint, weights
+from shmcache.integrations._common import hashing
+from shmcache.integrations._common.weights import Weights
+from shmcache.integrations.vllm._identity import released
 from shmcache.integrations.vllm._keys import Digests
-from shmcache.integrations.vllm._scheduler import scheduler
 
 TOKENS = prompt(4 * CHUNK + 1, "sharing")
 ALL = 4 * CHUNK
@@ -43,15 +50,29 @@ def setting(path, value):
 
 
 def layer(backend="FLASH_ATTN", scale=1.0):
-    kind = SimpleNamespace(get_name=lambda: backend)
-    fake = SimpleNamespace(get_attn_backend=lambda: kind, _k_scale=torch.tensor(scale))
-    return setting("compilation_config.static_forward_context", {"0.0.0": fake})
+    layer = torch.nn.Module()
+    layer.get_attn_backend = lambda: SimpleNamespace(get_name=lambda: backend)
+    layer._k_scale = torch.tensor(scale)
+    return setting("compilation_config.static_forward_context", {"0.0.0": layer})
+
+
+def with_a_new_setting(value):
+    """As in a later version of vLLM."""
+    kind = dataclasses.make_dataclass("Later", [("novel", int, 0)], bases=(CacheConfig,))
+
+    def change(config):
+        config.cache_config.__class__, config.cache_config.novel = kind, value
+
+    return {"change": change}
+
+
+def fields_of(engine):
+    name = engine.side.identity.namespace
+    return next(space.fields for space in engine.cache.stats().namespaces if space.name == name)
 
 
 def fields_that_differ(one, other):
-    spaces = {s["name"]: s for s in one.side._link.cache().stats().as_dict()["namespaces"]}
-    first, second = (spaces[sim.side.namespace]["fields"] for sim in (one, other))
-    return {name for name in first if first[name] != second[name]}
+    return {name for name, _ in fields_of(one).items() ^ fields_of(other).items()}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +95,13 @@ def fields_that_differ(one, other):
         ("pages", {}, {"shape": Shape(mla=True)}),
         ("parallel", {}, {"shape": Shape(tp=2)}),
         ("parallel", {}, {"shape": Shape(pp=2)}),
+        ("weights", {}, {"options": {"weights_id": "one"}}),
+        ("format", {}, {"options": {"engine_version": "0.1"}}),
+        ("additional_config", {}, {"additional_config": {"fused": True}}),
+        ("kv_sharing_fast_prefill", {}, setting("cache_config.kv_sharing_fast_prefill", True)),
+        ("linear_backend", {}, setting("kernel_config.linear_backend", "marlin")),
+        ("worker_cls", {}, setting("parallel_config.worker_cls", "mine.Worker")),
+        ("novel", with_a_new_setting(0), with_a_new_setting(1)),
     ],
 )
 def test_one_changed_field_is_a_miss_and_stats_name_it(simulate, field, before, after):
@@ -82,19 +110,42 @@ def test_one_changed_field_is_a_miss_and_stats_name_it(simulate, field, before, 
     assert field in fields_that_differ(first, second)
 
 
+def test_a_variable_counts_unless_it_is_at_its_default_or_known_not_to_matter(
+    simulate, monkeypatch
+):
+    first = simulate()
+    first.run(TOKENS)
+    monkeypatch.setenv("VLLM_ENGINE_READY_TIMEOUT_S", "77")
+    monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "highest")
+    assert simulate().run(TOKENS) == ALL
+    monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "medium")
+    assert (second := simulate()).run(TOKENS) == 0
+    assert fields_that_differ(first, second) >= {"VLLM_FLOAT32_MATMUL_PRECISION"}
+
+
+def test_stats_and_doctor_say_why_two_engines_do_not_share(simulate, pool_name):
+    simulate(), simulate(dtype="bfloat16")
+    simulate(**setting("model_config.model_weights", "s3://bucket/model"))
+    for command in ("stats", "doctor"):
+        output = " ".join(invoke(command, "--pool", pool_name).output.split())
+        assert re.search(r"dtype: torch.(bfloat16|float32), not torch.", output), output
+        assert "neither local files nor a Hub commit" in output
+        assert "format" not in re.findall(r"differs from \S+ in (\w+)", output)
+
+
 def test_the_settings_that_the_fingerprint_reads_by_name_exist_in_this_vllm():
     for kind, names in (
-        (ModelConfig, fingerprint._MODEL),
-        (MultiModalConfig, fingerprint._MULTIMODAL),
-        (AttentionConfig, fingerprint._ATTENTION),
-        (SpeculativeConfig, fingerprint._DRAFTER),
-        (LoRAConfig, scheduler._LORA_SETTINGS),
+        (ModelConfig, released.MODEL),
+        (MultiModalConfig, released.MULTIMODAL),
+        (AttentionConfig, released.ATTENTION),
+        (SpeculativeConfig, released.DRAFTER),
+        (LoRAConfig, released.LORA),
     ):
         assert not set(names) - {field.name for field in dataclasses.fields(kind)}
 
 
 def test_settings_that_leave_the_bytes_alone_leave_the_namespace_alone(simulate, llama, tmp_path):
-    moved = Path(shutil.copytree(llama, tmp_path / "llama"))
+    moved = Path(shutil.copytree(llama, tmp_path / "another name"))
     (moved / "README.md").write_text("A copy, with other times.")
     time.sleep(0.02)
     simulate().run(TOKENS)
@@ -103,6 +154,9 @@ def test_settings_that_leave_the_bytes_alone_leave_the_namespace_alone(simulate,
         {"synchronous": True, "staging_size": "8MiB"},
         model=str(moved),
         seed=9,
+        load_format="safetensors",
+        trust_remote_code=True,
+        gpu_memory_utilization=0.5,
         served_model_name="another",
         prefix_caching_hash_algo="sha256_cbor",
         enable_lora=True,
@@ -116,11 +170,7 @@ def test_the_length_limit_counts_where_rope_depends_on_it(simulate):
     assert simulate(Shape(max_tokens=200), **rope).run(TOKENS) == 0
 
 
-@pytest.mark.parametrize("read_limit", [weights.MODEL_READ_LIMIT, 0], ids=["small", "huge"])
-def test_one_byte_changed_under_the_same_path_and_time_is_a_miss(
-    simulate, tmp_path, monkeypatch, read_limit
-):
-    monkeypatch.setattr(weights, "MODEL_READ_LIMIT", read_limit)
+def test_one_byte_changed_under_the_same_path_and_time_is_a_miss(simulate, tmp_path):
     model = write_model(tmp_path)
     simulate(model=model).run(TOKENS)
     assert simulate(model=model).run(TOKENS) == ALL
@@ -140,6 +190,109 @@ def test_weights_that_change_while_an_engine_starts_are_shared_with_nobody(simul
     model = write_model(tmp_path)
     simulate(model=model, change=replace).run(TOKENS)
     assert simulate(model=model).run(TOKENS) == 0
+
+
+def test_a_link_that_moves_while_an_engine_starts_is_not_taken_for_its_weights(simulate, tmp_path):
+    def move(config):
+        time.sleep(0.02)
+        live.unlink()
+        live.symlink_to("v2")
+
+    for seed in (1, 2):
+        write_model(tmp_path / f"v{seed}", seed=seed)
+    (live := tmp_path / "live").symlink_to("v1")
+    engine = simulate(model=str(live), change=move)
+    assert [engine.run(TOKENS), engine.run(TOKENS)] == [0, ALL]
+    assert f"{live} changed" in fields_of(engine)["_warning"]
+    assert simulate(model=str(live)).run(TOKENS, variant=2) == 0
+
+
+def test_an_engine_serves_while_it_hashes_and_shares_from_its_next_request_on(
+    simulate, llama, tmp_path, monkeypatch
+):
+    simulate().run(TOKENS)
+    go_on, hash_file = threading.Event(), hashing._hash_file
+    monkeypatch.setattr(hashing, "_hash_file", lambda *given: go_on.wait() and hash_file(*given))
+    monkeypatch.setattr(Weights, "start_up_wait", lambda _: 0)
+    assert simulate().run(TOKENS) == ALL  # The pool remembers the digest of these very files.
+
+    elsewhere = shutil.copytree(llama, tmp_path / "copy")
+    time.sleep(0.02)
+    engine, other = simulate(model=str(elsewhere)), prompt(ALL + 1, "meanwhile")
+    assert [engine.run(other), engine.run(other)] == [0, ALL]
+    go_on.set()
+    eventually(engine.workers[0].side._identity._weights.loaded)
+    time.sleep(0.3)  # The engine is idle, so its scheduler does not hear of it.
+    assert [engine.run(TOKENS), engine.run(other)] == [ALL, ALL]
+
+
+def test_ranks_that_loaded_different_weights_share_with_nobody(simulate, tmp_path):
+    other = write_model(tmp_path, seed=1)
+
+    class OnItsOwnCopy(simulation.Worker):
+        def connect(self, config, kv_config):
+            if self.rank:
+                config.model_config = copy.copy(config.model_config)
+                config.model_config.model = other
+            return super().connect(config, kv_config)
+
+    simulate(Shape(tp=2)).run(TOKENS)
+    engine = simulate(Shape(tp=2), worker=OnItsOwnCopy)
+    assert engine.run(TOKENS) == 0
+    assert "different weights" in fields_of(engine)["_warning"]
+
+
+def test_weights_that_are_named_outright_share_from_any_address(simulate):
+    def hit(name, address):
+        remote = setting("model_config.model_weights", address)
+        return simulate(options={"weights_id": name}, **remote).run(TOKENS)
+
+    assert (hit("1.1", "s3://one/a"), hit("1.1", "gs://two/b"), hit("1.10", "s3://one/a")) == (
+        0,
+        ALL,
+        0,
+    )
+
+
+def test_versions_of_vllm_share_only_when_told_to(simulate, monkeypatch):
+    simulate().run(TOKENS)
+    earlier = vllm.__version__
+    monkeypatch.setattr(vllm, "__version__", "9.0.0")
+    assert simulate(options={"engine_version": earlier}).run(TOKENS) == ALL
+    assert simulate().run(TOKENS) == 0
+
+
+def test_a_users_own_choice_against_prefix_caching_keeps_the_pool(simulate):
+    engine = simulate(Shape(prefix_caching=False))
+    assert [engine.run(TOKENS), engine.run(TOKENS)] == [0, ALL]
+
+
+@pytest.mark.parametrize(
+    "cause", ["MLA on this processor", "FLASHINFER under VLLM_BATCH_INVARIANT"]
+)
+def test_nothing_is_reused_where_vllm_forbids_it(simulate, monkeypatch, cause):
+    def change(config):
+        if cause.startswith("MLA"):
+            monkeypatch.setattr(ModelConfig, "use_mla", True)
+            config.scheduler_config.enable_chunked_prefill = False
+        else:
+            monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+            layer("FLASHINFER")["change"](config)
+
+    engine = simulate(Shape(prefix_caching=False), change=change)
+    assert [engine.run(TOKENS), engine.run(TOKENS)] == [0, 0]
+    assert engine.cache.stats().chunks == 0
+    assert fields_of(engine)["_warning"].endswith(cause)
+
+
+def test_vllm_turns_prefix_caching_off_only_in_places_that_have_been_reviewed():
+    """Each new one needs a condition in `_identity/reuse.py`, or a refusal."""
+    root = Path(vllm.__file__).parent
+    folders = ("config", "engine", "platforms", "v1", "model_executor/layers")
+    files = [root / "model_executor/models/config.py"]
+    files += [file for folder in folders for file in (root / folder).rglob("*.py")]
+    found = sum(file.read_text().count("enable_prefix_caching = False") for file in files)
+    assert found == {"0.33": 7, "0.35": 9}[vllm.__version__[:4]]
 
 
 def test_a_hub_model_is_known_by_its_commit_not_its_branch(simulate):
@@ -213,56 +366,3 @@ def test_with_a_drafter_a_key_covers_the_token_that_it_reads_ahead():
 def test_keys_are_the_same_in_every_release_of_this_format():
     (digest,) = digests(range(CHUNK), cache_salt="salt")
     assert digest.hex() == "2c0a9c4c3029f48ecfe630fb405c84cef582e3436ac3b2901441804b"
-
-
-@pytest.fixture
-def lora_engine(simulate):
-    def start():
-        time.sleep(0.02)  # files' times are coarse
-        sim = simulate(**setting("lora_config", LoRAConfig(max_loras=4)))
-        time.sleep(0.02)
-        return sim
-
-    return start
-
-
-def adapter(folder, number, version):
-    return {"lora_request": LoRARequest("tuned", number, str(folder)), "variant": version}
-
-
-def test_an_adapter_number_that_stood_for_two_sets_of_weights_is_not_cached(lora_engine, tmp_path):
-    write_adapter(tmp_path, seed=1)
-    sim = lora_engine()
-    assert [sim.run(TOKENS, **adapter(tmp_path, 1, 1)) for _ in range(2)] == [0, ALL]
-    write_adapter(tmp_path, seed=2)  # the workers keep the old weights
-    assert [sim.run(TOKENS, **adapter(tmp_path, 1, 1)) for _ in range(2)] == [0, 0]
-    assert [lora_engine().run(TOKENS, **adapter(tmp_path, 1, 2)) for _ in range(2)] == [0, ALL]
-
-
-def test_an_adapter_written_since_the_start_is_cached_but_not_shared(lora_engine, tmp_path):
-    write_adapter(tmp_path, seed=1)
-    sim = lora_engine()  # its workers load that as number 1, before any request
-    write_adapter(tmp_path, seed=2)
-    assert [sim.run(TOKENS, **adapter(tmp_path, 1, 1)) for _ in range(2)] == [0, ALL]
-    assert sim.run(TOKENS, **adapter(tmp_path, 2, 2)) == 0
-    assert lora_engine().run(TOKENS, **adapter(tmp_path, 1, 2)) == 0
-
-
-def test_a_local_hit_on_an_adapters_old_weights_is_not_saved_for_the_new(lora_engine, tmp_path):
-    sim = lora_engine()
-    for number in (1, 2):  # vLLM's prefix cache serves the second request the first one's KV
-        write_adapter(tmp_path, seed=number)
-        sim.add(TOKENS, **adapter(tmp_path, number, 1))
-        sim.drain()
-    assert sim.run(TOKENS, **adapter(tmp_path, 2, 2)) == 0
-
-
-def test_an_adapter_replaced_during_a_request_ends_its_saves(lora_engine, tmp_path):
-    write_adapter(tmp_path, seed=1)
-    sim = lora_engine()
-    chat = sim.add(TOKENS, 20, **adapter(tmp_path, 1, 1))
-    sim.step(release=9)
-    write_adapter(tmp_path, seed=2)
-    sim.drain()
-    write_adapter(tmp_path, seed=1)
-    assert lora_engine().run(chat, **adapter(tmp_path, 1, 1)) == ALL

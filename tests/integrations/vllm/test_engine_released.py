@@ -1,0 +1,138 @@
+"""A real engine that upgrades shmcache keeps what the release stored, in the pool and on disk."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from compatibility import released
+from daemons import Daemon, run_cli
+from engines import CHUNK, Result, assert_same_output
+from support import MIB, eventually
+from tiny_models import prompt, write_adapter
+
+import shmcache
+
+HIT = 2 * CHUNK
+OPTIONS = {"prefetch_timeout": 30}
+
+_RELEASED_ENGINE = """
+import dataclasses, json, os, sys
+
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)  # vLLM logs to standard output.
+folder, model, pool = sys.argv[1:]
+sys.path.append(folder)
+import engines, shmcache
+from vllm import LLM
+from vllm.lora.request import LoRARequest
+
+assert "released" in shmcache.__file__, shmcache.__file__
+llm = LLM(**engines.engine_arguments(model, pool, enable_lora=True))
+for line in sys.stdin:
+    tokens, adapter = json.loads(line)
+    lora = adapter and LoRARequest("tuned", 1, adapter)
+    (result,) = engines._generate(llm, [tokens], 6, lora_request=lora)
+    print(json.dumps(dataclasses.asdict(result)), file=answers, flush=True)
+llm.llm_engine.engine_core.shutdown()
+"""
+
+
+class ReleasedEngine:
+    def __init__(self, model, pool):
+        self._process = released.start(
+            _RELEASED_ENGINE,
+            *(Path(__file__).parent, model, pool),
+            env={"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_PLUGINS": "shmcache"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+
+    def generate(self, tokens, adapter=None):
+        print(json.dumps([tokens, adapter]), file=self._process.stdin, flush=True)
+        return Result(**json.loads(self._process.stdout.readline()))
+
+    def close(self):
+        with self._process:
+            self._process.kill()
+
+
+@pytest.fixture
+def upgrade(llama, pool_name, tmp_path, start_engine):
+    """A daemon with a disk tier and a quota, a released engine, and an upgraded one."""
+    adapter = write_adapter(tmp_path / "adapter", seed=1)
+    flags = "--disk", tmp_path / "disk", "--disk-size", "256MiB", "--quota", "llama/*=32MiB"
+    daemons = [Daemon(pool_name, *flags, "--rm")]
+    old = ReleasedEngine(llama, pool_name)
+
+    def reboot():
+        daemons[-1].stop()
+        daemons.append(Daemon(pool_name, *flags, "--rm"))
+
+    try:
+        yield old, start_engine(llama, pool_name, OPTIONS, enable_lora=True), adapter, reboot
+    finally:
+        old.close()
+        daemons[-1].stop()
+
+
+def test_an_upgraded_engine_shares_with_the_release(upgrade, pool_name):
+    from vllm.lora.request import LoRARequest
+
+    old, new, adapter, reboot = upgrade
+
+    def stats():
+        with shmcache.attach(pool_name) as cache:
+            return cache.stats()
+
+    def engines_namespaces():
+        clients = [client for client in stats().clients if client.name.startswith("vllm scheduler")]
+        return {client.name: client.namespace for client in clients}
+
+    def generate(tokens, adapter=None):
+        new.forget()
+        (result,) = new.generate(
+            [tokens], lora_request=adapter and LoRARequest("tuned", 1, adapter)
+        )
+        return result
+
+    def check_hit(result, computed):
+        assert (computed.cached, result.cached) == (0, HIT)
+        assert_same_output([result], [computed])
+
+    # While both run, each hits what the other has stored.
+    first, second, third, fourth = (prompt(HIT + 5, f"upgrade {n}") for n in range(4))
+    for lora in (None, adapter):
+        computed = old.generate(first, lora)
+        check_hit(generate(first, lora), computed)
+    attempts = (prompt(HIT + 5, f"back {n}") for n in range(10**6))
+
+    def released_engine_hits(lora):
+        computed = generate(tokens := next(attempts), lora)
+        result = old.generate(tokens, lora)
+        assert_same_output([result], [computed])
+        return result.cached == HIT
+
+    for lora in (None, adapter):
+        eventually(lambda lora=lora: released_engine_hits(lora), 60)
+
+    # After a reboot, the upgraded engine finds the release's KV on disk.
+    on_disk = [old.generate(tokens) for tokens in (second, third)]
+    old.close()
+    eventually(lambda: not any(tier.backlog for tier in stats().tiers), 60)
+    reboot()
+    names = eventually(lambda: len(found := engines_namespaces()) == 2 and found, 60)
+    current, earlier = names["vllm scheduler"], names["vllm scheduler (upgraded)"]
+    assert earlier.startswith("llama/") and current.startswith("vllm/llama/")
+
+    def space(name):
+        return next(one for one in stats().namespaces if one.name == name)
+
+    eventually(lambda: space(current).quota_bytes == space(earlier).quota_bytes == 32 * MIB, 60)
+    check_hit(generate(second), on_disk[0])
+    generate(fourth)
+    assert space(current).chunks
+
+    # A clear under the name that the operator knew empties both, in every tier.
+    assert run_cli("clear", "--pool", pool_name, "--namespace", earlier).returncode == 0
+    assert [generate(tokens).cached for tokens in (second, third, fourth)] == [0, 0, 0]
