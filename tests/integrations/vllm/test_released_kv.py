@@ -13,6 +13,7 @@ from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 
 import shmcache
+from shmcache.integrations.vllm._groups import replicas
 
 TOKENS = prompt(4 * CHUNK + 1, "released")
 ALL = 4 * CHUNK
@@ -81,8 +82,11 @@ def drafting(paths):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_every_shape_hits(stored, simulate, name):
-    assert simulate(Shape(**SHAPES[name][1])).run(TOKENS) == ALL
+def test_every_shape_hits(stored, simulate, monkeypatch, name):
+    shape = Shape(**SHAPES[name][1])
+    # With no model here, this stands for the projections that repeat their heads.
+    monkeypatch.setattr(replicas, "_replicas_by_layer", lambda: {id(None): shape.replicas})
+    assert simulate(shape).run(TOKENS) == ALL
 
 
 def test_an_adapter_hits(stored, simulate):

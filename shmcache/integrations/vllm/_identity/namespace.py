@@ -42,7 +42,10 @@ def page_fields(kv_config: KVCacheConfig, kv_caches: Mapping[str, torch.Tensor])
         forms = [[name, tensor.shape[1:], tensor.dtype] for name, tensor in tensors.items()]
         # The shape of a page says too little about any other kind than plain attention.
         details = [group.obstacles, group.layers] if group.obstacles else None
-        pages.append([group.block_tokens, group.full, group.retained_tokens, forms, details])
+        latent = ["MLA" in type(spec).__name__ for spec in group.layers.values()]
+        pages.append(
+            [group.block_tokens, group.full, group.retained_tokens, forms, latent, details]
+        )
     return {"pages": short(pages)}
 
 
