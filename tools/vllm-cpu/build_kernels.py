@@ -1,7 +1,7 @@
-"""Compile the CPU kernels that small dense models need, from vLLM's source release.
+"""Compile the CPU kernels that small dense and Mamba models need, from vLLM's source release.
 
 The stock build clones oneDNN and needs GCC 12.3. This one needs neither, and
-leaves out MoE, Mamba, MLA and quantised kernels.
+leaves out MoE, gated delta-net, MLA and quantised kernels.
 
 usage: build_kernels.py SOURCE_DIR BUILD_DIR OUTPUT.so
 """
@@ -16,16 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 KERNELS = [
-    *("cpu_attn", "activation", "layernorm", "pos_encoding"),
+    *("cpu_attn", "activation", "layernorm", "pos_encoding", "mamba_cpu"),
     *("utils", "spec_decode_utils", "sampling_kernels", "cpu_isa"),
 ]
 ISA_FLAGS = ["-mf16c", "-mavx2", "-mfma"]
 if "avx512bw" in Path("/proc/cpuinfo").read_text():
     ISA_FLAGS = ["-mf16c", "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
     KERNELS.append("shm")  # these collectives have no AVX2 form; without them vLLM uses Gloo
-UNBUILT_OPS = re.compile(
-    r"dnn|int8|moe|fp8_quant|wna16|delta_rule|conv1d|gdn|mla_decode|selective_state|mamba"
-)
+UNBUILT_OPS = re.compile(r"dnn|int8|moe|fp8_quant|wna16|delta_rule|conv1d(?!.*_vec)|gdn|mla_decode")
 HEAD_SIZES = [64, 128]
 
 
@@ -71,9 +69,14 @@ def main() -> None:
         *(f"-I{path}" for path in includes),
     ]
 
+    # Every file includes these headers, and for most of them that is most of the compile time.
+    common = build / "common.hpp"
+    common.write_text("#include <torch/all.h>\n#include <torch/library.h>\n")
+    subprocess.run(["g++", *flags, common], check=True)
+
     def compile_one(file: Path) -> Path:
         target = build / f"{file.stem}.o"
-        subprocess.run(["g++", *flags, "-c", file, "-o", target], check=True)
+        subprocess.run(["g++", *flags, "-include", common, "-c", file, "-o", target], check=True)
         print("compiled", file.name, flush=True)
         return target
 
