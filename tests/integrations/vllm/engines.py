@@ -1,36 +1,57 @@
 """Real vLLM engines, each in a process of its own.
 
-They are forked from one server that has imported vLLM, which is most of an engine's start.
+On the CPU they are forked from one server that has imported vLLM, which is most of an engine's
+start. On the stand-in for CUDA they are not, since importing vLLM there initialises CUDA.
 """
 
+import asyncio
 import contextlib
+import importlib.util
+import inspect
 import multiprocessing
 import os
 import re
 import signal
 import time
 import traceback
+import uuid
 from dataclasses import dataclass
 
+import engine_patches
 import pytest
 from prometheus_client import REGISTRY
+from tiny_models import new_prompt
+
+from shmcache._transfer.host import HostTransfer
 
 BLOCK = 32
 CHUNK = 64
 _TIMEOUT = 600
 
-_context = multiprocessing.get_context("forkserver")
+ON_GPU = importlib.util.find_spec("stand_in") is not None
+_context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
 _context.set_forkserver_preload(
-    ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.model_executor.models.llama"]
+    [
+        "pytest",
+        "vllm.entrypoints.llm",
+        "vllm.v1.engine.async_llm",
+        "vllm.v1.worker.cpu_worker",
+        "vllm.model_executor.layers.mamba.mamba_mixer2",
+        "vllm.model_executor.models.llama",
+        "vllm.model_executor.models.transformers",
+        "shmcache.integrations.vllm.connector",
+    ]
 )
 
 
 def transfer_config(pool, **options):
+    """An option that is None is left to the connector's default."""
+    options = {"pool": pool, "chunk_tokens": CHUNK} | options
     return {
         "kv_connector": "ShmCacheConnector",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"pool": pool, "chunk_tokens": CHUNK} | options,
+        "kv_connector_extra_config": {k: v for k, v in options.items() if v is not None},
     }
 
 
@@ -38,6 +59,10 @@ def engine_arguments(model, pool=None, options=None, **overrides):
     from vllm.config import KVTransferConfig
 
     transfer = pool and KVTransferConfig(**transfer_config(pool, **options or {}))
+    # A size in bytes would turn off the KV cache that vLLM uses on a GPU by default.
+    memory = {"kv_cache_memory_bytes": 32 << 20}
+    if ON_GPU:
+        memory = {"gpu_memory_utilization": 0.01, "num_gpu_blocks_override": 64}
     return {
         "model": model,
         "kv_transfer_config": transfer,
@@ -47,8 +72,9 @@ def engine_arguments(model, pool=None, options=None, **overrides):
         "block_size": BLOCK,
         "max_model_len": 1024,
         "max_num_seqs": 4,
-        "kv_cache_memory_bytes": 32 << 20,
+        "async_scheduling": ON_GPU,
         "disable_log_stats": False,
+        **memory,
     } | overrides
 
 
@@ -60,24 +86,45 @@ class Result:
 
 
 def assert_same_output(results, expected):
-    assert [r.tokens for r in results] == [r.tokens for r in expected]
+    assert [r.tokens for r in results] == [r.tokens for r in expected], (results, expected)
     for result, reference in zip(results, expected, strict=True):
-        assert result.logprobs == pytest.approx(reference.logprobs, abs=2e-3)
+        assert result.logprobs == pytest.approx(reference.logprobs, abs=2e-3), (result, reference)
+
+
+def check_boundaries(writer, reader, oracle, lengths, block=BLOCK):
+    """A new prompt of each length hits in `reader`, whatever its own prefix cache holds."""
+    for length in lengths:
+        tokens = new_prompt(length)
+        expected = oracle.generate([tokens])
+        assert_same_output(writer.generate([tokens]), expected)
+        for local in range(0, length, block):
+            reader.forget()
+            if local:
+                reader.generate([[*tokens[:local], 1]], 1)
+            results = reader.generate([tokens])
+            assert_same_output(results, expected)
+            hit = max(local, min(length // CHUNK * CHUNK, length - 1))
+            assert results[0].cached == hit, f"{results[0].cached} of {length}, with {local} local"
 
 
 class Engine:
-    """Starts in the background. `pool=None` means no connector; `options` are the connector's."""
+    """Starts in the background. `pool=None` means no connector; `options` are the connector's.
 
-    def __init__(self, model, pool=None, options=None, **overrides):
+    The engine is an `LLM` with its core in the same process. With `served` it is an `AsyncLLM`
+    with its cores in other processes, as in `vllm serve`, and only `call` works.
+    """
+
+    def __init__(self, model, pool=None, options=None, *, served=False, env=None, **overrides):
         self._pipe, theirs = _context.Pipe()
         self._process = _context.Process(
-            target=_serve, args=(theirs, model, pool, options, overrides)
+            target=_serve, args=(theirs, served, env or {}, model, pool, options, overrides)
         )
         self._process.start()
         theirs.close()
+        self.pid = self._process.pid
 
     def call(self, function, *args, **kwargs):
-        """`function(llm, ...)` in the engine's process. It must be importable."""
+        """`function(llm, ...)` in the engine's process. It must be importable, and may be async."""
         with contextlib.suppress(BrokenPipeError):  # it failed to start, and has said why
             self._pipe.send((function, args, kwargs))
         assert self._pipe.poll(_TIMEOUT), "the engine is stuck"
@@ -95,7 +142,7 @@ class Engine:
         assert self.call(_forget, pool_too)
 
     def metrics(self):
-        """The connector's counters in vLLM's Prometheus registry, by short name."""
+        """The connector's counters in vLLM's registry, and a few of vLLM's, by short name."""
         return self.call(_metrics)
 
     def close(self):
@@ -112,51 +159,94 @@ class Engine:
         self.close()
 
 
-def _serve(pipe, model, pool, options, overrides):
-    os.setsid()  # so that its workers can be killed with it
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    from vllm import LLM
+def _start(served, arguments):
+    from vllm import LLM, AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
 
+    if served:
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+        return llm, llm.shutdown
+    llm = LLM(**arguments)
+    return llm, llm.llm_engine.engine_core.shutdown
+
+
+def _serve(pipe, served, env, model, pool, options, overrides):
+    os.setsid()  # so that its workers can be killed with it
+    os.environ.update(env, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    loop = asyncio.new_event_loop()
     try:
-        llm = LLM(**engine_arguments(model, pool, options, **overrides))
+        engine_patches.apply()
+        llm, shut_down = _start(served, engine_arguments(model, pool, options, **overrides))
     except Exception:
         pipe.send((traceback.format_exc(), None))
+        with contextlib.suppress(
+            EOFError, OSError
+        ):  # an unread call would make the pipe lose the answer
+            pipe.recv_bytes()
         return
     try:
         while True:
             function, args, kwargs = pipe.recv()
             try:
-                pipe.send((None, function(llm, *args, **kwargs)))
+                value = function(llm, *args, **kwargs)
+                pipe.send(
+                    (None, loop.run_until_complete(value) if inspect.iscoroutine(value) else value)
+                )
             except Exception:
                 pipe.send((traceback.format_exc(), None))
     except EOFError:
-        llm.llm_engine.engine_core.shutdown()
+        shut_down()
+
+
+def greedy(max_tokens):
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, detokenize=False
+    )
+
+
+def result_of(output):
+    (text,) = output.outputs
+    steps = zip(text.token_ids, text.logprobs, strict=True)
+    logprobs = [step[token].logprob for token, step in steps]
+    return Result(list(text.token_ids), logprobs, output.num_cached_tokens)
+
+
+def core_of(llm):
+    return llm.llm_engine.engine_core.engine_core
+
+
+def finish_saves(llm):
+    """A server keeps stepping while the connector has work; `LLM.generate` does not."""
+    while core_of(llm).scheduler.has_requests():
+        llm.llm_engine.step()
+        time.sleep(0.001)
 
 
 def _generate(llm, prompts, max_tokens, **kwargs):
-    from vllm import SamplingParams
-
-    sampling = SamplingParams(
-        temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, detokenize=False
-    )
     prompts = [p if isinstance(p, dict) else {"prompt_token_ids": p} for p in prompts]
-    outputs = llm.generate(prompts, sampling, use_tqdm=False, **kwargs)
-    # A server keeps stepping while the connector has work; `LLM.generate` does not.
-    while llm.llm_engine.engine_core.engine_core.scheduler.has_requests():
-        llm.llm_engine.step()
-        time.sleep(0.001)
-    return [
-        Result(
-            list(text.token_ids),
-            [
-                step[token].logprob
-                for token, step in zip(text.token_ids, text.logprobs, strict=True)
-            ],
-            output.num_cached_tokens,
-        )
-        for output in outputs
-        for text in output.outputs
-    ]
+    outputs = llm.generate(prompts, greedy(max_tokens), use_tqdm=False, **kwargs)
+    finish_saves(llm)
+    return list(map(result_of, outputs))
+
+
+async def ask(llm, tokens, max_tokens=6, **kwargs):
+    """The greedy result of a served engine."""
+    request = {"prompt_token_ids": tokens}
+    outputs = llm.generate(request, greedy(max_tokens), uuid.uuid4().hex, **kwargs)
+    return result_of([output async for output in outputs][-1])
+
+
+def lose_second_chunk_of_next_load(llm):
+    load = HostTransfer.load
+
+    def lose(self, cache, keys, *rest):
+        HostTransfer.load = load
+        cache.delete(keys[1])
+        return load(self, cache, keys, *rest)
+
+    HostTransfer.load = lose
 
 
 def _forget(llm, pool_too):
@@ -168,5 +258,9 @@ def _metrics(llm):
         sample.labels.get("reason") or match[1]: sample.value
         for metric in REGISTRY.collect()
         for sample in metric.samples
-        if (match := re.fullmatch(r"vllm:(?:shmcache_|num_(?=preempt))(\w+)_total", sample.name))
+        if (
+            match := re.fullmatch(
+                r"vllm:(?:shmcache_|num_(?=preempt)|(?=external))(\w+)_total", sample.name
+            )
+        )
     }

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from daemons import Daemon, run_cli
-from engines import CHUNK, Engine, assert_same_output
+from engines import CHUNK, Engine, assert_same_output, lose_second_chunk_of_next_load
 from tiny_models import prompt
 
 import shmcache
@@ -92,25 +92,12 @@ def test_the_pool_is_cleared_filled_and_destroyed_and_the_daemon_killed(
     assert engine.metrics()["preemptions"]
 
 
-def _lose_second_chunk_of_next_load(llm):
-    from shmcache._transfer.host import HostCopier
-
-    load = HostCopier.load
-
-    def lose(self, cache, keys, table):
-        HostCopier.load = load
-        cache.delete(keys[1])
-        return load(self, cache, keys, table)
-
-    HostCopier.load = lose
-
-
 def test_a_chunk_lost_after_the_lookup_is_recomputed_and_stored_again(
     engine, expected, start_daemon
 ):
     start_daemon()
     assert hits_again(engine, expected)
-    engine.call(_lose_second_chunk_of_next_load)
+    engine.call(lose_second_chunk_of_next_load)
     lost = engine.metrics()["lost"]
     for hit in (CHUNK, 3 * CHUNK):
         engine.forget()

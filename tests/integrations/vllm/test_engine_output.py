@@ -1,19 +1,18 @@
 """On real engines, a hit gives the output of a run with no cache."""
 
-import itertools
 import re
 from pathlib import Path
 
 import pytest
 import torch
 from daemons import run_cli
-from engines import BLOCK, CHUNK, Engine, assert_same_output, transfer_config
-from tiny_models import HIDDEN, WINDOW, prompt, write_adapter, write_model
+from engines import CHUNK, Engine, assert_same_output, check_boundaries, transfer_config
+from tiny_models import HIDDEN, WINDOW, new_prompt, write_adapter, write_model
 
 import shmcache
+from shmcache._transfer.host import HostTransfer
 
 BOUNDARY = [3 * CHUNK - 1, 3 * CHUNK, 3 * CHUNK + 1]
-_seeds = itertools.count()
 
 
 @pytest.fixture(scope="module")
@@ -34,53 +33,33 @@ def twins(llama, module_pool, adapter):
         yield one, other
 
 
-def reusable(length):
-    return min(length // CHUNK * CHUNK, length - 1)
-
-
-def check_boundaries(writer, reader, oracle, lengths=BOUNDARY):
-    """Each length against each size of a hit in the reader's own prefix cache."""
-    for length in lengths:
-        tokens = prompt(length, next(_seeds))
-        expected = oracle.generate([tokens])
-        assert_same_output(writer.generate([tokens]), expected)
-        for local in range(0, length, BLOCK):
-            reader.forget()
-            if local:
-                reader.generate([[*tokens[:local], 1]], 1)
-            results = reader.generate([tokens])
-            assert_same_output(results, expected)
-            assert results[0].cached == max(local, reusable(length))
-
-
 def test_prompts_around_a_chunk_boundary_match_at_every_local_hit(twins, uncached):
-    check_boundaries(*twins, uncached)
+    check_boundaries(*twins, uncached, BOUNDARY)
 
 
 def test_chunks_saved_during_chunked_prefill_match(twins, uncached):
-    check_boundaries(*reversed(twins), uncached)
+    check_boundaries(*reversed(twins), uncached, BOUNDARY)
 
 
 def test_the_next_turn_of_a_chat_reuses_what_was_decoded(twins, uncached):
-    question = prompt(40, next(_seeds))
+    question = new_prompt(40)
     (answer,) = twins[0].generate([question], 100)
-    chat = question + answer.tokens + prompt(9, next(_seeds))
+    chat = question + answer.tokens + new_prompt(9)
     results = twins[1].generate([chat])
     assert results[0].cached == 2 * CHUNK
     assert_same_output(results, uncached.generate([chat]))
 
 
 def _spoil_loads(llm, spoil):
-    from shmcache._transfer.host import HostCopier
-
     if spoil:
-        HostCopier.real_load, HostCopier.load = HostCopier.load, lambda _, __, keys, ___: len(keys)
+        HostTransfer.real_load = HostTransfer.load
+        HostTransfer.load = lambda self, cache, keys, *_: len(keys)
     else:
-        HostCopier.load = HostCopier.real_load
+        HostTransfer.load = HostTransfer.real_load
 
 
 def test_these_tests_would_notice_wrong_kv(twins):
-    tokens = prompt(200, next(_seeds))
+    tokens = new_prompt(200)
     expected = twins[0].generate([tokens])
     twins[1].call(_spoil_loads, True)
     results = twins[1].generate([tokens])
@@ -91,7 +70,7 @@ def test_these_tests_would_notice_wrong_kv(twins):
 def test_salts_adapters_and_embeddings_hit_only_their_own_kv(twins, adapter):
     from vllm.lora.request import LoRARequest
 
-    tokens = prompt(2 * CHUNK + 5, next(_seeds))
+    tokens = new_prompt(2 * CHUNK + 5)
     embeddings = torch.randn(len(tokens), HIDDEN, generator=torch.Generator().manual_seed(0))
 
     def check(request, **kwargs):
@@ -116,14 +95,14 @@ def test_salts_adapters_and_embeddings_hit_only_their_own_kv(twins, adapter):
 
 
 def test_a_reset_clears_the_namespace_for_both_engines(twins):
-    tokens = prompt(200, next(_seeds))
+    tokens = new_prompt(200)
     twins[0].generate([tokens])
     twins[0].forget(pool_too=True)
     assert twins[1].generate([tokens])[0].cached == 0
 
 
 def test_bytes_and_tokens_are_counted_in_vllms_metrics(twins):
-    tokens = prompt(200, next(_seeds))
+    tokens = new_prompt(200)
     gains = []
     for engine in twins:
         before = engine.metrics()
@@ -135,7 +114,7 @@ def test_bytes_and_tokens_are_counted_in_vllms_metrics(twins):
 
 
 def test_another_dtype_misses_and_stats_show_why(twins, llama, module_pool, start_engine):
-    tokens = prompt(200, next(_seeds))
+    tokens = new_prompt(200)
     twins[0].generate([tokens])
     assert start_engine(llama, module_pool, dtype="bfloat16").generate([tokens])[0].cached == 0
     with shmcache.attach(module_pool) as cache:
@@ -155,7 +134,7 @@ def test_a_sliding_window_model_matches_and_loads_only_its_window(gemma, pool_na
     oracle = start_engine(gemma, enable_prefix_caching=False)
     check_boundaries(engine, engine, oracle, [5 * CHUNK - 1, 5 * CHUNK, 5 * CHUNK + 1])
 
-    (answer,) = engine.generate([question := prompt(40, next(_seeds))], 5 * CHUNK)
+    (answer,) = engine.generate([question := new_prompt(40)], 5 * CHUNK)
     engine.forget()
     before = engine.metrics()["loaded_bytes"]
     results = engine.generate([question + answer.tokens])
@@ -164,16 +143,18 @@ def test_a_sliding_window_model_matches_and_loads_only_its_window(gemma, pool_na
     assert engine.metrics()["loaded_bytes"] - before == (5 * CHUNK + WINDOW) * 2 * 2 * HIDDEN * 4
 
 
-def test_a_multi_connector_is_refused_by_name(llama, pool_name, start_engine):
+def test_it_hits_from_inside_a_multi_connector(twins, llama, module_pool, start_engine):
     from vllm.config import KVTransferConfig
 
     multi = KVTransferConfig(
         kv_connector="MultiConnector",
         kv_role="kv_both",
-        kv_connector_extra_config={"connectors": [transfer_config(pool_name)]},
+        kv_connector_extra_config={"connectors": [transfer_config(module_pool)]},
     )
-    with pytest.raises(RuntimeError, match="does not support being part of a MultiConnector"):
-        start_engine(llama, kv_transfer_config=multi).metrics()
+    expected = twins[0].generate([tokens := new_prompt(200)])
+    results = start_engine(llama, kv_transfer_config=multi).generate([tokens])
+    assert results[0].cached == 3 * CHUNK
+    assert_same_output(results, expected)
 
 
 def _reload(llm, folder):
@@ -183,7 +164,7 @@ def _reload(llm, folder):
 def test_an_engine_whose_weights_are_reloaded_neither_loads_nor_saves(
     twins, llama, module_pool, start_engine, uncached, tmp_path
 ):
-    old, new = (prompt(200, next(_seeds)) for _ in range(2))
+    old, new = (new_prompt(200) for _ in range(2))
     engine = start_engine(llama, module_pool)
     (before,) = twins[0].generate([old])
     assert engine.generate([old])[0].cached == 3 * CHUNK
@@ -195,8 +176,3 @@ def test_an_engine_whose_weights_are_reloaded_neither_loads_nor_saves(
     results = twins[0].generate([new])
     assert results[0].cached == 0
     assert_same_output(results, uncached.generate([new]))
-
-
-def test_two_way_tensor_parallelism_matches(llama, pool_name, start_engine, uncached):
-    engine = start_engine(llama, pool_name, {"size": "64MiB"}, tensor_parallel_size=2)
-    check_boundaries(engine, engine, uncached, [2 * CHUNK - 1, 2 * CHUNK, 2 * CHUNK + 1])

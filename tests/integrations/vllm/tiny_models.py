@@ -1,5 +1,6 @@
 """Models and adapters with random weights, small enough to run in milliseconds."""
 
+import itertools
 import json
 import random
 
@@ -10,6 +11,7 @@ VOCABULARY = 512
 HIDDEN = 128
 WINDOW = 96
 
+_seeds = itertools.count(1000)
 _COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": HIDDEN,
@@ -85,3 +87,8 @@ def prompt(length, seed):
     """Token ids. For one seed, a shorter prompt is a prefix of a longer one."""
     rng = random.Random(f"prompt {seed}")
     return [rng.randrange(3, VOCABULARY) for _ in range(length)]
+
+
+def new_prompt(length):
+    """A prompt that shares no prefix with any other."""
+    return prompt(length, next(_seeds))
