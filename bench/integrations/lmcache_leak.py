@@ -40,6 +40,7 @@ def cpu_backend(mebibytes: int, **settings: Any) -> dict[str, Any]:
 
 
 def pool_backend(pool: str, **options: Any) -> dict[str, Any]:
+    options |= {"pool": pool, "weights_id": "benchmark"}
     return {
         "local_cpu": False,
         "max_local_cpu_size": 16 / 1024,  # Staging for one chunk.
@@ -47,7 +48,7 @@ def pool_backend(pool: str, **options: Any) -> dict[str, Any]:
         "extra_config": {
             "storage_plugin.shmcache.module_path": "shmcache.integrations.lmcache",
             "storage_plugin.shmcache.class_name": "ShmCacheBackend",
-            **{f"shmcache.{name}": value for name, value in {"pool": pool, **options}.items()},
+            **{f"shmcache.{name}": value for name, value in options.items()},
         },
     }
 

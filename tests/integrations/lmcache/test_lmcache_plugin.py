@@ -2,17 +2,23 @@
 
 import multiprocessing
 import queue
-import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 import torch
-import yaml
 from disk_pool import pool_on_disk
 from lmcache.utils import CacheEngineKey
 from lmcache.v1.memory_management import MemoryFormat, MemoryObjMetadata, TensorMemoryObj
+from lmcache_requests import (
+    CHUNK,
+    CHUNK_BYTES,
+    backend_of,
+    configure,
+    prompt,
+    reused,
+    staging_in_use,
+)
 from pages import code_blocks
 from support import eventually
 
@@ -20,60 +26,6 @@ import shmcache
 from bench.integrations import lmcache_leak
 from bench.integrations.lmcache_engine import module, running_engine
 from shmcache.integrations.lmcache import ShmCacheBackend
-
-CHUNK = 256
-CHUNK_BYTES = 2 * 4 * CHUNK * 128 * 2
-
-
-def configure(pool, options=None, **settings):
-    manual = yaml.safe_load(code_blocks("lmcache.md", "yaml")[0])
-    options = {"pool": pool, **(options or {})}
-    manual["extra_config"] |= {f"shmcache.{name}": value for name, value in options.items()}
-    small = {"max_local_cpu_size": 16 / 1024}
-    return module("config").LMCacheEngineConfig.from_defaults(**{**manual, **small, **settings})
-
-
-def prompt(seed, length):
-    """Tokens, and KV that only these tokens have."""
-    random = torch.Generator().manual_seed(seed)
-    tokens = torch.randint(50_000, (length,), generator=random).tolist()
-    return tokens, torch.randn((2, 4, length, 128), generator=random).bfloat16()
-
-
-def reused(engine, tokens, kv, **request):
-    """Load as vLLM's adapter does, check the bytes, and return how many tokens came."""
-    engine.lookup(tokens, lookup_id="request", pin=True, **request)
-    target = torch.zeros_like(kv)
-    count = int(engine.retrieve(tokens, kv=target, req_id="request", **request).sum())
-    engine.lookup_unpin("request")
-    assert torch.equal(target[:, :, :count], kv[:, :, :count])
-    return count
-
-
-def backend_of(engine):
-    return engine.storage_manager.storage_backends["shmcache"]
-
-
-def staging_in_use(engine):
-    allocator = engine.storage_manager.local_cpu_backend.memory_allocator
-    return allocator.pin_allocator.total_allocated_size
-
-
-@pytest.fixture
-def pool(pool_name):
-    with shmcache.create(pool_name, size="64MiB") as cache:
-        yield cache
-
-
-@pytest.fixture
-def start(pool_name):
-    with ExitStack() as engines:
-
-        def start(options=None, settings=None, **model):
-            config = configure(pool_name, options, **(settings or {}))
-            return engines.enter_context(running_engine(config, **model))
-
-        yield start
 
 
 def other_worker(config_file):
@@ -89,7 +41,9 @@ def test_engines_in_two_processes_reuse_each_others_kv(
     start, pool, pool_name, tmp_path, monkeypatch
 ):
     config_file = tmp_path / "lmcache.yaml"
-    config_file.write_text(code_blocks("lmcache.md", "yaml")[0])
+    config_file.write_text(
+        code_blocks("lmcache.md", "yaml")[0] + '  shmcache.weights_version: "1"\n'
+    )
     monkeypatch.setenv("SHMCACHE_POOL", pool_name)
     engine = start()
     tokens, kv = prompt(1, 5 * CHUNK + 7)
@@ -157,35 +111,6 @@ def test_kv_of_another_model_or_rank_is_a_miss(start, pool, difference):
     assert start(**{"world_size": 2, **difference}).lookup(tokens) == 0
 
 
-def test_new_weights_at_the_same_path_are_a_miss(start, pool, tmp_path, monkeypatch):
-    monkeypatch.setattr("shmcache.integrations.lmcache.process_start", time.time_ns)
-    tokens, kv = prompt(1, CHUNK)
-    (tmp_path / "model.safetensors").write_bytes(b"old")
-    start(model_name=str(tmp_path)).store(tokens, kv=kv)
-    assert start(model_name=str(tmp_path)).lookup(tokens) == CHUNK
-    (tmp_path / "model.safetensors").write_bytes(b"new")
-    assert start(model_name=str(tmp_path)).lookup(tokens) == 0
-
-
-def test_weights_that_changed_after_the_process_began_are_shared_with_nobody(
-    start, pool, tmp_path, caplog
-):
-    tokens, kv = prompt(1, CHUNK)
-    (tmp_path / "model.safetensors").write_bytes(b"not what the engine has read")
-    engine = start(model_name=str(tmp_path))
-    engine.store(tokens, kv=kv)
-    assert reused(engine, tokens, kv) == CHUNK
-    assert start(model_name=str(tmp_path)).lookup(tokens) == 0
-    assert "model.safetensors changed after it started" in caplog.text
-
-
-def test_weights_that_are_known_only_by_name_get_a_warning(start, pool, caplog):
-    start({"weights_version": "v1"}, model_name="s3://bucket/model")
-    assert "set shmcache.weights_version" not in caplog.text
-    start(model_name="s3://bucket/model")
-    assert "set shmcache.weights_version" in caplog.text
-
-
 def test_request_tags_keep_tenants_apart_even_when_they_print_the_same(start, pool):
     engine, (tokens, kv) = start(), prompt(1, CHUNK)
     mine = {"lmcache.tag.a": "1", "lmcache.tag.b": "2"}
@@ -206,13 +131,13 @@ def test_asynchronous_loading_answers_the_scheduler_and_loads(start, pool):
     start().store(tokens[: 3 * CHUNK], kv=kv)
     answers = queue.Queue()
     server = SimpleNamespace(send_response_to_scheduler=lambda *answer: answers.put(answer))
-    engine = start(settings={"enable_async_loading": True}, lookup_server=server)
+    engine = start({"lease": 30}, {"enable_async_loading": True}, lookup_server=server)
     engine.async_lookup_and_prefetch("request", tokens, pin=True)
     assert answers.get(timeout=60) == ("request", 3 * CHUNK)
     target = torch.zeros_like(kv)
     assert engine.retrieve(tokens, kv=target, req_id="request").sum() == 3 * CHUNK
     assert torch.equal(target[:, :, : 3 * CHUNK], kv[:, :, : 3 * CHUNK])
-    assert staging_in_use(engine) == 0
+    assert staging_in_use(engine) == pool.stats().bytes.pinned == 0
 
 
 def flood(engine, chunks):
@@ -235,6 +160,17 @@ def test_a_lookup_that_is_never_unpinned_ends_by_itself(start, pool):
     engine.store(tokens, kv=kv)
     assert engine.lookup(tokens, lookup_id="aborted", pin=True) == 4 * CHUNK
     eventually(lambda: pool.stats().bytes.pinned == 0)
+
+
+def test_a_lease_ends_when_the_last_lookup_that_holds_it_is_unpinned(start, pool):
+    engine, (tokens, kv) = start({"lease": 30}), prompt(1, 4 * CHUNK)
+    engine.store(tokens, kv=kv)
+    for request in ("first", "second"):
+        engine.lookup(tokens, lookup_id=request, pin=True)
+    engine.lookup_unpin("first")
+    assert pool.stats().bytes.pinned >= 4 * CHUNK_BYTES
+    engine.lookup_unpin("second")
+    assert pool.stats().bytes.pinned == 0
 
 
 def test_leaked_lookups_stall_the_cpu_backend_but_not_the_pool(pool, pool_name):
@@ -363,7 +299,8 @@ def test_each_stored_key_is_reported_even_if_a_callback_fails(start, pool):
     ("options", "settings", "message"),
     [
         ({"pol": "x"}, {}, "unknown option shmcache.pol"),
-        ({"lease": "long"}, {}, "shmcache.lease must be a number"),
+        ({"lease": "long"}, {}, "shmcache.lease.* is not a time"),
+        ({"weights_version": 1.10}, {}, "shmcache.weights_version.* text in quotes"),
         ({"size": "plenty"}, {}, "plenty"),
         ({}, {"use_layerwise": True}, "use_layerwise"),
         ({}, {"max_local_cpu_size": 0}, "max_local_cpu_size above 0"),

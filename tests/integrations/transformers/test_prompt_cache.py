@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from compatibility import released
 from disk_pool import pool_on_disk
 from pages import code_blocks
 from prompt_models import ARCHITECTURES, CACHE, generate, prompt, serve, tiny, torch, transformers
@@ -199,3 +201,24 @@ def test_the_example_in_the_manual_reuses_its_prompt(pool, pool_name, monkeypatc
         exec(code_blocks("transformers.md", "python")[0].replace("cache=", f"{CACHE}="), run)
     assert (first["reused"], second["reused"]) == (0, 512)
     assert torch.equal(first["output"], second["output"])
+
+
+def save_with_the_release(pool_name, here):
+    import sys
+
+    sys.path.insert(0, here)
+    from prompt_models import CHUNK, prompt, serve, tiny
+
+    from shmcache.integrations.transformers import PromptCache
+
+    model = tiny()
+    for version in (None, "a"):
+        with PromptCache(model, pool_name, chunk_tokens=CHUNK, weights_version=version) as prompts:
+            serve(prompts, model, prompt(29))
+
+
+def test_what_the_release_saved_still_hits(connect, pool, pool_name):
+    released.call(save_with_the_release, pool_name, str(Path(__file__).parent))
+    model = tiny()
+    for version in (None, "a"):
+        assert serve(connect(model, weights_version=version), model, prompt(29)) == 24

@@ -1,0 +1,247 @@
+"""The storage plugin for LMCache's in-process mode.
+
+LMCache moves KV between the GPU and its own page-locked staging buffer. The plugin makes one
+copy between that buffer and the pool.
+
+A chunk is the memory object's bytes, followed by its packed form. The form comes last so that the
+KV keeps the pool's page alignment.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lmcache.v1.memory_management import MemoryObj, TensorMemoryObj
+
+from shmcache import Cache
+from shmcache._engine import prefixes
+from shmcache.integrations._common.backend import logger
+from shmcache.integrations._common.options import PREFIX, read_options
+from shmcache.integrations.lmcache import _objects
+from shmcache.integrations.lmcache._lookups import Leases, Parents
+from shmcache.integrations.lmcache._namespace import DEFAULT_LEASE, PARSERS, connect
+
+try:
+    from lmcache.inprocess.v1.storage_backend.abstract_backend import StoragePluginInterface
+except ModuleNotFoundError:  # LMCache 0.5.6 and earlier keep it here.
+    from lmcache.v1.storage_backend.abstract_backend import StoragePluginInterface
+
+if TYPE_CHECKING:
+    from lmcache.utils import CacheEngineKey
+
+# Seconds for the lower tiers. The engine's scheduler waits for a lookup unless it is asynchronous.
+_TIER_WAIT, _ASYNC_TIER_WAIT = 0.1, 1.0
+
+
+class ShmCacheBackend(StoragePluginInterface):
+    """The class to name in `storage_plugin.NAME.class_name`. LMCache creates and calls it.
+
+    Its options are the keys `shmcache.pool`, `shmcache.size`, `shmcache.lease`,
+    `shmcache.weights_id` and `shmcache.weights_version` in LMCache's `extra_config`. Any fault of
+    the pool is a miss.
+
+    Args:
+        dst_device: The device that LMCache loads to. The plugin itself uses only host memory.
+        config: LMCache's configuration.
+        metadata: LMCache's description of the model and of this rank.
+        local_cpu_backend: The staging buffer. Only a scheduler may have none.
+        loop: LMCache's event loop.
+
+    Raises:
+        ValueError: An option is unknown or invalid, or LMCache is in a mode that cannot miss.
+    """
+
+    def __init__(
+        self,
+        dst_device: str = "cpu",
+        config: Any = None,
+        metadata: Any = None,
+        local_cpu_backend: Any = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        super().__init__(dst_device, config, metadata, local_cpu_backend, loop)
+        if config.use_layerwise or config.enable_blending:
+            raise ValueError(
+                "shmcache does not work with use_layerwise or enable_blending: in those modes "
+                "LMCache cannot be told of a miss during a load. Turn both off."
+            )
+        if local_cpu_backend is None and metadata.role != "scheduler":
+            raise ValueError(
+                "shmcache stages KV in LMCache's CPU buffer, and this worker has none. Set "
+                "max_local_cpu_size above 0 and, with enable_pd, local_cpu to true."
+            )
+        options = read_options(config.extra_config, PARSERS, where="extra_config", prefix=PREFIX)
+        self._leases = Leases(options.get("lease", DEFAULT_LEASE))
+        self._parents = Parents()
+        self._connection = connect(config, metadata, options)
+        logger.warning(
+            "shmcache: in-process LMCache drops a request's cache_salt, so tenants with different "
+            "salts share KV. To keep them apart, give their requests an lmcache.tag.*, or use "
+            "`lmcache server` or shmcache's own vLLM connector."
+        )
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+    def get_allocator_backend(self) -> Any:
+        """Return the staging buffer, from which LMCache allocates what it stores here."""
+        return self.local_cpu_backend
+
+    def close(self) -> None:
+        """Detach from the pool. What was stored stays there."""
+        self._connection.close()
+
+    def batched_contains(self, keys: Sequence[CacheEngineKey], pin: bool = False) -> int:
+        """Return how many leading keys are present. With `pin`, lease them until `unpin`.
+
+        A lease also ends by itself, so a lookup that is never unpinned leaks nothing.
+        """
+        return self._lookup(keys, pin, _TIER_WAIT)
+
+    async def batched_async_contains(
+        self, lookup_id: str, keys: Sequence[CacheEngineKey], pin: bool = False
+    ) -> int:
+        """Like `batched_contains`, but off the event loop, and with longer for the lower tiers."""
+        return await asyncio.to_thread(self._lookup, keys, pin, _ASYNC_TIER_WAIT)
+
+    def contains(self, key: CacheEngineKey, pin: bool = False) -> bool:
+        """Return whether one key is present. With `pin`, lease it until `unpin`."""
+        return self.batched_contains([key], pin) == 1
+
+    def pin(self, key: CacheEngineKey) -> bool:
+        """Lease one chunk, and return whether it is present."""
+        return self.contains(key, pin=True)
+
+    def unpin(self, key: CacheEngineKey) -> bool:
+        """End a chunk's lease unless another lookup holds it. Return whether it is present."""
+        left = self._leases.release(_pool_key(key))
+
+        def unpin(cache: Cache) -> bool:
+            pool_key = self._key_in(cache, key)
+            if left:
+                prefixes.end_lease(cache, [pool_key], within=left)
+            return pool_key in cache
+
+        return any([*self._connection.attempt_each(unpin, False)])
+
+    def touch_cache(self) -> None:
+        """Do nothing, because a lookup has marked its chunks as used already."""
+
+    def exists_in_put_tasks(self, key: CacheEngineKey) -> bool:
+        """Return False, because a store is complete when it returns."""
+        return False
+
+    def batched_submit_put_task(
+        self,
+        keys: Sequence[CacheEngineKey],
+        objs: Sequence[MemoryObj],
+        transfer_spec: Any = None,
+        on_complete_callback: Callable[[CacheEngineKey], None] | None = None,
+    ) -> None:
+        """Store consecutive chunks of one prompt, and call back for each that the pool took."""
+        values = []
+        for memory in objs:
+            if not isinstance(memory, TensorMemoryObj):
+                break  # LMCache has compressed it, so it is of no use to a plain load.
+            values.append([_objects.bytes_of(memory), _objects.pack_form(memory)])
+        if not values:
+            return
+
+        def store(cache: Cache) -> int:
+            chain = [self._key_in(cache, key) for key in keys[: len(values)]]
+            parent = self._parents.of(chain[0])
+            head = [parent] if parent is not None and parent in cache else []
+            return max(cache.put_prefix(head + chain, values, start=len(head)) - len(head), 0)
+
+        stored = self._connection.attempt(store, 0)
+        if on_complete_callback is not None:
+            for key in keys[:stored]:
+                try:
+                    on_complete_callback(key)
+                except Exception:  # LMCache's contract is to log it and go on.
+                    logger.exception("shmcache: the completion callback failed for %s", key)
+
+    def get_blocking(self, key: CacheEngineKey) -> MemoryObj | None:
+        """Copy a chunk into a new memory object, which the caller owns. None is a miss."""
+        copies = self._connection.attempt_each(lambda cache: self._load(cache, key), None)
+        return next((memory for memory in copies if memory is not None), None)
+
+    def batched_get_blocking(self, keys: Sequence[CacheEngineKey]) -> list[MemoryObj | None]:
+        """Like `get_blocking`, for each key."""
+        return [self.get_blocking(key) for key in keys]
+
+    async def batched_get_non_blocking(
+        self, lookup_id: str, keys: Sequence[CacheEngineKey], transfer_spec: Any = None
+    ) -> list[MemoryObj]:
+        """Load chunks up to the first miss, off the event loop, and end their leases."""
+        return await asyncio.to_thread(self._load_leading, keys)
+
+    def remove(self, key: CacheEngineKey, force: bool = True) -> bool:
+        """Remove a chunk for every worker that shares it. Return whether it was present."""
+
+        def delete(cache: Cache) -> bool:
+            return cache.delete(self._key_in(cache, key))
+
+        return any([*self._connection.attempt_each(delete, False)])
+
+    def clear(self) -> int:
+        """Empty this model's namespace. Return its tokens, taking each chunk to be full."""
+        name, stats = self._connection.namespace, self._connection.attempt(Cache.stats, None)
+        chunks = sum(ns.chunks for ns in stats.namespaces if ns.name == name) if stats else 0
+        self._connection.clear()
+        return chunks * int(self.config.chunk_size)
+
+    def _key_in(self, cache: Cache, key: CacheEngineKey) -> bytes:
+        return _pool_key(key, with_model=self._connection.is_released(cache))
+
+    def _lookup(self, keys: Sequence[CacheEngineKey], pin: bool, wait: float) -> int:
+        chain = [_pool_key(key) for key in keys]
+        released = [_pool_key(key, with_model=True) for key in keys]
+        lease = self._leases.seconds if pin else 0.0
+        found = self._connection.lookup(chain, wait=wait, lease=lease, released_keys=released)
+        if lease:
+            self._leases.add(chain[:found])
+        for missing in (chain, released):
+            self._parents.remember(missing[max(found - 1, 0) :])
+        return found
+
+    def _load_leading(self, keys: Sequence[CacheEngineKey]) -> list[MemoryObj]:
+        loaded = []
+        for key in keys:
+            if (memory := self.get_blocking(key)) is None:
+                break
+            loaded.append(memory)
+        for key in keys:  # After an asynchronous load, LMCache unpins only its own copies.
+            self.unpin(key)
+        return loaded
+
+    def _load(self, cache: Cache, key: CacheEngineKey) -> MemoryObj | None:
+        pool_key = self._key_in(cache, key)
+        if (form := _objects.stored_form(cache, pool_key)) is None:
+            return None
+        # By default, LMCache would wait for ever for room in the staging buffer.
+        memory = self.local_cpu_backend.allocate(*_objects.unpack_form(form), busy_loop=False)
+        if memory is None:
+            message = "a load was cut short for lack of staging room; raise max_local_cpu_size"
+            self._connection.warn_once("staging", message)
+            return None
+        # The key may have been removed and stored anew since its form was read.
+        form_now, loaded = bytearray(len(form)), False
+        try:
+            copied = cache.get_into(pool_key, [_objects.bytes_of(memory), form_now])
+            loaded = copied and form_now == form
+        finally:
+            if not loaded:
+                memory.ref_count_down()
+        return memory if loaded else None
+
+
+def _pool_key(key: CacheEngineKey, *, with_model: bool = False) -> bytes:
+    """Hash a key. Version 0.1 included the model's name, which differs between equal copies."""
+    # In LMCache's `to_string`, different tags can read the same and have no limit on length.
+    layer, model = getattr(key, "layer_id", None), key.model_name if with_model else None
+    parts = (model, key.world_size, key.worker_id, key.chunk_hash, key.dtype, key.tags)
+    return hashlib.blake2b(repr((parts, layer)).encode(), digest_size=32).digest()
