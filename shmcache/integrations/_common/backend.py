@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import logging
-import os
 import secrets
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,12 +14,6 @@ from shmcache import Cache
 from shmcache._engine.pool import Key
 from shmcache.integrations._common import description
 from shmcache.integrations._common.connection import ReconnectingCache, warn_once
-from shmcache.integrations._common.identity import (
-    MODEL_READ_LIMIT,
-    digest_files,
-    hub_snapshot,
-    list_files,
-)
 from shmcache.integrations._common.namespaces import EngineNamespaces, Namespace
 from shmcache.integrations._common.settings import digest, short
 from shmcache.integrations._common.weights import UnknownWeights, Weights
@@ -174,45 +167,3 @@ class Connection:
             elif value is not None:
                 fields[name] = short(value)
         return fields
-
-
-_OPTION_PREFIX = "shmcache."
-
-
-def read_options(extra_config: Mapping[str, Any] | None, known: Collection[str]) -> dict[str, Any]:
-    """Pick the `shmcache.NAME` keys out of an engine's configuration."""
-    names = {_OPTION_PREFIX + name: name for name in known}
-    options = {}
-    for key, value in (extra_config or {}).items():
-        if key in names:
-            options[names[key]] = value
-        elif str(key).strip().lower().startswith("shmcache"):
-            raise ValueError(f"unknown option {key}; the options are {', '.join(names)}")
-    return options
-
-
-def weights_identity(model: str, revision: str | None, *, read_after: int | None) -> str | None:
-    """A name for the weights at a path or in the Hub's cache; None if they are elsewhere.
-
-    The engine read them at some time after `read_after`. A file that has changed since then may
-    not be the one that it read, so such weights get a name that no other process has.
-    """
-    if not os.path.exists(model):
-        if snapshot := hub_snapshot(model, "config.json", revision):
-            return snapshot.name
-        logger.warning(
-            "shmcache: the weights of %s are neither local files nor a Hub commit, so only that "
-            "name keeps their KV apart; set shmcache.weights_version, and change it with them",
-            model,
-        )
-        return None
-    identity = digest_files(list_files(Path(model)), MODEL_READ_LIMIT)[:32]
-    for file in list_files(Path(model)):
-        if read_after is not None and file.changed > read_after:
-            logger.warning(
-                "shmcache: this process shares KV with no other, because %s changed after it "
-                "started; restart it, or set shmcache.weights_version",
-                str(file.path),
-            )
-            return f"private:{secrets.token_hex(16)}"
-    return identity

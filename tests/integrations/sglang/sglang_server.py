@@ -23,9 +23,14 @@ for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.fu
 from sglang.srt.mem_cache import memory_pool  # noqa: E402
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator  # noqa: E402
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle  # noqa: E402
-from sglang.srt.mem_cache.device_pool_info import MambaStateBufferInfo  # noqa: E402
+from sglang.srt.mem_cache.device_pool_info import (  # noqa: E402
+    IndexKeyBufferInfo,
+    IndexKeyLayout,
+    MambaStateBufferInfo,
+)
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler  # noqa: E402
 from sglang.srt.mem_cache.pool_host import base as host_base  # noqa: E402
+from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost  # noqa: E402
 from sglang.srt.mem_cache.utils import get_storage_hash_str  # noqa: E402
 from sglang.srt.runtime_context import get_context, get_parallel  # noqa: E402
 from sglang.srt.server_args import ServerArgs  # noqa: E402
@@ -53,9 +58,30 @@ def device_pool(mla, dtype, heads, page):
     return memory_pool.MHATokenToKVPool(DEVICE_TOKENS, page, dtype, heads, 256 // heads, **common)
 
 
-def mamba_host_pool():
-    state = MambaStateBufferInfo(temporal=torch.zeros(2, 9, 4, 8), conv=(torch.zeros(2, 9, 6, 4),))
-    return assembler.MambaPoolHost(state, 2.0, 0, device_capacity=8, layout="page_first")
+def mamba_host_pool(side_state=False, layout="page_first"):
+    state = MambaStateBufferInfo(
+        temporal=torch.zeros(2, 9, 4, 8),
+        conv=(torch.zeros(2, 9, 6, 4),),
+        extra_checkpoint_buffers=(torch.zeros(9, 5, dtype=torch.int64),) if side_state else (),
+    )
+    return assembler.MambaPoolHost(state, 2.0, 0, device_capacity=8, layout=layout)
+
+
+def indexer_host_pool(layout, page):
+    key_layout = IndexKeyLayout.PAGED_FP8_KEYS_WITH_SCALES
+    buffers = tuple(torch.zeros(16, page * 132, dtype=torch.uint8) for _ in range(3))
+    return DSAIndexerPoolHost(
+        IndexKeyBufferInfo(
+            page_size=page, buffers=buffers, compress_ratio=1, key_layout=key_layout
+        ),
+        layer_mapping={layer: layer for layer in range(3)},
+        target_device_layer_num=3,
+        num_host_pages=32,
+        transfer_page_size=page,
+        layout=layout,
+        buffer_device="cpu",
+        dtype=torch.uint8,
+    )
 
 
 @contextmanager
@@ -70,6 +96,8 @@ def running_server(
     tp=(0, 1),
     pp=(0, 1),
     sidecars=(),
+    side_state=False,
+    version="1",
     extra=None,
     **arguments,
 ):
@@ -77,8 +105,10 @@ def running_server(
     parse = Controller.parse_storage_backend_extra_config
     extra_config, *_, pass_prefix_keys = parse(MANUAL.hicache_storage_backend_extra_config)
     assert pass_prefix_keys
+    extra_config |= {"shmcache.pool": pool, "shmcache.weights_version": version, **(extra or {})}
     arguments = {
         "model_path": "example/model",
+        "served_model_name": "served-name",
         "device": "cpu",
         "hicache_ratio": 2.0,
         "hicache_mem_layout": layout,
@@ -96,7 +126,9 @@ def running_server(
         hosts = {"kv": assembler.build_kv_host_pool(kv_pool=device, page_size=page)}
         for name in sidecars:
             if name == "mamba":
-                hosts[name] = mamba_host_pool()
+                hosts[name] = mamba_host_pool(side_state)
+            elif name == "indexer":
+                hosts[name] = indexer_host_pool(layout, page)
             else:
                 window = device_pool(False, dtype, heads, page)
                 hosts[name] = assembler.build_kv_host_pool(kv_pool=window, page_size=page)
@@ -121,11 +153,26 @@ def running_server(
             threading.Event(),
             io_backend="direct",
             storage_backend=MANUAL.hicache_storage_backend,
-            model_name="served-name",
-            storage_backend_extra_config={**extra_config, "shmcache.pool": pool, **(extra or {})},
+            model_name=arguments["served_model_name"],
+            storage_backend_extra_config=extra_config,
         )
         stack.callback(controller.detach_storage_backend)
         yield Server(controller, hosts)
+
+
+def prompt(pages, first=0):
+    return list(range(first, first + pages * PAGE))
+
+
+def same(left, right):
+    return len(left) == len(right) and all(map(torch.equal, left, right))
+
+
+def save(server, pages, seed=1):
+    indices = server.write(pages, seed)
+    tokens = list(range(pages * server.controller.page_size))
+    assert server.back_up(tokens, indices) == len(tokens)
+    return server.read(indices)
 
 
 class Server:

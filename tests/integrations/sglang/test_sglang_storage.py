@@ -3,46 +3,18 @@
 import hashlib
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 
 import pytest
 import torch
 from disk_pool import pool_on_disk
-from sglang_server import PAGE, running_server
+from sglang_server import PAGE, mamba_host_pool, prompt, running_server, same, save
 from support import eventually
 
 # isort: split
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
-from sglang.srt.runtime_context import get_context
 
 import shmcache
-
-
-def prompt(pages, first=0):
-    return list(range(first, first + pages * PAGE))
-
-
-def same(left, right):
-    return len(left) == len(right) and all(map(torch.equal, left, right))
-
-
-def save(server, pages, seed=1):
-    indices = server.write(pages, seed)
-    tokens = list(range(pages * server.controller.page_size))
-    assert server.back_up(tokens, indices) == len(tokens)
-    return server.read(indices)
-
-
-@pytest.fixture
-def pool(pool_name):
-    with shmcache.create(pool_name, size="64MiB", min_chunk="16KiB") as cache:
-        yield cache
-
-
-@pytest.fixture
-def start(pool_name):
-    return partial(running_server, pool_name)
 
 
 def checksum(pages):
@@ -117,54 +89,23 @@ def test_mla_is_stored_once_for_every_rank_and_world_size(start, pool):
     assert pool.stats().chunks == 4
 
 
-@pytest.mark.parametrize("update", [{"model_path": "other/model"}, {"weight_version": "step-2"}])
-def test_a_server_given_new_weights_leaves_the_old_kv_to_others(start, pool, update):
-    with start() as server:
-        old = save(server, 2, seed=1)
-        get_context().override("test", **update)
-        assert server.prefetch(prompt(2)) == []
-        new = save(server, 3, seed=2)
-        assert same(server.prefetch(prompt(3)), new)
-    with start() as server:
-        assert same(server.prefetch(prompt(3)), old)
-
-
-def test_a_backend_attached_after_the_weights_changed_shares_with_nobody(start, pool, tmp_path):
-    (tmp_path / "model.safetensors").write_bytes(b"not what the server has read")
-    with start(model_path=str(tmp_path)) as server:
-        sent = save(server, 2)
-        assert same(server.prefetch(prompt(2)), sent)
-    with start(model_path=str(tmp_path)) as server:
-        assert server.prefetch(prompt(2)) == []
-
-
-def test_new_weights_that_cannot_be_read_are_a_miss_until_they_can(start, pool, tmp_path):
-    index = tmp_path / "model.safetensors.index.json"
-    index.write_text('{"weight_map": ')
-    with start() as server:
-        save(server, 2)
-        get_context().override("test", model_path=str(tmp_path))
-        assert server.prefetch(prompt(2)) == []
-        index.write_text("{}")
-        sent = save(server, 2, seed=2)
-        assert same(server.prefetch(prompt(2)), sent)
-
-
 def window(server, name, keys, indices=None):
     if indices is None:
         indices = server.scattered(len(keys), seed=5, name=name)
     return PoolTransfer(name, indices, keys=keys, hit_policy=PoolHitPolicy.TRAILING_PAGES)
 
 
-@pytest.mark.parametrize(("name", "width"), [("swa", 2), ("mamba", 1)])
-def test_a_hybrid_model_resumes_only_where_its_state_was_kept(start, pool, name, width):
-    with start(sidecars=[name]) as server:
+@pytest.mark.parametrize(
+    ("name", "width", "side_state"), [("swa", 2, False), ("mamba", 1, False), ("mamba", 1, True)]
+)
+def test_a_hybrid_model_resumes_only_where_its_state_was_kept(start, pool, name, width, side_state):
+    with start(sidecars=[name], side_state=side_state) as server:
         keys, state = server.hashes(prompt(6)), server.write(width, seed=3, name=name)
         transfer = window(server, name, keys[4 - width : 4], state)
         server.back_up(prompt(4), server.write(4, seed=1), transfers=[transfer])
         server.back_up(prompt(6), server.write(2, seed=2), first_page=4)
         sent = server.read(state, name)
-    with start(sidecars=[name]) as server:
+    with start(sidecars=[name], side_state=side_state) as server:
         wanted = window(server, name, ["unknown yet"] * width)
         result = server.storage.batch_exists_v2(keys, [wanted])
         assert (result.kv_hit_pages, result.restorable_prefix_pages) == (4, [4])
@@ -173,18 +114,27 @@ def test_a_hybrid_model_resumes_only_where_its_state_was_kept(start, pool, name,
         assert same(server.read(wanted.host_indices, name), sent)
 
 
-def test_a_pool_that_every_page_needs_limits_the_prefix(start, pool):
-    with start(sidecars=["draft"]) as server:
-        save(server, 5)
-        keys, indices = server.hashes(prompt(5)), server.write(3, seed=3, name="draft")
-        transfer = PoolTransfer("draft", indices, keys=keys[:3])
-        assert server.storage.batch_set_v2([transfer]) == {"draft": [True] * 3}
-        assert server.storage.batch_exists_v2(keys, [PoolTransfer("draft")]).kv_hit_pages == 3
+def test_sglang_itself_refuses_a_mamba_pool_under_layer_first():
+    with pytest.raises(AssertionError, match="Unsupported layout"):
+        mamba_host_pool(layout="layer_first")
 
-        target = server.scattered(4, seed=4, name="draft")
-        sent, transfer = server.read(indices, "draft"), PoolTransfer("draft", target, keys=keys[:4])
-        assert server.storage.batch_get_v2([transfer]) == {"draft": [True, True, True, False]}
-        assert same(server.read(target, "draft")[:3], sent)
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("draft", "page_first"), ("indexer", "page_first"), ("indexer", "layer_first")],
+)
+def test_a_pool_that_every_page_needs_limits_the_prefix(start, pool, name, layout):
+    with start(sidecars=[name], layout=layout) as server:
+        save(server, 5)
+        keys, indices = server.hashes(prompt(5)), server.write(3, seed=3, name=name)
+        transfer = PoolTransfer(name, indices, keys=keys[:3])
+        assert server.storage.batch_set_v2([transfer]) == {name: [True] * 3}
+        assert server.storage.batch_exists_v2(keys, [PoolTransfer(name)]).kv_hit_pages == 3
+
+        target = server.scattered(4, seed=4, name=name)
+        sent, transfer = server.read(indices, name), PoolTransfer(name, target, keys=keys[:4])
+        assert server.storage.batch_get_v2([transfer]) == {name: [True, True, True, False]}
+        assert same(server.read(target, name)[:3], sent)
 
 
 @pytest.mark.parametrize("name", ["mamba", "draft"])
