@@ -1,8 +1,8 @@
 .PHONY: demo env-lmcache env-sglang test-integrations test-lmcache test-sglang test-size \
-	bench-lmcache-leak
+	test-aibrix bench-lmcache-leak
 
-# LMCache and SGLang share one environment, so that torch is installed once. They find shmcache
-# in this checkout. Their imports are slow, so they always keep their bytecode.
+# LMCache, SGLang and AIBrix share one environment, so that torch is installed once. They find
+# shmcache in this checkout. Their imports are slow, so they always keep their bytecode.
 PEER_PYTHON = $(CACHE)/lmcache/bin/python
 PEER_ENV = PYTHONDONTWRITEBYTECODE= LMCACHE_TRACK_USAGE=false DO_NOT_TRACK=1 OMP_NUM_THREADS=1
 PEER_PATH = $(CURDIR):$(CURDIR)/tests
@@ -19,21 +19,26 @@ env-lmcache: ## Install LMCache, without CUDA, in the user's cache folder
 env-sglang: env-lmcache
 	@tools/envs/install.sh tools/envs/sglang.txt $(CACHE)/sglang $(CACHE)/lmcache
 
-test-integrations: setup ## Test the LMCache and SGLang backends against the real packages
-	@$(MAKE) --no-print-directory --output-sync -j2 -o setup test-lmcache test-sglang
+test-integrations: setup ## Test the LMCache, SGLang and AIBrix backends against the real packages
+	@$(MAKE) --no-print-directory --output-sync -j2 -o setup test-lmcache test-sglang test-aibrix
 
 test-lmcache: setup env-lmcache
 	@tools/envs/install.sh tools/envs/lmcache-newest.txt $(CACHE)/lmcache-newest $(CACHE)/lmcache
 	$(PEER_ENV) PYTHONPATH=$(PEER_PATH) \
-		$(PEER_PYTHON) -m pytest tests/integrations/lmcache/test_lmcache_plugin.py $(ARGS)
+		$(PEER_PYTHON) -m pytest tests/integrations/lmcache $(ARGS)
 	$(PEER_ENV) PYTHONPATH=$(PEER_PATH):$(CACHE)/lmcache-newest \
-		$(PEER_PYTHON) -m pytest tests/integrations/lmcache/test_lmcache_plugin.py $(ARGS)
+		$(PEER_PYTHON) -m pytest tests/integrations/lmcache $(ARGS)
 
 # SGLang compiles its page hash at first use, which needs g++ and OpenSSL's headers (libssl-dev).
 test-sglang: setup env-sglang
 	$(PEER_ENV) PYTHONPATH=$(PEER_PATH):$(CACHE)/sglang PATH="$(CACHE)/sglang/bin:$$PATH" \
 		SGLANG_CACHE_DIR=$(CACHE)/sglang/built TORCH_EXTENSIONS_DIR=$(CACHE)/sglang/built \
-		$(PEER_PYTHON) -m pytest tests/integrations/sglang/test_sglang_storage.py $(ARGS)
+		$(PEER_PYTHON) -m pytest tests/integrations/sglang $(ARGS)
+
+test-aibrix: setup env-lmcache
+	@tools/envs/install.sh tools/envs/aibrix.txt $(CACHE)/aibrix $(CACHE)/lmcache
+	$(PEER_ENV) PYTHONPATH=$(PEER_PATH):$(CACHE)/aibrix \
+		$(PEER_PYTHON) -m pytest tests/integrations/aibrix $(ARGS)
 
 bench-lmcache-leak: setup env-lmcache ## Leak LMCache's lookup pins, in its CPU backend and in ours
 	$(PEER_ENV) $(PEER_PYTHON) -m bench.integrations.lmcache_leak $(ARGS)
