@@ -7,6 +7,7 @@ served the keys and why it stopped, and a daemon of version 0.1 sends none.
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
@@ -15,13 +16,10 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from shmcache._pool.keys import RECORD
 from shmcache._pool.native import error_for, ffi, lib
-
-if TYPE_CHECKING:
-    from shmcache._pool.mapping import Pool
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +30,14 @@ _RETRY_SECONDS = 0.05
 _RENEW_SECONDS = 0.1
 
 
-def served_tiers(pool: Pool) -> tuple[str, ...]:
+class MappedPool(Protocol):
+    """What the clients' side of the tiers needs of a `mapping.Pool`, which imports it."""
+
+    handle: Any
+    name: str
+
+
+def served_tiers(pool: MappedPool) -> tuple[str, ...]:
     """The names of the tiers that a live daemon runs for this pool, in the order of reading."""
     enabled = lib.shmc_tier_enabled(pool.handle) if lib.shmc_tier_is_served(pool.handle) else 0
     return tuple(name for tier, name in enumerate(TIER_NAMES) if enabled >> tier & 1)
@@ -59,7 +64,7 @@ class Prefetch:
 
     def __init__(
         self,
-        pool: Pool,
+        pool: MappedPool,
         client: Any,
         packed_keys: bytes,
         timeout: float,
@@ -81,10 +86,10 @@ class Prefetch:
         self._mutex = threading.Lock()
         self._pins: Any = None
         if pin:
-            self._pins = ffi.gc(
-                ffi.new("shmc_hold[]", total),
-                lambda pins: lib.shmc_tier_release_pins(client, pins, total),
-            )
+            self._pins = ffi.new("shmc_hold[]", total)
+            # The destructor is written in C, so that an interrupt cannot skip it.
+            release = functools.partial(lib.shmc_tier_release_pins, client, self._pins)
+            self._pins_owner = ffi.gc(ffi.cast("size_t", total), release)
         self._ticket = 0  # This names the open request, which covers the keys in `_window`.
         self._window = range(0)
         self._next_request = 0.0
@@ -125,9 +130,9 @@ class Prefetch:
         with self._mutex:
             self._withdraw()
             self.done = True
-            pins, self._pins = self._pins, None
-            if pins is not None:
-                ffi.release(pins)
+            if self._pins is not None:
+                self._pins = None
+                ffi.release(self._pins_owner)
 
     def advance(self) -> bool:
         """Takes note of arrivals and sends the next request if it is due. False once done."""
@@ -235,7 +240,7 @@ class _Watcher:
         self._added: deque[Prefetch] = deque()
         self._role = threading.Lock()
 
-    def add(self, prefetch: Prefetch, pool: Pool) -> None:
+    def add(self, prefetch: Prefetch, pool: MappedPool) -> None:
         self._added.append(prefetch)
         if self._role.locked():
             # The daemon may have answered before the watcher knew of this prefetch.
@@ -244,7 +249,7 @@ class _Watcher:
             name = "shmcache-prefetch"
             threading.Thread(target=self._run, args=(pool,), name=name, daemon=True).start()
 
-    def _run(self, pool: Pool) -> None:
+    def _run(self, pool: MappedPool) -> None:
         # A prefetch that is added just before the role is given up is found by the next check.
         while self._added and self._role.acquire(blocking=False):
             try:
@@ -252,7 +257,7 @@ class _Watcher:
             finally:
                 self._role.release()
 
-    def _watch(self, pool: Pool) -> None:
+    def _watch(self, pool: MappedPool) -> None:
         watched: list[Prefetch] = []
         while True:
             doorbell = lib.shmc_tier_doorbell(pool.handle, lib.SHMC_TIER_ANSWERED)
@@ -272,5 +277,5 @@ def _advance(prefetch: Prefetch) -> bool:
         return False
 
 
-_watchers: weakref.WeakKeyDictionary[Pool, _Watcher] = weakref.WeakKeyDictionary()
+_watchers: weakref.WeakKeyDictionary[MappedPool, _Watcher] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_watchers.clear)

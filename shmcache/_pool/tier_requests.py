@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import time
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shmcache._pool.native import ffi, lib
-from shmcache._pool.tier_prefetch import POLL_MS, Prefetch
-
-if TYPE_CHECKING:
-    from shmcache._pool.mapping import Pool
+from shmcache._pool.ownership import open_path
+from shmcache._pool.tier_prefetch import POLL_MS, MappedPool, Prefetch
 
 log = logging.getLogger(__name__)
 
 EVERYTHING: int = lib.SHMC_TIER_EVERYTHING
 
 _ANSWERED: int = lib.SHMC_TIER_ANSWERED
-_CLEAR_SECONDS = 2.0
+_CLEAR_SECONDS = 4.0  # This allows for a slow server, and for other nodes' leases to end.
 _DELETE_SECONDS = 1.0
 
 
@@ -28,7 +27,7 @@ def scope_of(namespace: str | None) -> int:
     return EVERYTHING if namespace is None else int(lib.shmc_tier_scope(namespace.encode()))
 
 
-def prefetch(pool: Pool, client: Any, packed_keys: bytes, timeout: float) -> Future[int]:
+def prefetch(pool: MappedPool, client: Any, packed_keys: bytes, timeout: float) -> Future[int]:
     """Starts a prefetch that pins nothing. The future gives the number of leading keys present."""
     future: Future[int] = Future()
 
@@ -42,7 +41,7 @@ def prefetch(pool: Pool, client: Any, packed_keys: bytes, timeout: float) -> Fut
     return future
 
 
-def follow_delete(pool: Pool, client: Any, packed_key: bytes) -> None:
+def follow_delete(pool: MappedPool, client: Any, packed_key: bytes) -> None:
     """Has the daemon remove a deleted chunk's records, and gives it a moment to."""
     handle, ticket = pool.handle, 0
     deadline = time.monotonic() + _DELETE_SECONDS
@@ -54,7 +53,7 @@ def follow_delete(pool: Pool, client: Any, packed_key: bytes) -> None:
         lib.shmc_tier_wait(handle, _ANSWERED, doorbell, POLL_MS)
 
 
-def follow_clear(pool: Pool, namespace: str | None) -> None:
+def follow_clear(pool: MappedPool, namespace: str | None) -> None:
     """Waits for the daemon to carry a clear to the tiers. Until then only the pool knows of it."""
     handle, everywhere = pool.handle, ffi.new("int *")
     asked = lib.shmc_tier_clears_asked(handle)
@@ -67,7 +66,7 @@ def follow_clear(pool: Pool, namespace: str | None) -> None:
             break
         lib.shmc_tier_wait(handle, _ANSWERED, doorbell, POLL_MS)
     else:
-        if _leave_note(pool, namespace) and lib.shmc_tier_enabled(handle) == 1:
+        if _leave_clear_file(pool, namespace) and lib.shmc_tier_enabled(handle) == 1:
             return  # The disk is the only tier.
     if lib.shmc_tier_enabled(handle):
         log.warning(
@@ -77,21 +76,17 @@ def follow_clear(pool: Pool, namespace: str | None) -> None:
         )
 
 
-def _leave_note(pool: Pool, namespace: str | None) -> bool:
+def _leave_clear_file(pool: MappedPool, namespace: str | None) -> bool:
     """Tells the disk tier's directory, if this process can see it. That outlives a reboot."""
     name = ffi.new("char[]", lib.SHMC_TIER_PATH)
     lib.shmc_tier_folder(pool.handle, name)
     try:
-        folder = os.open(ffi.string(name), os.O_RDONLY | os.O_DIRECTORY)
+        with open_path(ffi.string(name), os.O_RDONLY | os.O_DIRECTORY) as folder:
+            # In another container the path may lead to something else.
+            os.stat("marks", dir_fd=folder[0])
+            with contextlib.suppress(FileExistsError):
+                os.mknod(f"cleared-{scope_of(namespace):016x}", 0o600, dir_fd=folder[0])
+            os.fsync(folder[0])
     except OSError:
         return False
-    try:
-        os.stat("marks", dir_fd=folder)  # In another container the path may be something else.
-        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-        os.close(os.open(f"cleared-{scope_of(namespace):016x}", flags, 0o600, dir_fd=folder))
-        os.fsync(folder)
-    except OSError:
-        return False
-    finally:
-        os.close(folder)
     return True

@@ -1,14 +1,14 @@
 """The tiers below the pool: a local disk, and Valkey or Redis across nodes.
 
-The daemon runs one `TierService`, which does all their I/O. From the bottom up:
+The daemon runs one `TierService`, which does all their I/O. It reaches the pool only through
+`shmcache._pool.tier_area` and `tier_chunks`. From the bottom up:
 
-    record, codec                  what is stored
-    disk, disk_*                   the disk tier
-    remote, url                    the remote tier
-    link, connections, stream      its use of the Valkey client
-    marks, clears                  how a clear reaches every tier and node
-    port, chunks, counters            the daemon's side of the pool
-    writer, reader, service        the threads
+    record, codec                            what is stored
+    base, counters, jobs                     what both tiers share
+    disk/, remote/                           the two tiers
+    clear_table, invalidation, server_sync   how a clear reaches every tier and node
+    hits, writer, reader                     writing behind, and serving requests
+    config, service                          the settings and the threads
 """
 
 from shmcache._tiers.config import TierConfig

@@ -5,39 +5,48 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from shmcache._tiers.chunks import Incoming, Outgoing
+from shmcache._pool.chunk import Reservation
+from shmcache._pool.tier_chunks import Outgoing
 from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.record import Header, Keyspace
 
-# Reserves a record's place in the pool. None: the chunk is there already.
-Place = Callable[[Header], "Incoming | None"]
+# Reserves room in the pool for a record. It gives None if the chunk is there already, and raises
+# `PutRefused` if there is no room. Calls must come one at a time, in the order of the keys.
+Reserve = Callable[[Header], "Reservation | None"]
 
 
 class Tier(Protocol):
     """Keys are in the pool's form. Any call may raise `TierError`.
 
-    One thread writes (`prepare`, `touch`, `write`); any number read.
+    One thread writes (`prepare`, `touch`, `write`), and any number read.
     """
 
     counters: TierCounters
+    #: How long after a prefix was renewed its distant ancestors need not be renewed again.
+    renew_seconds: float
+    #: How long after a prefix was renewed a hit on it need not be passed on.
+    hit_seconds: float
 
     @property
-    def readable(self) -> bool:
-        """False while asking would only cost a timeout."""
+    def available(self) -> bool:
+        """False while a call could only fail or time out."""
 
-    def prepare(self) -> bool:
-        """Does some housekeeping, and says whether the tier can be written to now."""
+    def prepare(self) -> None:
+        """Does the housekeeping that must come before a write."""
 
-    def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool]:
-        """Marks records as just used, and says which of them exist."""
+    def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool | None]:
+        """Marks records as just used, and says which exist. None means that it cannot tell."""
 
     def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing]) -> None:
-        """Stores each chunk whose `release` proves it good, and then sets its `stored`."""
+        """Stores each chunk that `validate` proves good, and then sets its `stored`."""
 
-    def read(self, keyspace: Keyspace, keys: Sequence[bytes], place: Place) -> int:
-        """Loads leading records until one is missing, and returns how many.
+    def may_have(self, keyspace: Keyspace, key: bytes) -> bool:
+        """False only if the record is known to be absent. This does no I/O."""
 
-        A chunk is committed only once its checksum holds. A bad record is removed.
+    def read(self, keyspace: Keyspace, keys: Sequence[bytes], reserve: Reserve) -> None:
+        """Loads leading records into the pool until one is missing.
+
+        A chunk is committed only once its checksum holds. A damaged record is removed.
         """
 
     def remove(self, keyspace: Keyspace, key: bytes) -> None:

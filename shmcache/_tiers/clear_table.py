@@ -1,4 +1,4 @@
-"""Clear stamps: for each namespace, a number that every clear raises.
+"""The table of clears: for each namespace, a stamp that every clear raises.
 
 A record is named after the stamp under which it was written, so raising the stamp puts all earlier
 records out of reach at once. The pool, the disk and the server each keep a copy of the table, and
@@ -6,90 +6,121 @@ copies merge by taking the larger stamp. So whichever copy survives, or comes ba
 snapshot, the newest clear wins.
 
 A scope is a hash of a namespace's name, or `EVERYTHING`. A new stamp is the time in microseconds,
-or one more than the largest known if that is more: a node that has lost its table still outbids
-old stamps, and a node with a slow clock still outbids those that it knows.
+or one more than the largest known if that is more, as in a hybrid logical clock. So a node that has
+lost its table still exceeds old stamps, and a node with a slow clock exceeds those that it knows.
+
+A clear that is made on a node with no remote tier is *local*. It names the disk's records, but it
+is never sent to a server and does not name the server's records. The stamps up to `local_until`
+that are not published are the local ones.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
 
-from shmcache._pool.native import lib
+from shmcache._pool.tier_area import MAX_SCOPES, Stamp
 from shmcache._pool.tier_requests import EVERYTHING
 
-MAX_SCOPES: int = lib.SHMC_TIER_STAMPS
-
-
-class Stamp(NamedTuple):
-    value: int = 0
-    published: int = 0  # The largest value that the server is known to have had.
+# The row that stores `local_until`. No namespace has this scope.
+LOCAL_ROW = 1 << 63
 
 
 class ClearTable:
     """Not thread-safe. Methods that learn of others' clears return the scopes to empty."""
 
-    def __init__(self, table: Mapping[int, Stamp]) -> None:
-        self.table = dict(table)
+    def __init__(self, rows: Mapping[int, Stamp]) -> None:
+        self._stamps: dict[int, Stamp] = {}
+        self._local_until = 0
+        self.merge(rows)
+
+    def rows(self) -> dict[int, Stamp]:
+        """A copy of the table as the pool and the disk store it."""
+        until = self._local_until
+        return self._stamps | ({LOCAL_ROW: Stamp(until, until)} if until else {})
 
     def of(self, scope: int) -> int:
-        """The stamp of the records that are current in `scope`."""
+        """The stamp of the disk's records that are current in `scope`."""
         return max(self._get(scope).value, self._get(EVERYTHING).value)
 
-    def clear(self, scope: int) -> None:
-        newest = max((stamp.value for stamp in self.table.values()), default=0)
-        value = max(newest + 1, time.time_ns() // 1000)
-        self.table[scope] = Stamp(value, self._get(scope).published)
+    def shared_of(self, scope: int) -> int:
+        """The stamp of the server's records that are current in `scope`."""
+        return max(self._shared(self._get(scope)), self._shared(self._get(EVERYTHING)))
 
-    def merge(self, other: Mapping[int, Stamp]) -> set[int]:
-        """Takes in another local copy."""
-        missed = {scope for scope, stamp in other.items() if stamp.value > self.of(scope)}
-        for scope, stamp in other.items():
-            self.table[scope] = Stamp(*map(max, stamp, self._get(scope)))
+    def clear(self, scopes: Collection[int], *, shared: bool) -> None:
+        if not scopes:
+            return
+        newest = max((stamp.value for stamp in self.rows().values()), default=0)
+        value = max(newest + 1, time.time_ns() // 1000)
+        # While an earlier clear waits for the server, this one is shared too, to be safe.
+        if not shared and not self._unpublished():
+            self._local_until = value
+        for scope in scopes:
+            self._stamps[scope] = Stamp(value, self._get(scope).published)
+
+    def merge(self, rows: Mapping[int, Stamp]) -> set[int]:
+        """Takes in another of this node's copies."""
+        self._local_until = max(self._local_until, rows.get(LOCAL_ROW, Stamp()).value)
+        stamps = {scope: stamp for scope, stamp in rows.items() if scope != LOCAL_ROW}
+        missed = {scope for scope, stamp in stamps.items() if stamp.value > self.of(scope)}
+        for scope, stamp in stamps.items():
+            self._stamps[scope] = Stamp(*map(max, stamp, self._get(scope)))
         return missed
 
-    def merge_server(self, server: Mapping[int, int]) -> set[int]:
-        """Takes in the server's copy, which was read after our own latest clear."""
-        ours = [
-            scope
-            for scope, stamp in self.table.items()
-            if stamp.value > stamp.published and stamp.value != server.get(scope)
-        ]
+    def news_in(self, server: Mapping[int, int]) -> set[int]:
+        """The scopes of the clears that only the server's copy has."""
         floor = self._get(EVERYTHING).published
-        news = {
+        return {
             scope
             for scope, value in server.items()
             if value > max(floor, self._get(scope).published) and value != self._get(scope).value
         }
+
+    def merge_server(self, server: Mapping[int, int]) -> None:
+        """Takes in the server's copy."""
+        news = self.news_in(server)
+        ours = {s for s in self._unpublished() if self._get(s).value != server.get(s)}
+        # No clock can order two clears that did not know of each other, so a third covers both.
+        if EVERYTHING not in news:
+            ours &= news | ({EVERYTHING} if news else set())
+        # A stamp that is below a local one would leave the disk's records within reach.
+        hidden = {scope for scope in news - ours if server[scope] <= self._local_until}
         self.merge({scope: Stamp(value, value) for scope, value in server.items()})
-        for scope in ours:
-            # Two clears that did not know of each other: no clock can say which came last, so a
-            # third one covers both.
-            if scope in news or EVERYTHING in news or (scope == EVERYTHING and news):
-                self.clear(scope)
-        return news
+        self.clear(ours, shared=True)
+        self.clear(hidden, shared=False)
 
     def unknown_to(self, server: Mapping[int, int]) -> dict[int, int]:
         """The stamps that the server has not been told, or has lost."""
         floor = server.get(EVERYTHING, 0)
         return {
-            scope: stamp.value
-            for scope, stamp in self.table.items()
-            if stamp.value > max(floor, server.get(scope, 0))
+            scope: self._shared(stamp)
+            for scope, stamp in self._stamps.items()
+            if self._shared(stamp) > max(floor, server.get(scope, 0))
         }
 
-    def prune(self) -> None:
-        """Forgets stamps that `EVERYTHING` covers. A table still too big becomes one clear."""
+    def prune(self, *, shared: bool) -> bool:
+        """Forgets the stamps that `EVERYTHING` covers.
+
+        A table that is still too large becomes one clear of everything, and True is returned.
+        """
         floor = self._get(EVERYTHING).published
-        self.table = {
+        self._stamps = {
             scope: stamp
-            for scope, stamp in self.table.items()
+            for scope, stamp in self._stamps.items()
             if scope == EVERYTHING or stamp.value > floor
         }
-        if len(self.table) >= MAX_SCOPES:
-            self.clear(EVERYTHING)
-            self.table = {EVERYTHING: self.table[EVERYTHING]}
+        if len(self.rows()) < MAX_SCOPES:
+            return False
+        self.clear([EVERYTHING], shared=shared)
+        self._stamps = {EVERYTHING: self._stamps[EVERYTHING]}
+        return True
 
     def _get(self, scope: int) -> Stamp:
-        return self.table.get(scope, Stamp())
+        return self._stamps.get(scope, Stamp())
+
+    def _shared(self, stamp: Stamp) -> int:
+        return stamp.value if stamp.value > self._local_until else stamp.published
+
+    def _unpublished(self) -> set[int]:
+        stamps = self._stamps.items()
+        return {scope for scope, stamp in stamps if self._shared(stamp) > stamp.published}

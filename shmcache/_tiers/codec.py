@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import zstandard
 
-from shmcache._pool.native import ffi, lib
+from shmcache._pool.tier_bytes import join_planes, split_planes
 from shmcache._tiers.record import BadRecord
 
 # Whole pages, for direct I/O. With a server's own header it still fits a 512 KiB allocation, and
@@ -85,16 +85,7 @@ class Codec:
         width, rotation = _PLANES[method]
         count = len(frame) // width
         lower = len(frame) - count
-        if count > len(self._top) or lower > len(out):
-            raise ValueError("the frame does not fit its buffer")
-        lib.shmc_tier_split(
-            ffi.from_buffer(frame),
-            count,
-            width,
-            rotation,
-            ffi.from_buffer(out),
-            ffi.from_buffer(self._top),
-        )
+        split_planes(frame, width, rotation, out, self._top)
         top = self._compressor.compress(self._top[:count])
         out[lower : lower + len(top)] = top
         return lower + len(top)
@@ -115,11 +106,4 @@ class Codec:
             raise BadRecord(f"a frame does not decompress: {error}") from None
         if len(top) != count:
             raise BadRecord("a frame decompresses to the wrong size")
-        lib.shmc_tier_join(
-            ffi.from_buffer(packed),
-            ffi.from_buffer(top),
-            count,
-            width,
-            rotation,
-            ffi.from_buffer(frame),
-        )
+        join_planes(packed, memoryview(top), width, rotation, frame)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shmcache._tiers.disk.tier import max_records
+from shmcache._tiers.disk.store import max_records
 from shmcache._tiers.remote.url import RemoteUrl
 from shmcache._util.procfs import mount_of
 from shmcache.errors import ShmCacheError
@@ -44,10 +43,6 @@ class TierConfig:
 
     def check(self) -> None:
         """Raises `ShmCacheError` for what would stop a tier. Changes nothing, and is quick."""
-        if self.url and not importlib.util.find_spec("valkey"):
-            raise ShmCacheError(
-                "--remote needs the Valkey client. Install it with: pip install valkey"
-            )
         if self.folder is None:
             return
         existing = _nearest(self.folder)

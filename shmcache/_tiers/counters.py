@@ -5,32 +5,27 @@ from __future__ import annotations
 import logging
 import math
 import time
-from typing import Literal
 
-from shmcache._pool.mapping import Pool
-from shmcache._pool.native import lib
+from shmcache._pool.tier_area import Count, TierArea
+from shmcache._pool.tier_prefetch import TIER_NAMES
 
 log = logging.getLogger(__name__)
-
-DISK, REMOTE = 0, 1
-Count = Literal["hits", "misses", "read_bytes", "written_bytes", "skipped", "errors"]
 
 _LOG_SECONDS = 10.0
 
 
 class TierCounters:
-    def __init__(self, pool: Pool, tier: int) -> None:
+    def __init__(self, area: TierArea, tier: int) -> None:
         self.tier = tier
-        self.name = ("disk", "remote")[tier]
-        self._pool = pool
+        self.name = TIER_NAMES[tier]
+        self._area = area
         self._logged_at = -math.inf
 
     def add(self, count: Count, amount: int) -> None:
-        position = getattr(lib, f"SHMC_TIER_{count.upper()}")
-        lib.shmc_tier_add(self._pool.handle, self.tier, position, amount)
+        self._area.add_count(self.tier, count, amount)
 
     def set_stored(self, nbytes: int) -> None:
-        lib.shmc_tier_set(self._pool.handle, self.tier, lib.SHMC_TIER_STORED_BYTES, nbytes)
+        self._area.set_stored_bytes(self.tier, nbytes)
 
     def fail(self, cause: str, *, trace: bool = False) -> None:
         """Counts every error, and logs only some: one fault can fail a thousand chunks a second."""

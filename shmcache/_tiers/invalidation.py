@@ -1,164 +1,195 @@
-"""Carries a clear from a client to the disk, the server, and the pools of other nodes.
+"""Turns clients' clears into stamps, and keeps the pool's and the disk's tables of them current.
 
-A client's clear raises the namespace's epoch, leaves a note in the pool, and raises the epoch
-again. The daemon turns the note into a new mark. What keeps cleared KV out is the order of reading:
+A client's clear raises the namespace's epoch, records a pending clear in the pool, and raises the
+epoch again. The daemon turns the pending clear into a new stamp. The order of reading keeps cleared
+KV out:
 
-1. A writer takes the mark, then pins. A chunk from before the clear cannot be pinned once the
-   note exists, so it never goes out under the new mark.
-2. A reader takes the epoch, sees that no note is waiting, then takes the mark. If the mark is the
-   old one, the second raise is still to come, and the pool refuses what the reader brings.
-3. The daemon raises the epoch with every mark, under the lock that 1 and 2 take. That is how
+1. A writer takes the stamp, and then pins. A chunk from before the clear cannot be pinned once the
+   clear is pending, so it never goes out under the new stamp.
+2. A reader takes the epoch, sees that no clear is pending, and then takes the stamp. If the stamp
+   is the old one, the second raise is still to come, and the pool refuses what the reader brings.
+3. The daemon raises the epoch with every stamp, under the lock that rules 1 and 2 take. That is how
    another node's clear arrives. For a local one, it drops what a reader brought between the
-   client's first raise and its note, which a writer could otherwise send out under the new mark.
+   client's first two steps, which a writer could otherwise send out under the new stamp.
+
+`server_sync` does the same for the server's table.
 """
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
-import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
 
-from shmcache._pool.tier_requests import scope_of
-from shmcache._tiers.channel import Channel
-from shmcache._tiers.clear_table import ClearTable, Stamp
-from shmcache._tiers.disk.folder import DiskFolder
+from shmcache._pool.tier_area import MAX_SCOPES, REMOTE, Stamp, TierArea
+from shmcache._pool.tier_requests import EVERYTHING, scope_of
+from shmcache._tiers.clear_table import ClearTable
 from shmcache._tiers.disk.tier import DiskTier
-from shmcache._tiers.record import Keyspace, TierError
-
-if TYPE_CHECKING:
-    from shmcache._tiers.remote.tier import RemoteTier
+from shmcache._tiers.record import Keyspace
+from shmcache._util.text import counted
 
 log = logging.getLogger(__name__)
 
+OVERFLOW = f"{MAX_SCOPES:,} different namespaces have been cleared, which fills the table of clears"
+
+
+class Merged(NamedTuple):
+    news: set[int]  # The scopes that other nodes have cleared.
+    to_publish: dict[int, int]
+    complete: bool  # False if a clear was made while the server's table was being read.
+
 
 class Clears:
-    def __init__(
-        self, channel: Channel, disk: tuple[DiskFolder, DiskTier] | None, remote: RemoteTier | None
-    ) -> None:
-        self._channel = channel
-        self._disk = disk
-        self._remote = remote
-        self._lock = threading.Lock()  # For the marks; never held across I/O.
-        self._round = threading.Lock()
-        self._marks = ClearTable(channel.load_marks())
-        self._saved: dict[int, Stamp] | None = None
+    """The table of clears. No method but `save` and `check_disk` does any I/O.
+
+    Attributes:
+        taken: How many of the clients' clears the table reflects.
+        overflowed: Whether a full table has caused a clear of everything that is not published.
+    """
+
+    def __init__(self, area: TierArea, disk: DiskTier | None, *, has_remote: bool) -> None:
+        """Must be made before the tiers are switched, while the pool still shows the last ones."""
+        self.taken, self.overflowed = 0, False
+        self._area, self._disk = area, disk
+        self._lock = threading.Lock()
+        self._table = ClearTable(area.load_stamps())
         self._purged: dict[int, Stamp] | None = None
-        self._agreed: tuple[dict[int, int], dict[int, Stamp]] | None = None
-        self._lingering: set[int] = set()
-        self._round_began = 0.0
+        self._cleared_since_read: set[int] = set()
         self._has_read = False  # Until then, rule 3 would only drop what was stored after a clear.
+        # A clear goes to the server only if the pool had a remote tier when it was made.
+        self._shared = area.is_enabled(REMOTE)
         if disk:
-            self._change(lambda marks: marks.merge(disk[0].marks))
-            self.check_disk()
+            with self._lock, self._changing():
+                area.empty(self._table.merge(disk.folder.stamps))
+        # The client that left one of these in the pool may have left a file for it too.
+        self._applied_files = self.take_pending()
+        self._shared = has_remote
+        self.check_disk()
 
-    def current(self, namespace: str) -> Keyspace:
-        """Where `namespace` is in the tiers now."""
-        return self._current(namespace, lambda: 0)[0]
+    def keyspace(self, namespace: str, tier: int) -> Keyspace:
+        """Where `namespace` is in the tier now."""
+        return self._keyspace(namespace, tier, lambda: 0)[0]
 
-    def for_reading(self, namespace: str, epoch_of: Callable[[], int]) -> tuple[Keyspace, int]:
-        """As `current`, and the epoch under which its records may enter the pool."""
+    def for_reading(
+        self, namespace: str, tier: int, epoch_of: Callable[[], int]
+    ) -> tuple[Keyspace, int]:
+        """As `keyspace`, and the epoch under which its records may enter the pool."""
         self._has_read = True
-        return self._current(namespace, epoch_of)
+        return self._keyspace(namespace, tier, epoch_of)
 
-    def _current(self, namespace: str, epoch_of: Callable[[], int]) -> tuple[Keyspace, int]:
+    def _keyspace(
+        self, namespace: str, tier: int, epoch_of: Callable[[], int]
+    ) -> tuple[Keyspace, int]:
         while True:
             with self._lock:
                 epoch = epoch_of()
-                if not self._channel.has_notes():
-                    return Keyspace(namespace, self._marks.of(scope_of(namespace))), epoch
-            self.refresh()
+                if not self._area.has_pending_clears():
+                    stamp_of = self._table.shared_of if tier == REMOTE else self._table.of
+                    return Keyspace(namespace, stamp_of(scope_of(namespace))), epoch
+            self.take_pending()
 
-    def refresh(self) -> None:
-        """Brings the pool, the disk and the server, as far as they answer, to the same marks."""
-        called = time.monotonic()
-        with self._round:
-            if self._round_began > called:
-                return  # Threads that wait together share a round, and so one trip to the server.
-            began = time.monotonic()
-            asked = self._channel.clears_asked()
-            with self._channel.notes() as scopes:
+    def take_pending(self) -> set[int]:
+        """Gives a new stamp to each scope that clients have cleared, and returns those scopes."""
+        with self._lock:
+            asked = self._area.clears_asked()
+            with self._area.pending_clears() as scopes:
                 self._clear(scopes)
-            # The disk first: it must not wait for a server that hangs.
-            on_disk = self._save()
-            on_server = self._exchange()
-            self._channel.settle_clears(asked, everywhere=self._save() and on_disk and on_server)
-            self._round_began = began
+            self.taken = asked
+        return scopes
+
+    def describe(self, scopes: Collection[int]) -> str:
+        """The scopes in words, for the log."""
+        if EVERYTHING in scopes:
+            return "every namespace"
+        if len(scopes) > 3:
+            return counted(len(scopes), "namespace")
+        names = ((self._area.namespace_of(scope), scope) for scope in sorted(scopes))
+        return ", ".join(
+            f"the namespace {name!r}"
+            if name
+            else f"a namespace that is not in this pool ({s:016x})"
+            for name, s in names
+        )
+
+    # The disk's table. One thread makes these calls.
+
+    def save(self) -> bool:
+        """Brings the disk's table up to date, and says whether that worked."""
+        if self._disk is None:
+            return True
+        with self._lock:
+            rows = self._table.rows()
+        if rows != self._purged:
+            self._disk.purge(ClearTable(rows).of)
+            self._purged = rows
+        try:
+            self._disk.folder.save(rows)
+        except OSError as error:
+            where = self._disk.folder.path
+            self._disk.counters.fail(f"cannot save the clears in {where}: {error.strerror}")
+            return False
+        return True
 
     def check_disk(self) -> None:
-        """Takes in the clears that clients have left on the disk, and restores removed marks."""
+        """Takes in the clears that clients have left on the disk, and restores a removed table."""
         if self._disk is None:
             return
-        folder, _ = self._disk
-        with self._round:
-            if not folder.is_whole():
-                self._saved = None
-            notes = folder.notes()
-            # A note that cannot be removed yet must not clear again each time it is seen.
-            self._clear(notes.keys() - self._lingering)
-            self._lingering = set(notes)
-            if self._save():
-                for scope, path in notes.items():
-                    path.unlink(missing_ok=True)
-                    self._lingering.remove(scope)
+        self._disk.folder.verify()
+        files = self._disk.folder.pending_clears()
+        with self._lock:
+            # A file that cannot be removed yet must not clear again each time it is seen.
+            self._clear(files.keys() - self._applied_files)
+        self._applied_files = set(files)
+        if self.save():
+            for scope, path in files.items():
+                path.unlink(missing_ok=True)
+                self._applied_files.remove(scope)
+
+    # The server's table. One thread makes these calls.
+
+    def begin_exchange(self) -> int:
+        """To be called before the server's table is read. Returns `taken`."""
+        with self._lock:
+            self._cleared_since_read = set()
+            return self.taken
+
+    def merge_server(self, server: Mapping[int, int]) -> Merged:
+        with self._lock:
+            with self._changing():
+                news = self._table.news_in(server)
+                self._area.empty(news)
+                self._table.merge_server(server)
+            unknown = self._table.unknown_to(server)
+            # A stamp is published only against a table that was read after it was made. Otherwise
+            # an earlier clear by a node whose clock is ahead could hide it.
+            late = self._cleared_since_read
+            return Merged(news, {s: v for s, v in unknown.items() if s not in late}, not late)
+
+    def note_published(self, stamps: Mapping[int, int]) -> None:
+        with self._lock, self._changing():
+            self.overflowed &= EVERYTHING not in stamps
+            self._table.merge({scope: Stamp(value, value) for scope, value in stamps.items()})
+
+    # These need the lock.
 
     def _clear(self, scopes: set[int]) -> None:
-        def clear(marks: ClearTable) -> set[int]:
-            for scope in scopes:
-                marks.clear(scope)
-            return scopes if self._has_read else set()
-
         if scopes:
-            self._change(clear)
+            with self._changing():
+                self._area.empty(scopes if self._has_read else ())
+                self._cleared_since_read |= scopes
+                self._table.clear(scopes, shared=self._shared)
 
-    def _change(self, change: Callable[[ClearTable], set[int]]) -> None:
-        with self._lock:
-            before = dict(self._marks.table)
-            # If the daemon dies between these steps, the next one just empties the scopes again.
-            self._channel.empty(change(self._marks))
-            self._marks.prune()
-            if self._marks.table != before:
-                self._channel.store_marks(self._marks.table)
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Stores the table in the pool after the block has emptied scopes and changed it.
 
-    def _save(self) -> bool:
-        if self._disk is None or self._saved == self._marks.table:
-            return True
-        folder, tier = self._disk
-        table = dict(self._marks.table)
-        if table != self._purged:
-            tier.purge(ClearTable(table).of)
-            self._purged = table
-        try:
-            folder.save(table)
-        except OSError as error:
-            self._saved = None
-            tier.counters.fail(f"cannot save the clear marks in {folder.path}: {error.strerror}")
-            return False
-        self._saved = table
-        return True
-
-    def _exchange(self) -> bool:
-        remote = self._remote
-        if remote is None:
-            return True
-        if not remote.reachable:
-            return False
-        try:
-            server = remote.read_marks()
-            if (server, self._marks.table) != self._agreed:
-                self._change(lambda marks: marks.merge_server(server))
-                if news := self._marks.unknown_to(server):
-                    remote.write_marks(news)
-                    published = {scope: Stamp(value, value) for scope, value in news.items()}
-                    self._change(lambda marks: marks.merge(published))
-                else:
-                    self._agreed = server, dict(self._marks.table)
-        except TierError as error:
-            remote.in_step = False
-            remote.counters.fail(str(error))
-            return False
-        if not remote.in_step:
-            log.info("the remote tier is in use")
-        remote.in_step = True
-        return True
+        If the daemon dies in between, the next one just empties the scopes again.
+        """
+        yield
+        if self._table.prune(shared=self._shared):
+            self.overflowed = self._shared
+            where = "the tiers and on every other node" if self._shared else "the disk tier"
+            log.warning("%s, so every namespace is cleared in %s", OVERFLOW, where)
+        self._area.store_stamps(self._table.rows())

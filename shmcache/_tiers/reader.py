@@ -1,82 +1,201 @@
-"""Serves what clients ask for through the pool's queue: prefetches, and deletions."""
+"""Serves what clients ask for through the pool's queue: prefetches and deletions.
+
+A request passes from tier to tier. Each tier has its own queue and its own threads, so a slow tier
+holds up only the requests that need it.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
+from shmcache._pool.chunk import Reservation
+from shmcache._pool.tier_area import DISK, REMOTE, Outcome, Request, TierArea
+from shmcache._pool.tier_chunks import Chunks, Loader
 from shmcache._tiers.base import Tier
-from shmcache._tiers.channel import Channel, Request
-from shmcache._tiers.chunks import Chunks, Incoming, NoRoom
 from shmcache._tiers.invalidation import Clears
 from shmcache._tiers.record import Header, TierError
+from shmcache._tiers.remote.tier import TableChanged
+from shmcache._tiers.server_sync import ServerSync
+from shmcache.errors import PutRefused
 
 _OTHER_WRITER_SECONDS = 1.0
+# The pool's queue has 48 slots. When this many requests wait for one tier, more are sent back to
+# be asked again, so that requests for the other tier still find a slot.
+_MAX_WAITING = 24
 
 
 class _Withdrawn(Exception):
     """Nobody waits for this prefetch any more."""
 
 
+@dataclass(eq=False)
+class _Task:
+    request: Request
+    tiers: list[Tier]  # The tiers that it has yet to visit.
+    taken_at: float = field(default_factory=time.monotonic)
+    reached: int = 0  # How many leading keys are present.
+    before_remote: int | None = None
+    misses: list[tuple[Tier, int]] = field(default_factory=list)
+
+
 class Reader:
     def __init__(
-        self, channel: Channel, chunks: Chunks, clears: Clears, tiers: Sequence[Tier]
+        self,
+        area: TierArea,
+        chunks: Chunks,
+        clears: Clears,
+        sync: ServerSync | None,
+        tiers: Sequence[Tier],
+        stopping: Callable[[], bool],
     ) -> None:
-        self._channel = channel
-        self._chunks = chunks
-        self._clears = clears
-        self._tiers = tiers
+        self._area, self._chunks, self._clears, self._sync = area, chunks, clears, sync
+        self._tiers, self._stopping = tiers, stopping
+        self._lock = threading.Lock()
+        self._waiting: dict[Tier, deque[_Task]] = {tier: deque() for tier in tiers}
+        self._arrived = {tier: threading.Condition(self._lock) for tier in tiers}
 
-    def serve(self, request: Request, stopping: Callable[[], bool]) -> None:
+    def dispatch(self) -> None:
+        """Waits for one request, and puts it in the queue of its first tier."""
+        if (request := self._area.next_request(self._stopping)) is None:
+            return
         try:
-            # Another node may have cleared a moment ago.
-            self._clears.refresh()
-            if request.is_delete:
-                self._delete(request)
+            task = _Task(request, [t for t in self._tiers if request.allows(t.counters.tier)])
+            if len(task.tiers) > 1 and not request.is_delete and self._surely_lacks(task):
+                task.misses.append((task.tiers.pop(0), len(request.keys)))
+            self._pass_on(task)
+        except BaseException:
+            self._area.answer(request)
+            raise
+
+    def serve(self, tier: Tier) -> None:
+        """Waits for one request in the tier's queue, and does that tier's part of it."""
+        waiting = self._waiting[tier]
+        with self._lock:
+            self._arrived[tier].wait_for(lambda: waiting or self._stopping(), 1.0)
+            if not waiting:
+                return
+            task = waiting.popleft()
+        try:
+            if task.request.is_delete:
+                self._delete(task, tier)
             else:
-                self._prefetch(request, lambda: not stopping() and self._channel.is_wanted(request))
+                self._prefetch(task, tier)
+            self._pass_on(task)
+        except _Withdrawn:
+            self._answer(task, Outcome.EXHAUSTED)
+        except PutRefused:
+            self._answer(task, Outcome.NO_ROOM)
+        except BaseException:
+            self._area.answer(task.request)
+            raise
+
+    def wake(self) -> None:
+        """Ends the waits of `serve`."""
+        with self._lock:
+            for arrived in self._arrived.values():
+                arrived.notify_all()
+
+    def _surely_lacks(self, task: _Task) -> bool:
+        tier = task.tiers[0]
+        keyspace = self._clears.keyspace(task.request.namespace, tier.counters.tier)
+        return not tier.may_have(keyspace, task.request.keys[0])
+
+    def _pass_on(self, task: _Task) -> None:
+        """Queues the task for the next tier that can be asked, or answers it."""
+        request = task.request
+        while task.tiers and task.reached < len(request.keys):
+            tier = task.tiers.pop(0)
+            if not tier.available:
+                task.misses.append((tier, len(request.keys) - task.reached))
+            elif self._enqueue(task, tier):
+                return
+            else:
+                self._answer(task, Outcome.DEFERRED)
+                return
+        self._answer(task, Outcome.EXHAUSTED)
+
+    def _enqueue(self, task: _Task, tier: Tier) -> bool:
+        with self._lock:
+            waiting = self._waiting[tier]
+            if len(waiting) >= _MAX_WAITING:
+                for withdrawn in [t for t in waiting if not self._area.is_wanted(t.request)]:
+                    waiting.remove(withdrawn)
+            if len(waiting) >= _MAX_WAITING and len(self._tiers) > 1 and task.request.reads_reply:
+                return False
+            waiting.append(task)
+            self._arrived[tier].notify()
+        return True
+
+    def _answer(self, task: _Task, outcome: Outcome) -> None:
+        try:
+            for tier, count in task.misses if outcome != Outcome.DEFERRED else ():
+                tier.counters.add("misses", count)
+            self._set_reply(task, outcome)
         finally:
-            self._channel.answer(request)
+            self._area.answer(task.request)
 
-    def _delete(self, request: Request) -> None:
-        keyspace = self._clears.current(request.namespace)
-        for tier in self._tiers:
+    def _set_reply(self, task: _Task, outcome: Outcome) -> None:
+        before_remote = len(task.request.keys) if task.before_remote is None else task.before_remote
+        self._area.set_reply(task.request, before_remote, task.reached, outcome)
+
+    def _delete(self, task: _Task, tier: Tier) -> None:
+        keyspace = self._clears.keyspace(task.request.namespace, tier.counters.tier)
+        try:
+            tier.remove(keyspace, task.request.keys[0])
+        except TierError as error:
+            tier.counters.fail(str(error))
+
+    def _prefetch(self, task: _Task, tier: Tier) -> None:
+        keys = task.request.keys
+        self._require_wanted(task)
+        if self._sync and tier.counters.tier == DISK:
+            self._sync.wait_until_trusted(task.taken_at)
+        loader = self._chunks.loader(task.request.namespace, keys)
+        task.reached = loader.present(keys)
+        if tier.counters.tier == REMOTE:
+            task.before_remote = task.reached
+            self._set_reply(task, Outcome.EXHAUSTED)
+        try:
             try:
-                if tier.readable:
-                    tier.remove(keyspace, request.keys[0])
-            except TierError as error:
-                tier.counters.fail(str(error))
+                self._read(task, tier, loader)
+            except TableChanged:
+                assert self._sync
+                self._sync.wait_for_exchange()
+                self._read(task, tier, loader)
+        except TableChanged:
+            pass  # A second clear has overtaken the request, and a miss is the safe answer.
+        except TierError as error:
+            tier.counters.fail(str(error))
+        finally:
+            task.reached = loader.present(keys)
+        task.misses.append((tier, len(keys) - task.reached))
 
-    def _prefetch(self, request: Request, wanted: Callable[[], bool]) -> None:
-        keys = request.keys
-        with contextlib.closing(self._chunks.loader(request.namespace)) as loader:
-            keyspace, epoch = self._clears.for_reading(request.namespace, loader.epoch)
-            # Chunks that someone else is writing this very moment.
-            others: list[bytes] = []
+    def _read(self, task: _Task, tier: Tier, loader: Loader) -> None:
+        request = task.request
+        if task.reached == len(request.keys) or not tier.available:
+            return
+        keyspace, epoch = self._clears.for_reading(
+            request.namespace, tier.counters.tier, loader.epoch
+        )
+        others: list[bytes] = []  # The keys that someone else is writing at this moment.
 
-            def place(header: Header) -> Incoming | None:
-                if not wanted():
-                    raise _Withdrawn
-                chunk = loader.reserve(header, epoch, keys, tier.counters)
-                if chunk is None:
-                    others.append(header.key)
-                return chunk
+        def reserve(header: Header) -> Reservation | None:
+            self._require_wanted(task)
+            room = loader.reserve(header.key, header.parent, header.nbytes, header.label, epoch)
+            if room is None:
+                others.append(header.key)
+            return room
 
-            done = 0
-            for tier in self._tiers:
-                done += loader.present(keys[done:])
-                if done == len(keys):
-                    break
-                try:
-                    if tier.readable:
-                        done += tier.read(keyspace, keys[done:], place)
-                except TierError as error:
-                    tier.counters.fail(str(error))
-                    done += loader.present(keys[done:])
-                except (_Withdrawn, NoRoom):
-                    return
-                tier.counters.add("misses", len(keys) - done)
-            deadline = time.monotonic() + _OTHER_WRITER_SECONDS
-            while loader.present(others) < len(others) and wanted() and time.monotonic() < deadline:
-                time.sleep(0.002)
+        tier.read(keyspace, request.keys[task.reached :], reserve)
+        deadline = time.monotonic() + _OTHER_WRITER_SECONDS
+        while loader.present(others) < len(others) and time.monotonic() < deadline:
+            self._require_wanted(task)
+            time.sleep(0.002)
+
+    def _require_wanted(self, task: _Task) -> None:
+        if self._stopping() or not self._area.is_wanted(task.request):
+            raise _Withdrawn

@@ -25,9 +25,9 @@ from dataclasses import dataclass
 
 import xxhash
 
+from shmcache._pool.tier_chunks import Outgoing
+
 VERSION = 1
-KEY_BYTES = 33
-NO_PARENT = bytes(KEY_BYTES)
 MAX_VALUE_BYTES = 1 << 30
 
 _MAGIC = b"shmkvr"
@@ -67,6 +67,11 @@ class Header:
     nbytes: int
     method: int
     checksum: int
+
+    @classmethod
+    def of(cls, chunk: Outgoing, keyspace: Keyspace, method: int, value_sum: int) -> Header:
+        key, parent = chunk.source.key, chunk.source.parent
+        return cls(keyspace, key, parent, chunk.label, len(chunk.data), method, value_sum)
 
     def pack(self) -> bytes:
         namespace = self.keyspace.namespace.encode()

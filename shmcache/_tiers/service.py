@@ -1,4 +1,4 @@
-"""The daemon's threads for the tiers: a writer for each, some readers, and one for clears."""
+"""The daemon's threads for the tiers."""
 
 from __future__ import annotations
 
@@ -7,36 +7,38 @@ import logging
 import math
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from shmcache._pool.mapping import Pool
+from shmcache._pool.tier_area import DISK, REMOTE, TierArea
+from shmcache._pool.tier_chunks import Chunks
 from shmcache._tiers.base import Tier
-from shmcache._tiers.channel import Channel
-from shmcache._tiers.chunks import Chunks
 from shmcache._tiers.config import TierConfig
-from shmcache._tiers.counters import DISK, REMOTE, TierCounters
+from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.disk.folder import DiskFolder
 from shmcache._tiers.disk.tier import DiskTier
+from shmcache._tiers.hits import Hits
 from shmcache._tiers.invalidation import Clears
 from shmcache._tiers.reader import Reader
 from shmcache._tiers.record import TierError
-from shmcache._tiers.remote.url import RemoteUrl
+from shmcache._tiers.remote.tier import RemoteTier
+from shmcache._tiers.server_sync import ServerSync
 from shmcache._tiers.writer import Writer
 from shmcache.errors import ShmCacheError
 
-if TYPE_CHECKING:
-    from shmcache._tiers.remote.tier import RemoteTier
-
 log = logging.getLogger(__name__)
 
-_READERS = 4
+_READERS = {DISK: 4, REMOTE: 8}
 _WRITER_IDLE_SECONDS = 0.02  # A store makes no system call to wake the writer.
-_CLEAR_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 1.0
 _AFTER_FAULT_SECONDS = 0.2
 _SCAN_WAIT_SECONDS = 5.0
+
+# One pass of a thread's loop. It returns True if it has work that a stop should wait for.
+Step = Callable[[], "bool | None"]
 
 
 class TierService:
@@ -45,7 +47,8 @@ class TierService:
     def __init__(self, pool: Pool, config: TierConfig) -> None:
         self._pool = pool
         self._config = config
-        self._channel = Channel(pool)
+        self._area = TierArea(pool)
+        self._sync: ServerSync | None = None
         self._threads: list[threading.Thread] = []
         self._held = contextlib.ExitStack()
         self._stopping = threading.Event()
@@ -54,40 +57,65 @@ class TierService:
 
     def start(self) -> None:
         """Raises `ShmCacheError` if a tier cannot be set up. A server that is down is no error."""
-        config, channel = self._config, self._channel
+        config, area = self._config, self._area
         config.check()
         if config.disk is None and config.url is None:
-            channel.switch_off()
+            if area.is_enabled(REMOTE):
+                Clears(area, None, has_remote=False)  # This keeps the clears that it is owed.
+            area.switch_on([], None)
             return
         with contextlib.ExitStack() as held:
             chunks = held.enter_context(contextlib.closing(Chunks(self._pool)))
-            tiers: list[Tier] = []
-            disk = remote = None
-            if config.folder is not None and config.disk_size is not None:
-                folder = DiskFolder(config.folder)
-                disk = folder, DiskTier(folder, config.disk_size, TierCounters(self._pool, DISK))
-                tiers.append(held.enter_context(contextlib.closing(disk[1])))
-                if folder.was_damaged:
-                    disk[1].counters.fail(f"{folder.path}/marks is lost or damaged; starting empty")
+            disk, remote = self._open_disk(held), None
+            self._clears = self._open_clears(disk)
             if config.url is not None:
-                remote = _remote_tier(config.url, TierCounters(self._pool, REMOTE))
-                tiers.append(held.enter_context(contextlib.closing(remote)))
-                _attempt(remote.prepare, remote.counters)
-            self._clears = Clears(channel, disk, remote)
-            self._clears.refresh()
-            channel.switch_on(
-                [tier.counters.tier for tier in tiers], disk[0].path if disk else None
-            )
+                remote = RemoteTier(config.url, TierCounters(area, REMOTE))
+                held.callback(remote.close)
+                self._sync = ServerSync(self._clears, remote)
+                held.callback(self._sync.close)
+                _attempt(remote.topology.check, remote.counters)
+                _attempt(self._sync.exchange, remote.counters)
+                _attempt(remote.check_health, remote.counters)
+            self._clears.save()
+            tiers: list[Tier] = [tier for tier in (disk, remote) if tier]
+            area.switch_on([tier.counters.tier for tier in tiers], config.folder)
             self._held = held.pop_all()
-        reader = Reader(channel, chunks, self._clears, tiers)
-        for tier in tiers:
-            writer = Writer(channel, chunks, self._clears, tier)
-            self._spawn(f"{tier.counters.name}-writer", partial(self._write, writer), tier.counters)
-        for _ in range(_READERS):
-            self._spawn("reader", partial(self._read, reader), tiers[0].counters)
-        self._spawn("clears", self._keep_clears, tiers[0].counters)
+        self._spawn_all(chunks, tiers, remote)
         if disk:
-            disk[1].loaded.wait(_SCAN_WAIT_SECONDS)
+            disk.store.loaded.wait(_SCAN_WAIT_SECONDS)
+
+    def _open_disk(self, held: contextlib.ExitStack) -> DiskTier | None:
+        path, size = self._config.folder, self._config.disk_size
+        if path is None or size is None:
+            return None
+        disk = DiskTier(DiskFolder(path), size, TierCounters(self._area, DISK))
+        held.callback(disk.close)
+        if disk.folder.was_damaged:
+            disk.counters.fail(f"{path}/marks is lost or damaged; starting empty")
+        return disk
+
+    def _open_clears(self, disk: DiskTier | None) -> Clears:
+        try:
+            return Clears(self._area, disk, has_remote=self._config.url is not None)
+        except OSError as error:
+            raise ShmCacheError(
+                f"cannot read the clears in {self._config.folder}: {error.strerror}."
+            ) from None
+
+    def _spawn_all(self, chunks: Chunks, tiers: list[Tier], remote: RemoteTier | None) -> None:
+        area, clears, sync = self._area, self._clears, self._sync
+        self._hits = Hits(chunks, [tier.counters.tier for tier in tiers])
+        self._reader = reader = Reader(area, chunks, clears, sync, tiers, self._stopping.is_set)
+        for tier in tiers:
+            counters, writer = tier.counters, Writer(area, chunks, clears, self._hits, tier)
+            self._spawn(f"{counters.name}-writer", partial(self._write, writer), counters)
+            for _ in range(_READERS[counters.tier]):
+                self._spawn(f"{counters.name}-reader", partial(reader.serve, tier), counters)
+        self._spawn("dispatcher", reader.dispatch, tiers[0].counters)
+        self._spawn("clears", self._keep_clears, tiers[0].counters)
+        if remote and sync:
+            self._spawn("server-sync", sync.step, remote.counters)
+            self._spawn("server-health", partial(self._check_health, remote), remote.counters)
 
     def stop(self, timeout: float) -> None:
         """Writes what it can and returns within `timeout`. The rest waits for the next daemon."""
@@ -95,8 +123,12 @@ class TierService:
             return
         deadline = time.monotonic() + timeout
         self._write_until = deadline - 0.3 * timeout  # The last write needs time to end.
+        self._hits.scan_soon()
         self._stopping.set()
-        self._channel.wake()
+        self._area.wake()
+        self._reader.wake()
+        if self._sync:
+            self._sync.wake()
         # Closing can wait on a tier too, so it has a thread of its own.
         closer = threading.Thread(target=self._close, name="shmcache-tier-stop", daemon=True)
         closer.start()
@@ -108,22 +140,26 @@ class TierService:
         with self._held:
             for thread in self._threads:
                 thread.join()
-            self._clears.refresh()
+            self._clears.take_pending()
+            self._clears.save()
+            if self._sync:
+                self._sync.exchange()
+                self._clears.save()
 
-    def _spawn(self, name: str, step: Callable[[], bool], counters: TierCounters) -> None:
-        def run() -> None:
-            while True:
-                busy = _attempt(step, counters)
-                if self._stopping.is_set() and not busy:
-                    return
-                if busy is None:
-                    self._stopping.wait(_AFTER_FAULT_SECONDS)
-
-        thread = threading.Thread(target=run, name=f"shmcache-tier-{name}", daemon=True)
+    def _spawn(self, name: str, step: Step, counters: TierCounters) -> None:
+        thread = threading.Thread(
+            target=self._loop, args=(step, counters), name=f"shmcache-tier-{name}", daemon=True
+        )
         self._threads.append(thread)
         thread.start()
 
-    # Each of these steps returns whether it has work that a stop should wait for.
+    def _loop(self, step: Step, counters: TierCounters) -> None:
+        while True:
+            busy = _attempt(step, counters)
+            if self._stopping.is_set() and not busy:
+                return
+            if busy is None:
+                self._stopping.wait(_AFTER_FAULT_SECONDS)
 
     def _write(self, writer: Writer) -> bool:
         if self._out_of_time():
@@ -135,36 +171,36 @@ class TierService:
         self._stopping.wait(_WRITER_IDLE_SECONDS)
         return not stopping
 
-    def _read(self, reader: Reader) -> bool:
-        if request := self._channel.next_request(self._stopping.is_set):
-            reader.serve(request, self._stopping.is_set)
-        return False
-
-    def _keep_clears(self) -> bool:
-        self._channel.wait_for_clear(_CLEAR_POLL_SECONDS)
-        self._clears.refresh()
+    def _keep_clears(self) -> None:
+        clears, sync = self._clears, self._sync
+        self._area.wait_for_clear(_POLL_SECONDS)
+        clears.take_pending()
+        count, everywhere = clears.taken, True
+        if sync:
+            sync.poll()
+            count, everywhere = sync.settled()
+        self._area.settle_clears(count, everywhere=clears.save() and everywhere)
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
-            self._channel.sweep()
-            self._clears.check_disk()
-        return False
+            self._area.free_dead_clients_slots()
+            clears.check_disk()
+
+    def _check_health(self, remote: RemoteTier) -> None:
+        if not self._stopping.wait(_POLL_SECONDS):
+            remote.check_health()
 
     def _out_of_time(self) -> bool:
         return time.monotonic() >= self._write_until
 
 
-def _attempt(step: Callable[[], bool], counters: TierCounters) -> bool | None:
-    """Runs `step`, and counts a fault instead of raising it: the tiers outlive any of them."""
+def _attempt(step: Step, counters: TierCounters) -> bool | None:
+    """Runs `step`. A fault is counted and gives None, because the tiers outlive any of them."""
     try:
-        return step()
-    except (TierError, ShmCacheError, OSError) as error:
-        counters.fail(str(error))
+        return bool(step())
     except Exception as error:
-        counters.fail(f"unexpected {type(error).__name__}", trace=True)
+        expected = isinstance(error, TierError | ShmCacheError | OSError)
+        cause = str(error) if expected else f"unexpected {type(error).__name__}"
+        counters.fail(cause, trace=not expected)
+        # The frames may hold views of a reservation, whose bytes stay taken while they do.
+        traceback.clear_frames(error.__traceback__)
     return None
-
-
-def _remote_tier(url: RemoteUrl, counters: TierCounters) -> RemoteTier:
-    from shmcache._tiers.remote.tier import RemoteTier  # Its client is an optional dependency.
-
-    return RemoteTier(url, counters)

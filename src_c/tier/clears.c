@@ -24,6 +24,15 @@ static uint64_t scope_of(const namespace_slot *space) {
     return shmc_tier_scope(name);
 }
 
+int shmc_tier_scope_name(const shmc_pool *pool, uint64_t scope, char name[SHMC_NAMESPACE_NAME]) {
+    for (uint32_t i = 0; i < pool->namespace_count; i++) {
+        text_load(name, pool->namespaces[i].name, SHMC_NAMESPACE_NAME);
+        if (*name && shmc_tier_scope(name) == scope)
+            return true;
+    }
+    return false;
+}
+
 static bool add_pending(_Atomic uint64_t *slot, uint64_t scope) {
     uint64_t seen = atomic_load(slot);
     while (!seen || (seen & ~READ) == scope)

@@ -10,16 +10,11 @@
  * through it. */
 #include <string.h>
 
-#include "table/entry.h"
 #include "table/index.h"
+#include "tier/handle.h"
 #include "tier/hooks.h"
 
-enum { FETCHED_SHIFT = 56, CYCLE_SHIFT = 57, CYCLES = 127 };
-#define HANDLE_MASK ((UINT64_C(1) << FETCHED_SHIFT) - 1)
-
-static uint64_t handle_of(uint32_t number, uint64_t word) {
-    return (generation_of(word) << 32 | number) & HANDLE_MASK;
-}
+enum { FETCHED_SHIFT = HANDLE_BITS, CYCLE_SHIFT = HANDLE_BITS + 1, CYCLES = 127 };
 
 static uint64_t cycle_of(uint64_t position) { return position / TIER_RING % CYCLES + 1; }
 

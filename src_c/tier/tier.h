@@ -80,6 +80,14 @@ int shmc_tier_is_current(const shmc_pool *pool, uint64_t handle);
 /* From now on, this client's commits count as chunks that came from a tier. */
 void shmc_tier_become_loader(shmc_client *client);
 
+/* ---- Hits (tier/hits.c) ---- */
+
+/* Copies the handles of chunks that were hit since the last call, and returns how many. Of a prefix
+ * it gives only the last chunk that was hit. `seen` is the caller's memory for the first
+ * `seen_count` entries, and starts as zeros. */
+size_t shmc_tier_scan_hits(const shmc_pool *pool, uint32_t *seen, size_t seen_count,
+                           uint64_t *handles, size_t capacity);
+
 /* ---- Requests (tier/requests.c) ---- */
 
 typedef struct {
@@ -133,6 +141,8 @@ int64_t shmc_tier_capacity(const shmc_client *client);
 
 /* The number by which clears name a namespace. Tiers store it, so it never changes. */
 uint64_t shmc_tier_scope(const char *name);
+/* Copies the name of a namespace that has this scope. False if the pool has none. */
+int shmc_tier_scope_name(const shmc_pool *pool, uint64_t scope, char name[256]);
 void shmc_tier_note_clear(shmc_pool *pool, uint64_t scope);
 int shmc_tier_has_pending_clears(const shmc_pool *pool);
 /* Copies the pending scopes, at most SHMC_TIER_PENDING_CLEARS + 1, and returns how many. They

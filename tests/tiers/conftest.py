@@ -7,7 +7,15 @@ import pytest
 from tier_nodes import Node
 from tier_servers import NO_SERVER, PROGRAM, Cluster, Server
 
+from shmcache._tiers import server_sync
+
 collect_ignore = ["slow"]  # Run when it is named, as `make test-tiers` does.
+
+
+@pytest.fixture(autouse=True)
+def short_lease(monkeypatch):
+    """A clear waits for other nodes' leases, so tiers that run in this process get short ones."""
+    monkeypatch.setattr(server_sync, "TRUST_SECONDS", 0.15)
 
 
 @pytest.fixture

@@ -1,10 +1,7 @@
 """Bad settings are refused with the cause, and never with the password."""
 
-import sys
-
 import pytest
 
-from shmcache import ShmCacheError
 from shmcache._tiers import TierConfig
 
 GIB = 1 << 30
@@ -46,7 +43,8 @@ def test_bad_disk_is_refused(settings, cause):
         ("valkey://host?expiry=soon", "whole seconds"),
         ("valkey://host?prefix={a}", "prefix must be"),
         ("valkey://host?cluster=maybe", "true or false"),
-        ("valkey://host/1?cluster=true", "only database 0"),
+        ("unix:///run/socket?cluster=true", "over TCP"),
+        ("valkey://host?password_file=/dev/zero", "over 64 KiB"),
         ("valkey://host?ssl_ca_certs=/dev/null", "valkeys://"),
         ("valkeys://host?ssl_keyfile=/dev/null", "needs ssl_certfile"),
         ("valkeys://host?ssl_ca_certs=/no/such", "cannot read ssl_ca_certs"),
@@ -74,12 +72,6 @@ def test_password_file_is_read_as_editors_save_it(tmp_path, encoding, ending):
     (tmp_path / "password").write_bytes(f"pä ss{ending}".encode(encoding))
     url = TierConfig(remote=f"valkey://host?password_file={tmp_path}/password").url
     assert url.password == "pä ss"
-
-
-def test_missing_client_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "valkey", None)
-    with pytest.raises(ShmCacheError, match="pip install valkey"):
-        TierConfig(remote="valkey://host").check()
 
 
 def test_disk_that_is_memory_counts_in_full():

@@ -16,7 +16,7 @@ from tier_servers import eventually
 
 import shmcache
 from shmcache._tiers import config
-from shmcache._tiers.disk import tier as disk
+from shmcache._tiers.disk import store as disk
 from shmcache._tiers.disk.index import ROOT, DiskIndex, Stored
 from shmcache._tiers.disk.record_file import RecordFile
 from shmcache._tiers.record import checksum

@@ -91,3 +91,36 @@ def test_deadline_can_be_moved_either_way(boot, tmp_path):
 def test_timeout_that_is_no_number_is_named(boot, timeout):
     with pytest.raises(TypeError, match="timeout must be a number of seconds"):
         boot().cache.prefetch(["a"], timeout=timeout)
+
+
+def test_each_chunk_is_credited_to_its_tier_and_a_tier_can_be_left_out(boot, serve, tmp_path):
+    url = serve().url
+    keys, values = prefix(1, 6)
+    boot(remote=url).store(keys, values)
+    node = boot(disk=tmp_path / "disk")
+    node.store(keys[:4], values[:4])
+    node.power_off()
+    node = boot(disk=tmp_path / "disk", remote=url)
+
+    def sources(allowed):
+        prefetch = tiers.start_prefetch(node.reboot().cache, keys, timeout=60, tiers=allowed)
+        return finished(prefetch).sources
+
+    assert sources(()) == {}
+    assert sources(["disk"]) == {"disk": 4}
+    assert sources(None) == {"disk": 4, "remote": 2}
+    assert sources(["remote"]) == {"remote": 6}
+
+
+def test_prefetch_that_finds_no_room_waits_for_it_and_evicts_no_other(boot, tmp_path):
+    node = boot(disk=tmp_path, size=16 * MIB)
+    prompts = [prefix(seed, 10, MIB) for seed in range(2)]
+    for prompt in prompts:
+        node.store(*prompt)
+    cache = node.reboot().cache
+    first = finished(tiers.start_prefetch(cache, prompts[0][0], timeout=60))
+    second = tiers.start_prefetch(cache, prompts[1][0], timeout=60)
+    eventually(lambda: cache.stats().as_dict()["refused"]["full"] > 4)
+    assert (first.poll(), second.done) == (10, False)
+    first.close()
+    assert finished(second).poll() == 10

@@ -12,9 +12,10 @@ import pytest
 import zstandard
 from tier_nodes import floats, noise
 
+from shmcache._pool.tier_chunks import NO_PARENT
 from shmcache._tiers import codec
 from shmcache._tiers.disk.record_file import RecordFile
-from shmcache._tiers.record import NO_PARENT, BadRecord, Header, Keyspace, checksum
+from shmcache._tiers.record import BadRecord, Header, Keyspace, checksum
 
 SPACE, KEY = Keyspace("model", 7), b"\x03key".ljust(33, b"\0")
 BELL = np.random.default_rng(0).standard_normal(1 << 16, dtype=np.float32)

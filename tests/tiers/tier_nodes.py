@@ -1,5 +1,6 @@
 """A node is a pool with its tiers running, either in this process or in a real daemon."""
 
+import itertools
 import secrets
 import signal
 
@@ -20,7 +21,7 @@ def noise(seed, nbytes=64 * KIB):
 
 
 def floats(seed, nbytes=64 * KIB):
-    """Bytes that compress as KV does: bfloat16 drawn from a doorbell curve."""
+    """Bytes that compress as KV does: bfloat16 drawn from a bell curve."""
     wide = np.random.default_rng(seed).standard_normal(nbytes // 2, dtype=np.float32)
     return (wide.view(np.uint32) >> 16).astype(np.uint16).tobytes()
 
@@ -115,3 +116,15 @@ class DaemonNode(Node):
             self._running = None
             self.process.send_signal(signal.SIGCONT if how == signal.SIGTERM else how)
             self.daemon.stop(how)
+
+
+def recovers(writer, reader):
+    """Waits until a new prefix gets from one node to the other."""
+    seeds = itertools.count(1000)
+
+    def gets_through():
+        prompt = prefix(next(seeds), 6, 4 * KIB)
+        writer.store(*prompt)
+        return reader.fetch(*prompt) == 6
+
+    return eventually(gets_through)

@@ -1,11 +1,17 @@
 """Real Valkey or Redis servers on loopback."""
 
+import contextlib
 import functools
+import queue
 import shutil
 import signal
 import socket
 import subprocess
+import threading
+import time
+from pathlib import Path
 
+import pytest
 import support
 import valkey
 
@@ -98,3 +104,70 @@ class Cluster:
     def kill(self):
         for node in self.nodes:
             node.kill()
+
+
+class SlowProxy:
+    """Stands in front of a server on loopback, and hands on each reply `delay` seconds late."""
+
+    def __init__(self, server, delay=0.0):
+        self.delay, self._target = delay, ("127.0.0.1", server.port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = [self._listener]
+        self.url = f"valkey://127.0.0.1:{self._listener.getsockname()[1]}"
+        _in_background(self._accept)
+
+    def close(self):
+        for sock in self._sockets:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+            sock.close()
+
+    def _accept(self):
+        while True:
+            client = self._listener.accept()[0]
+            server, replies = socket.create_connection(self._target), queue.SimpleQueue()
+            self._sockets += [client, server]
+            _in_background(self._receive, client, server.sendall)
+            _in_background(self._receive, server, lambda raw, to=replies: to.put(self._dated(raw)))
+            _in_background(self._deliver, replies, client)
+
+    def _dated(self, raw):
+        return time.monotonic() + self.delay, raw
+
+    def _receive(self, sock, consume):
+        raw = None
+        try:
+            while raw != b"":
+                consume(raw := sock.recv(1 << 20))
+        except OSError:
+            consume(b"")
+
+    def _deliver(self, replies, client):
+        while (reply := replies.get())[1]:
+            time.sleep(max(0, reply[0] - time.monotonic()))
+            client.sendall(reply[1])
+
+
+def _in_background(function, *arguments):
+    def run():
+        with contextlib.suppress(OSError):
+            function(*arguments)
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def add_documented_user(server, *more_rights):
+    manual = (Path(__file__).parents[2] / "docs/tiers.md").read_text()
+    (command,) = (line for line in manual.splitlines() if line.startswith("ACL SETUSER kv"))
+    server.client.execute_command(*command.replace("PASSWORD", "pw").split(), *more_rights)
+
+
+def certificate(folder, name, subject):
+    """Makes a self-signed certificate, and returns its path and that of its key."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    crt, key = folder / f"{name}.crt", folder / f"{name}.key"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+    command += f" -subj /CN={name} -addext subjectAltName={subject}"
+    subprocess.run([*command.split(), "-out", crt, "-keyout", key], check=True, capture_output=True)
+    return crt, key

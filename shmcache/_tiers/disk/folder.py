@@ -1,8 +1,10 @@
 """The disk tier's directory, and the part of it that makes a clear last.
 
-    DIR/marks              the table of clear marks, and a random name for this table
-    DIR/records-BORN/      one file per record; BORN is that name
-    DIR/cleared-SCOPE      empty; left by a client that cleared while no daemon ran
+    DIR/lock                         empty; locked by the daemon that owns the directory
+    DIR/marks                        the table of clears, and a random ID for this table
+    DIR/records-ID/                  one file for each record
+    DIR/cleared-SCOPE                empty; left by a client that cleared while no daemon ran
+    DIR/stamp-SCOPE-VALUE-PUBLISHED  empty; a row of the table, while `marks` cannot be written
 
 Records are good only with the table that they are named after. If the table is lost or damaged,
 nobody knows what was cleared, and all of them are given up. Other files in DIR are left alone.
@@ -11,34 +13,45 @@ nobody knows what was cleared, and all of them are given up. Other files in DIR 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
+import re
 import secrets
 import shutil
+import stat
 import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from shmcache._tiers.clear_table import MAX_SCOPES, Stamp
+from shmcache._pool.tier_area import MAX_SCOPES, Stamp
+from shmcache._tiers.clear_table import ClearTable
+from shmcache._tiers.disk.lock import DirectoryLock
 from shmcache._tiers.record import checksum
 from shmcache.errors import ShmCacheError
 
 _MAGIC, _VERSION = b"shmkvm", 1
-_HEAD = struct.Struct("<6sHQ")  # magic, version, born; then the rows, then a checksum
-_ROW = struct.Struct("<QQQ")  # scope, mark, published mark
+_HEAD = struct.Struct("<6sHQ")  # The magic, the version and the ID. Rows and a checksum follow.
+_ROW = struct.Struct("<QQQ")  # The scope, the stamp and the published stamp.
 _SUM = struct.Struct("<Q")
-MAX_MARKS_BYTES = _HEAD.size + MAX_SCOPES * _ROW.size + _SUM.size
+MAX_TABLE_BYTES = _HEAD.size + MAX_SCOPES * _ROW.size + _SUM.size
 
 
 class DiskFolder:
+    """The directory of one disk tier, which is locked for as long as this is open.
+
+    Attributes:
+        stamps: The table of clears that the directory holds.
+        was_damaged: Whether there were records at the start, but no table for them.
+    """
+
     def __init__(self, path: Path) -> None:
         """Creates and locks the directory. Raises `ShmCacheError`."""
         self.path = path
-        self._marks_path = path / "marks"
-        self._fd = -1
+        self.stamps: dict[int, Stamp] = {}
         self.was_damaged = False
+        self._table_path = path / "marks"
+        self._needs_write = True
         try:
-            self._lock()
+            self._lock = DirectoryLock(path)
         except BlockingIOError:
             raise ShmCacheError(
                 f"another daemon is using {path}. Give each daemon a --disk of its own."
@@ -49,87 +62,118 @@ class DiskFolder:
                 "Give --disk a directory that this user can write to."
             ) from None
         try:
-            self._born, self.marks = self._load()
-        except ShmCacheError:
+            self._id = self._load()
+        except BaseException:
             self.close()
             raise
-        self.records = path / f"records-{self._born:016x}"
+        self.records = path / f"records-{self._id:016x}"
 
     def close(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
-            self._fd = -1
+        self._lock.close()
 
-    def is_whole(self) -> bool:
-        return self.records.is_dir() and self._marks_path.exists()
+    def verify(self) -> None:
+        """Has the next `save` write the table if a part of the directory is missing."""
+        whole = self.records.is_dir() and self._table_path.exists()
+        self._needs_write |= not whole or bool(self._named("stamp", 3))
 
-    def save(self, marks: Mapping[int, Stamp]) -> None:
-        """Makes `marks` durable, and restores whatever of the directory has been removed."""
-        body = _HEAD.pack(_MAGIC, _VERSION, self._born)
-        body += b"".join(_ROW.pack(scope, *mark) for scope, mark in marks.items())
-        new = self.path / "marks.new"
+    def save(self, stamps: Mapping[int, Stamp]) -> None:
+        """Makes `stamps` durable, and restores whatever of the directory has been removed."""
+        if stamps == self.stamps and not self._needs_write:
+            return
+        self._lock.renew()
         try:
-            if not self.path.is_dir() or not os.path.samestat(self.path.stat(), os.fstat(self._fd)):
-                self._lock()
-            self.records.mkdir(mode=0o700, exist_ok=True)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-            with open(os.open(new, flags, 0o600), "wb") as file:
-                file.write(body + _SUM.pack(checksum(body)))
-                file.flush()
-                os.fsync(file.fileno())
-            new.replace(self._marks_path)
-        except BlockingIOError:
-            raise  # The directory was made anew, and is another daemon's now.
+            self._write_table(stamps)
         except OSError:
-            # An outdated table would bring cleared KV back. Removing it needs no free space.
-            self._marks_path.unlink(missing_ok=True)
-            raise
+            if not self._table_path.exists():
+                raise
+            self._write_row_files(stamps)
+        else:
+            for path in self._named("stamp", 3).values():
+                path.unlink(missing_ok=True)
         finally:
-            os.fsync(self._fd)
+            self._lock.sync()
+        self.stamps, self._needs_write = dict(stamps), False
 
-    def notes(self) -> dict[int, Path]:
+    def _write_table(self, stamps: Mapping[int, Stamp]) -> None:
+        body = _HEAD.pack(_MAGIC, _VERSION, self._id)
+        body += b"".join(_ROW.pack(scope, *stamp) for scope, stamp in stamps.items())
+        self.records.mkdir(mode=0o700, exist_ok=True)
+        new = self.path / "marks.new"
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+        with open(os.open(new, flags, 0o600), "wb") as file:
+            file.write(body + _SUM.pack(checksum(body)))
+            file.flush()
+            os.fsync(file.fileno())
+        new.replace(self._table_path)
+
+    def _write_row_files(self, stamps: Mapping[int, Stamp]) -> None:
+        """Stores the changed rows in files' names, which takes no free block and no descriptor."""
+        for scope, stamp in stamps.items():
+            old = self.stamps.get(scope, Stamp())
+            if stamp == old:
+                continue
+            try:
+                with contextlib.suppress(FileExistsError):
+                    os.mknod(self._row_file(scope, stamp), stat.S_IFREG | 0o600)
+            except OSError:
+                if any(s.value > self.stamps.get(k, Stamp()).value for k, s in stamps.items()):
+                    # A table that lacks a clear would bring cleared KV back after a reboot.
+                    self._table_path.unlink(missing_ok=True)
+                raise
+            self._row_file(scope, old).unlink(missing_ok=True)
+
+    def _row_file(self, scope: int, stamp: Stamp) -> Path:
+        return self.path / f"stamp-{scope:016x}-{stamp.value:016x}-{stamp.published:016x}"
+
+    def pending_clears(self) -> dict[int, Path]:
         """The scopes that clients cleared while no daemon ran, and the files that say so."""
-        return {int(path.name[-16:], 16): path for path in self._named("cleared")}
+        return {scope: path for (scope,), path in self._named("cleared").items()}
 
     def remove_outdated(self) -> None:
-        for path in self._named("records"):
+        for path in self._named("records").values():
             if path != self.records:
                 shutil.rmtree(path, ignore_errors=True)
 
-    def _named(self, kind: str) -> list[Path]:
-        return list(self.path.glob(f"{kind}-" + "[0-9a-f]" * 16))
-
-    def _lock(self) -> None:
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+    def _named(self, kind: str, count: int = 1) -> dict[tuple[int, ...], Path]:
+        """The files whose names are `kind` and `count` numbers, by those numbers."""
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.access(self.path, os.W_OK | os.X_OK):
-                raise PermissionError(0, "it is not writable")
-        except OSError:
-            os.close(fd)
-            raise
-        self.close()
-        self._fd = fd
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return {}
+        matches = filter(None, map(re.compile(kind + "-([0-9a-f]{16})" * count).fullmatch, names))
+        return {tuple(int(n, 16) for n in m.groups()): self.path / m[0] for m in matches}
 
-    def _load(self) -> tuple[int, dict[int, Stamp]]:
-        raw = b""
-        with contextlib.suppress(OSError), self._marks_path.open("rb") as file:
-            raw = file.read(MAX_MARKS_BYTES)
+    def _load(self) -> int:
+        """Reads the table, and returns its ID, which is a new one if there is no table."""
+        try:
+            raw = b""
+            with contextlib.suppress(FileNotFoundError), self._table_path.open("rb") as file:
+                raw = file.read(MAX_TABLE_BYTES)
+            row_files, has_records = self._named("stamp", 3), bool(self._named("records"))
+        except OSError as error:
+            # The table may be whole, so the records must not be given up.
+            raise ShmCacheError(
+                f"cannot read {error.filename or self._table_path}: {error.strerror}. "
+                "Nothing was changed. Mend the cause, or give --disk another directory."
+            ) from None
         body, rows = raw[: -_SUM.size], raw[_HEAD.size : -_SUM.size]
         if len(body) >= _HEAD.size and raw[-_SUM.size :] == _SUM.pack(checksum(body)):
-            magic, version, born = _HEAD.unpack_from(body)
+            magic, version, table_id = _HEAD.unpack_from(body)
             if (magic, version, len(rows) % _ROW.size) == (_MAGIC, _VERSION, 0):
-                return born, {scope: Stamp(*mark) for scope, *mark in _ROW.iter_unpack(rows)}
+                table = ClearTable({})
+                for scope, *stamp in (*_ROW.iter_unpack(rows), *row_files):
+                    table.merge({scope: Stamp(*stamp)})
+                self.stamps, self._needs_write = table.rows(), False
+                return int(table_id)
             if magic == _MAGIC and version > _VERSION:
                 raise ShmCacheError(
                     f"the disk tier in {self.path} has format version {version}, but this shmcache "
                     f"knows version {_VERSION}. Upgrade shmcache, or give --disk another directory."
                 )
-        self.was_damaged = bool(self._named("records"))
-        if raw and not raw.startswith(_MAGIC) and not self.was_damaged:
+        self.was_damaged = has_records
+        if raw and not raw.startswith(_MAGIC) and not has_records:
             raise ShmCacheError(
-                f"{self._marks_path} is not the disk tier's, and would be overwritten. "
+                f"{self._table_path} is not the disk tier's, and would be overwritten. "
                 "Give --disk a directory of its own."
             )
-        return secrets.randbits(64), {}
+        return secrets.randbits(64)

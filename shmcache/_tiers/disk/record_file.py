@@ -8,7 +8,6 @@ A compressed one is its frames, each behind its length as four bytes, little-end
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import fcntl
 import mmap
@@ -21,7 +20,7 @@ from types import TracebackType
 
 import xxhash
 
-from shmcache._pool.native import ffi
+from shmcache._pool.tier_bytes import buffer_address
 from shmcache._tiers import codec
 from shmcache._tiers.record import BadRecord, Header, Keyspace, checksum
 
@@ -34,12 +33,10 @@ def padded(nbytes: int) -> int:
     return -(-nbytes // BLOCK) * BLOCK
 
 
-def largest_file(nbytes: int, method: int) -> int:
+def largest_file(nbytes: int, *, packed: bool = True) -> int:
     """The most that the record of a value of `nbytes` can take."""
     slack = codec.MAX_PACKED_BYTES - codec.FRAME_BYTES + _LENGTH.size
-    return BLOCK + padded(
-        nbytes + (0 if method == codec.RAW else slack * codec.frame_count(nbytes))
-    )
+    return BLOCK + padded(nbytes + (slack * codec.frame_count(nbytes) if packed else 0))
 
 
 class _Scratch(threading.local):
@@ -54,8 +51,7 @@ scratch = _Scratch()
 
 def _aligned_part(value: memoryview) -> int:
     """How many leading bytes of `value` the disk can reach where they lie."""
-    address = int(ffi.cast("uintptr_t", ffi.from_buffer(value)))
-    return 0 if address % BLOCK else len(value) // BLOCK * BLOCK
+    return 0 if buffer_address(value) % BLOCK else len(value) // BLOCK * BLOCK
 
 
 def _pieces(value: memoryview, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
@@ -66,7 +62,7 @@ def _pieces(value: memoryview, start: int, end: int) -> Iterator[tuple[int, memo
 class RecordFile:
     """An open record. Calls raise `OSError` or `BadRecord`."""
 
-    def __init__(self, path: Path, *, create: bool = False) -> None:
+    def __init__(self, path: str | Path, *, create: bool = False) -> None:
         mode = os.O_WRONLY | os.O_CREAT | os.O_TRUNC if create else os.O_RDONLY
         self.moved_bytes = 0
         # O_NONBLOCK only keeps a pipe in a record's place from blocking the open.
@@ -91,10 +87,9 @@ class RecordFile:
         if header.method != codec.RAW:
             self._write_packed(header.method, value)
             return
-        if self._direct:
-            # A direct write that grows its file is slower. If room is short, the write will say so.
-            with contextlib.suppress(OSError):
-                os.posix_fallocate(self._fd, 0, largest_file(len(value), codec.RAW))
+        # A direct write that grows its file is slower. posix_fallocate is no better than this, and
+        # where the file system lacks it, as NFS may, glibc writes one byte to every block.
+        os.ftruncate(self._fd, largest_file(len(value), packed=False))
         aligned = _aligned_part(value)
         first = min(aligned, STAGING_BYTES)
         self._append(staging[:BLOCK], value[:first])
@@ -132,7 +127,7 @@ class RecordFile:
         block = scratch.staging[:BLOCK]
         header = Header.parse(block[: self._read(block, 0)], keyspace, key)
         size = os.fstat(self._fd).st_size
-        largest = largest_file(header.nbytes, header.method)
+        largest = largest_file(header.nbytes, packed=header.method != codec.RAW)
         if size > largest or (header.method == codec.RAW and size < largest):
             raise BadRecord(f"a file of {size} bytes cannot hold a value of {header.nbytes}")
         return header

@@ -1,168 +1,190 @@
-"""One thread's connection to a server or a cluster."""
+"""One thread's connections to a server or a cluster."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
-
-import valkey
-from valkey.cluster import ClusterNode, ValkeyCluster
-from valkey.exceptions import MovedError, ResponseError, ValkeyClusterException
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from shmcache._tiers.record import TierError
-from shmcache._tiers.remote.connections import (
-    TcpConnection,
-    TlsConnection,
+from shmcache._tiers.remote.connection import (
+    Address,
+    Command,
+    Connection,
+    ErrorReply,
     TooLong,
-    UnixConnection,
-    allowance,
+    Unreachable,
 )
-from shmcache._tiers.remote.stream import Command, ValueStream
-from shmcache._tiers.remote.url import RemoteUrl
+from shmcache._tiers.remote.topology import Topology
 
-TIMEOUT_SECONDS = 1.0
+REDIRECTS = ("MOVED", "ASK")
+
+_MAX_REDIRECTS = 4
+# After these a node serves no key of ours, until it has loaded, failed over or let us in again.
+_NODE_FAULTS = ("LOADING", "BUSY", "READONLY", "MASTERDOWN", "CLUSTERDOWN", "NOAUTH")
 
 
-class Unreachable(TierError):
-    """The server did not answer, or did not let us in."""
+class Route(NamedTuple):
+    node: Address | None
+    asking: bool = False  # The key's slot is on its way to this node.
 
-
-class WrongType:
-    """The reply to a command on a key that something else has overwritten."""
+    def commands_for(self, command: Command) -> list[Command]:
+        return [("ASKING",), command] if self.asking else [command]
 
 
 class RemoteClient:
-    def __init__(self, url: RemoteUrl, nodes: set[tuple[str, int]]) -> None:
-        """`nodes` is shared by all links: a cluster's members, any of which can let us back in."""
-        self._url = url
-        self._nodes = nodes
-        self._client: Any = None
+    """The first argument of each command is its key."""
 
-    def run(self, commands: Sequence[Command]) -> list[Any]:
-        """Sends `commands` as one pipeline and returns their replies. Raises `TierError`."""
-        replies = self._send(commands)
-        moved = [i for i, reply in enumerate(replies) if isinstance(reply, MovedError)]
-        if moved:
-            self.close()  # A new client learns where the slots are now.
-            for i, reply in zip(moved, self._send([commands[i] for i in moved]), strict=True):
-                replies[i] = reply
-        for i, reply in enumerate(replies):
-            if isinstance(reply, ResponseError) and str(reply).startswith("WRONGTYPE"):
-                replies[i] = WrongType()
-            elif isinstance(reply, Exception):
-                raise self._failure(reply)
-        return replies
-
-    @contextlib.contextmanager
-    def stream(self, requests: Iterable[tuple[Command, int]]) -> Iterator[ValueStream]:
-        """For commands that give large values. No other call may be made meanwhile."""
-        try:
-            with contextlib.closing(ValueStream(requests, self._pool_for)) as values:
-                yield values
-        except (valkey.ValkeyError, ValkeyClusterException, OSError, TooLong) as error:
-            raise self._failure(error) from None
-
-    def used_memory(self) -> int | None:
-        """Bytes in use on all primaries, or None if the server does not tell us."""
-        try:
-            client = self._connected()
-            servers = [client]
-            if isinstance(client, ValkeyCluster):
-                servers = [node.valkey_connection for node in client.get_primaries()]
-            return sum(int(server.info("memory").get("used_memory", 0)) for server in servers)
-        except ResponseError:
-            return None
-        except Exception as error:
-            raise self._failure(error) from None
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._connections: dict[Address, tuple[Connection, int]] = {}
+        self._asked: dict[str, Route] = {}
 
     def close(self) -> None:
-        client, self._client = self._client, None
-        if isinstance(client, ValkeyCluster):
-            client.disconnect_connection_pools()
-        elif client is not None:
-            client.connection_pool.disconnect()
+        for address in list(self._connections):
+            self._disconnect(address)
 
-    def _pool_for(self, key: str) -> Any:
-        server = self._client or self._connected()
-        if isinstance(server, ValkeyCluster):
-            server = server.get_valkey_connection(server.get_node_from_key(key))
-        return server.connection_pool
+    def run(self, commands: Sequence[Command]) -> list[Any]:
+        """Sends each node its commands as one pipeline, and follows redirects.
 
-    def _send(self, commands: Sequence[Command]) -> list[Any]:
-        if not commands:
-            return []
+        A command that fails has a `TierError` as its reply, so a dead node costs only its own keys.
+        """
+        self._asked = {}
+        replies: list[Any] = [None] * len(commands)
+        routes = {i: self.route_for(str(command[1])) for i, command in enumerate(commands)}
+        for _ in range(1 + _MAX_REDIRECTS):
+            self._exchange(commands, routes, replies)
+            routes = {
+                i: route
+                for i, (node, _) in routes.items()
+                if node and (route := self._redirect(str(commands[i][1]), replies[i], node))
+            }
+            if not routes:
+                break
+        return replies
+
+    def require(self, commands: Sequence[Command]) -> list[Any]:
+        """As `run`, but raises `TierError` if any command fails."""
+        replies = self.run(commands)
+        for reply in replies:
+            if isinstance(reply, TierError):
+                raise self.failure(reply)
+        return replies
+
+    def failure(self, reply: TierError) -> TierError:
+        """A new exception for a failed command's reply, which names the server."""
+        kind = Unreachable if isinstance(reply, Unreachable) else TierError
+        return kind(f"{self._topology.url}: {reply}")
+
+    def route_for(self, key: str) -> Route:
+        """Where the key is, going by the slots and by the redirects of the last `run`."""
+        return self._asked.get(key) or Route(self._topology.node_for(key))
+
+    def used_memory(self) -> int:
+        """The bytes in use on the primaries that are up and tell us."""
+        total = 0
+        for node in self._topology.primaries:
+            with contextlib.suppress(TierError), self.guard(node):
+                (reply,) = self.connection(node).call([("INFO", "memory")])
+                if isinstance(reply, bytes) and (used := re.search(rb"used_memory:(\d+)", reply)):
+                    total += int(used[1])
+        return total
+
+    def connection(self, node: Address | None) -> Connection:
+        """A connection with no reply outstanding. Call it, and use it, within `guard`."""
+        if node is None or not self._topology.is_up(node):
+            raise Unreachable(f"{self._topology.describe(node)} is down")
+        failures = self._topology.failures[node]
+        connection, failures_then = self._connections.get(node, (None, 0))
+        if connection is None or failures_then != failures or not connection.is_reusable():
+            self._disconnect(node)
+            for departed in self._connections.keys() - self._topology.primaries:
+                if self._connections[departed][0].is_reusable():
+                    self._disconnect(departed)
+            connection = self._topology.connect(node)
+            self._connections[node] = connection, failures
+        return connection
+
+    @contextlib.contextmanager
+    def guard(self, node: Address | None) -> Iterator[None]:
+        """Turns a connection's failure into `Unreachable`, and takes its node out of use."""
         try:
-            client = self._connected()
-            pipeline = client.pipeline(transaction=False)
-            for command in commands:
-                pipeline.execute_command(*command)
-            if isinstance(client, ValkeyCluster):
-                # `execute` would retry each command by itself, at one timeout apiece.
-                stack = pipeline.command_stack
-                return list(pipeline.send_cluster_commands(stack, False, allow_redirections=False))
-            # With `raise_on_error`, the message would quote the command, values and all.
-            return list(pipeline.execute(raise_on_error=False))
-        except Exception as error:
-            # Besides its own errors, the client raises anything from ValueError to IndexError
-            # when the other end talks nonsense.
-            raise self._failure(error) from None
+            yield
+        except OSError as error:
+            assert node is not None
+            self._disconnect(node)
+            self._topology.note_failure(node, error)
+            raise Unreachable(f"{self._topology.describe(node)} is down") from None
 
-    def _failure(self, error: Exception) -> TierError:
-        # Start afresh whatever the cause: after a failover the name leads to another server.
-        connected = self._client is not None
-        self.close()
-        kind = (
-            TierError if connected and isinstance(error, ResponseError | TooLong) else Unreachable
-        )
-        # The traceback would keep the commands, and so the pool's bytes, referenced.
-        error.__traceback__ = None
-        text = self._url.scrub(str(error))[:300]
-        return kind(f"{self._url}: {type(error).__name__}: {text}")
+    def _exchange(
+        self, commands: Sequence[Command], routes: dict[int, Route], replies: list[Any]
+    ) -> None:
+        """Sends to every node before it reads from any, so that the nodes work side by side."""
+        by_node: dict[Address | None, list[int]] = {}
+        for i, route in routes.items():
+            by_node.setdefault(route.node, []).append(i)
+        sent: dict[Address | None, Connection] = {}
+        for node, positions in by_node.items():
+            with self._failing(node, positions, replies):
+                connection = self.connection(node)
+                connection.send([c for i in positions for c in routes[i].commands_for(commands[i])])
+                sent[node] = connection
+        for node, connection in sent.items():
+            with self._failing(node, by_node[node], replies):
+                for i in by_node[node]:
+                    if routes[i].asking:
+                        connection.read_reply()
+                    replies[i] = require_serving(connection.read_reply())
 
-    def _connected(self) -> Any:
-        """The client, for one call."""
-        allowance.renew()
-        if self._client is None:
-            self._client = self._connect()
-        return self._client
+    @contextlib.contextmanager
+    def _failing(
+        self, node: Address | None, positions: list[int], replies: list[Any]
+    ) -> Iterator[None]:
+        try:
+            with self.guard(node):
+                yield
+        except (Unreachable, TooLong) as error:
+            # A copy has no traceback, which would keep the commands and the pool's bytes alive.
+            failure = type(error)(str(error))
+            for i in positions:
+                replies[i] = failure
 
-    def _connect(self) -> Any:
-        url = self._url
-        settings: dict[str, Any] = {
-            "username": url.username,
-            "password": url.password,
-            "socket_timeout": TIMEOUT_SECONDS,
-            "connection_class": TcpConnection,
-        }
-        if url.scheme == "unix":
-            settings.update(connection_class=UnixConnection, path=url.host)
-            return valkey.Valkey(connection_pool=valkey.ConnectionPool(**settings))
-        if url.tls:
-            settings.update(url.tls_files, connection_class=TlsConnection)
-        if not url.cluster and not self._nodes:
-            pool = valkey.ConnectionPool(host=url.host, port=url.port, db=url.db, **settings)
-            single = valkey.Valkey(connection_pool=pool)
-            if url.cluster is False or not _is_cluster(single):
-                return single
-            pool.disconnect()
-        host = f"[{url.host}]" if ":" in url.host else url.host
-        cluster = ValkeyCluster(
-            url=f"valkey://{host}:{url.port}",  # Only this form honours `connection_class`.
-            startup_nodes=[ClusterNode(*node) for node in self._nodes.copy()],
-            cluster_error_retry_attempts=0,
-            **settings,
-        )
-        members = {(node.host, node.port) for node in cluster.get_nodes()}
-        self._nodes.update(members)
-        self._nodes.intersection_update(members)
-        return cluster
+    def _redirect(self, key: str, reply: Any, sender: Address) -> Route | None:
+        if not isinstance(reply, ErrorReply) or reply.code not in REDIRECTS:
+            return None
+        if (target := self._topology.follow(reply, sender)) is None:
+            return None
+        self._asked[key] = Route(target, asking=reply.code == "ASK")
+        return self._asked[key]
+
+    def _disconnect(self, node: Address) -> None:
+        if node in self._connections:
+            self._connections.pop(node)[0].close()
 
 
-def _is_cluster(client: Any) -> bool:
-    client.ping()  # So that a refused login is not taken for the answer below.
-    try:
-        client.execute_command("CLUSTER", "SLOTS")
-    except ResponseError:
-        return False
-    return True
+def require_serving(reply: Any) -> Any:
+    """Returns `reply`, unless it shows that its node is out of service."""
+    if isinstance(reply, ErrorReply) and reply.code in _NODE_FAULTS:
+        raise ConnectionError(str(reply))
+    return reply
+
+
+class Clients:
+    """Gives each thread a client of its own."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._by_thread: dict[int, RemoteClient] = {}
+
+    @property
+    def mine(self) -> RemoteClient:
+        thread = threading.get_ident()
+        if thread not in self._by_thread:
+            self._by_thread[thread] = RemoteClient(self._topology)
+        return self._by_thread[thread]
+
+    def close(self) -> None:
+        for client in self._by_thread.values():
+            client.close()

@@ -1,80 +1,64 @@
-"""Reads large values straight to where they belong.
-
-The client connects, logs in, finds each key's node and sends the commands. Only the replies pass
-it by, because its parser copies each value four times, and so halves the speed of a prefetch.
-"""
+"""Reads a series of large values straight to where they belong."""
 
 from __future__ import annotations
 
-import io
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
-import valkey
-
-from shmcache._tiers.record import BadRecord
-from shmcache._tiers.remote.connections import allowance
+from shmcache._tiers.record import BadRecord, TierError
+from shmcache._tiers.remote.client import REDIRECTS, RemoteClient, Route, require_serving
+from shmcache._tiers.remote.connection import Address, Command, Connection, ErrorReply
 
 # The server holds what we have asked for and not yet read. We ask again when half is left.
 _WINDOW_BYTES = 4 << 20
-_LINE_BYTES = 512
 
-Command = tuple[Any, ...]
+
+class Redirected(TierError):
+    """A key has moved to another node since the client last looked for it."""
 
 
 class ValueStream:
-    """The replies to a series of commands that each give one value, in order."""
+    """The replies to commands that each give one value, in order.
 
-    def __init__(
-        self, requests: Iterable[tuple[Command, int]], pool_for: Callable[[str], Any]
-    ) -> None:
-        """A request is a command, whose first argument is its key, and about how much it gives."""
+    The client must make no other call until the stream is dropped.
+    """
+
+    def __init__(self, client: RemoteClient, requests: Iterable[tuple[Command, int]]) -> None:
+        """A request is a command, and about how many bytes it gives."""
+        self._client = client
         self._requests = iter(requests)
-        self._pool_for = pool_for
-        self._lines: dict[Any, tuple[Any, io.BufferedReader]] = {}  # by the node's connection pool
-        self._awaited: deque[tuple[io.BufferedReader, int]] = deque()
+        self._connections: dict[Address | None, Connection] = {}
+        self._awaited: deque[tuple[Route, int]] = deque()
         self._awaited_bytes = 0
 
     def read_into(self, place: memoryview) -> int:
-        """The next value's length. `BadRecord` if it is missing or does not fit `place`."""
+        """The next value's length. Raises `BadRecord` if it is missing or does not fit `place`."""
         if self._awaited_bytes <= _WINDOW_BYTES // 2:
             self._ask()
-        replies, nbytes = self._awaited[0]
-        line = replies.readline(_LINE_BYTES)
-        if line.startswith((b"$-1", b"-WRONGTYPE")):
-            raise BadRecord("a frame is missing")
-        if line.startswith(b"-"):
-            raise valkey.ResponseError(line[1:].decode(errors="replace").strip())
-        if not line.startswith(b"$") or not line[1:-2].isdigit():
-            raise valkey.ConnectionError("the server hung up, or sent no value")
-        if (length := int(line[1:-2])) > len(place):
-            raise BadRecord(f"a frame has {length} bytes, which is too many")
-        if replies.readinto(place[:length]) != length or replies.read(2) != b"\r\n":
-            raise valkey.ConnectionError("the server hung up in the middle of a value")
-        self._awaited.popleft()
+        route, nbytes = self._awaited.popleft()
         self._awaited_bytes -= nbytes
-        return length
-
-    def close(self) -> None:
-        for pool, (connection, _) in self._lines.items():
-            if self._awaited:
-                connection.disconnect()  # Its next user would get our replies.
-            pool.release(connection)
+        connection = self._connections[route.node]
+        with self._client.guard(route.node):
+            if route.asking:
+                connection.read_reply()
+            reply = require_serving(connection.read_value_into(place))
+        if isinstance(reply, int):
+            return reply
+        if not isinstance(reply, ErrorReply) or reply.code == "WRONGTYPE":
+            raise BadRecord("a frame is missing")
+        raise Redirected(str(reply)) if reply.code in REDIRECTS else self._client.failure(reply)
 
     def _ask(self) -> None:
-        allowance.renew(_WINDOW_BYTES)
-        batches: dict[Any, list[Command]] = {}
+        batches: dict[Address | None, list[Command]] = {}
         for command, nbytes in self._requests:
-            pool = self._pool_for(command[1])
-            if pool not in self._lines:
-                connection = pool.get_connection(command[0])
-                self._lines[pool] = connection, connection.replies()
-            connection, replies = self._lines[pool]
-            batches.setdefault(connection, []).append(command)
-            self._awaited.append((replies, nbytes))
+            route = self._client.route_for(str(command[1]))
+            batches.setdefault(route.node, []).extend(route.commands_for(command))
+            self._awaited.append((route, nbytes))
             self._awaited_bytes += nbytes
             if self._awaited_bytes >= _WINDOW_BYTES:
                 break
-        for connection, commands in batches.items():
-            connection.send_packed_command(connection.pack_commands(commands))
+        for node, commands in batches.items():
+            with self._client.guard(node):
+                if node not in self._connections:
+                    self._connections[node] = self._client.connection(node)
+                self._connections[node].send(commands)

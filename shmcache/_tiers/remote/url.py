@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from shmcache._util.durations import parse_seconds
 
 _TLS_SCHEMES = ("valkeys", "rediss")
 _SCHEMES = ("valkey", "redis", *_TLS_SCHEMES, "unix")
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _SETTINGS = ("expiry", "prefix", "cluster", "password_file", *_TLS_FILES)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_MAX_EXPIRY = 10**9 * 86400
+_MAX_PASSWORD_FILE_BYTES = 64 << 10
 _FORM = (
     "Write it as valkey://[USER:PASSWORD@]HOST[:PORT][/DB][?SETTING=VALUE&...], "
     "and percent-encode any / ? # [ ] in the password."
@@ -27,6 +30,7 @@ class RemoteUrl:
     db: int
     username: str | None = field(repr=False)
     password: str | None = field(repr=False)
+    password_file: str | None
     expiry: int
     prefix: str
     cluster: bool | None  # None: ask the server
@@ -41,10 +45,6 @@ class RemoteUrl:
             return f"unix://{self.host}"
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{self.scheme}://{host}:{self.port}" + (f"/{self.db}" if self.db else "")
-
-    def scrub(self, text: str) -> str:
-        """`text` without the password, which a server's error may echo."""
-        return text.replace(self.password, "***") if self.password else text
 
     @classmethod
     def parse(cls, url: str) -> RemoteUrl:
@@ -82,6 +82,7 @@ class RemoteUrl:
             db=int(db or 0),
             username=unquote(parts.username or "") or None,
             password=_password(unquote(parts.password or ""), settings.get("password_file")),
+            password_file=settings.get("password_file"),
             expiry=_expiry(settings.get("expiry", "1h")),
             prefix=_prefix(settings.get("prefix", "shmcache")),
             cluster=_cluster(settings.get("cluster")),
@@ -96,19 +97,20 @@ class RemoteUrl:
                 "the remote URL has a user but no password. "
                 "Write USER:PASSWORD@HOST, or :PASSWORD@HOST for the default user."
             )
-        if self.cluster and (self.db or self.scheme == "unix"):
-            raise ValueError("a cluster is reached over TCP and has only database 0.")
+        if self.cluster and self.scheme == "unix":
+            raise ValueError("a cluster is reached over TCP, not through a Unix socket.")
         if self.tls_files and not self.tls:
             raise ValueError("the remote URL names TLS files, so it must start with valkeys://.")
         if "ssl_keyfile" in self.tls_files and "ssl_certfile" not in self.tls_files:
             raise ValueError("the remote URL has ssl_keyfile, so it needs ssl_certfile too.")
         for name, path in self.tls_files.items():
-            _read(name, path)
+            _read(name, path, 0)
 
 
-def _read(setting: str, path: str) -> bytes:
+def _read(setting: str, path: str, most: int) -> bytes:
     try:
-        return Path(path).read_bytes()
+        with open(path, "rb") as file:
+            return file.read(most)
     except OSError as error:
         raise ValueError(f"cannot read {setting} {path!r}: {error.strerror}.") from None
 
@@ -118,7 +120,14 @@ def _password(inline: str, path: str | None) -> str | None:
         return inline or None
     if inline:
         raise ValueError("the remote URL has both a password and password_file. Give one.")
-    raw = _read("password_file", path)
+    return read_password(path)
+
+
+def read_password(path: str) -> str:
+    """Raises `ValueError`."""
+    raw = _read("password_file", path, _MAX_PASSWORD_FILE_BYTES + 1)
+    if len(raw) > _MAX_PASSWORD_FILE_BYTES:
+        raise ValueError(f"password_file {path!r} is over 64 KiB, so it holds no password.")
     try:
         utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
         text = raw.decode("utf-16" if utf16 else "utf-8-sig")
@@ -131,10 +140,10 @@ def _password(inline: str, path: str | None) -> str | None:
 
 
 def _expiry(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,9})\s*([smhd]?)", text.lower())
-    if not match or not int(match[1]):
-        raise ValueError("expiry must be whole seconds above 0, or a time such as 30m, 6h or 2d.")
-    return int(match[1]) * _SECONDS[match[2]]
+    with contextlib.suppress(ValueError):
+        if (seconds := float(parse_seconds(text, most=_MAX_EXPIRY, allow_zero=False))).is_integer():
+            return int(seconds)
+    raise ValueError("expiry must be whole seconds above 0, or a time such as 30m, 6h or 2d.")
 
 
 def _prefix(text: str) -> str:

@@ -1,17 +1,18 @@
 """Cleared KV never comes back: from any tier, on any node, after any restart."""
 
 import random
+import socket
 import threading
 
 import pytest
 from daemons import run_cli
-from tier_nodes import NAMESPACE, prefix
+from tier_nodes import NAMESPACE, DaemonNode, prefix
 from tier_servers import eventually
 
+from shmcache import Reservation
 from shmcache._pool.native import lib
 from shmcache._pool.tier_requests import EVERYTHING, follow_clear, scope_of
 from shmcache._tiers import TierConfig, clear_table
-from shmcache._tiers.chunks import Incoming
 
 OLD = prefix(1)
 NEW = (OLD[0], prefix(2)[1])  # The same keys, computed by new weights.
@@ -89,6 +90,69 @@ def test_clear_while_the_daemon_ran_without_tiers_holds(boot, tmp_path):
     node.config = with_disk
     node.start()
     assert is_cleared(node)
+
+
+@pytest.mark.parametrize("daemon", ["none", "with no tiers", "with a disk", "stopped"])
+@pytest.mark.parametrize("namespace", [None, NAMESPACE])
+def test_clear_made_with_no_remote_tier_never_reaches_the_fleet(
+    boot, serve, tmp_path, daemon, namespace
+):
+    url, disk = serve().url, tmp_path / "disk"
+    fleet = boot(remote=url)
+    fleet.cache.clear()  # So the server has an older stamp for the same namespace.
+    fleet.store(*OLD)
+    settings = {"none": {}, "with no tiers": {"remote": url}}.get(daemon, {"disk": disk})
+    node = boot(**settings)
+    if daemon == "with no tiers":
+        node.stop()
+        node.config = TierConfig()
+        node.start()
+    local = prefix(7)
+    node.store(*local)
+    if daemon == "stopped":
+        node.stop()
+    node.cache._pool.clear(namespace)
+    node.stop()
+    node.config = TierConfig(str(disk), 1 << 26, url)
+    for restart in (node.start, node.reboot):
+        restart()
+        assert node.fetch(*OLD) == 4
+        assert node.fetch(local[0], [None] * 4) == 0
+    node.store(*prefix(8))
+    assert (fleet.cache.lookup(OLD[0]), fleet.fetch(*prefix(8))) == (4, 4)
+    fleet.cache.clear()
+    assert is_cleared(node.reboot())
+
+
+def test_clear_that_the_server_is_owed_outlasts_a_daemon_with_no_tiers(boot, serve):
+    node = boot(remote=serve().url)
+    node.store(*OLD)
+    node.stop()
+    node.cache.clear()
+    with_remote, node.config = node.config, TierConfig()
+    node.start()
+    node.config = with_remote
+    node.start()
+    assert is_cleared(node.reboot())
+
+
+def test_clear_is_logged_on_every_node_with_its_origin(boot, serve):
+    url = serve().url
+    first, second = boot(DaemonNode, remote=url), boot(DaemonNode, remote=url)
+    first.cache.clear()
+    first.daemon.wait_for_log("sent a clear of the namespace 'model' to every node")
+    second.daemon.wait_for_log(f"emptied the namespace 'model' .* made on {socket.gethostname()}")
+
+
+def test_table_that_overflows_is_logged_on_every_node(boot, serve):
+    url = serve().url
+    first, second = boot(DaemonNode, remote=url), boot(DaemonNode, remote=url)
+    for start in range(2, 2050, 512):
+        for scope in range(start, start + 512):
+            lib.shmc_tier_note_clear(first.cache._pool.handle, scope)
+        follow_clear(first.cache._pool, None)
+    first.daemon.wait_for_log("2,048 different namespaces .* on every other node")
+    second.daemon.wait_for_log("emptied every namespace .* because 2,048 different namespaces")
 
 
 def test_clear_empties_the_pool_and_disk_of_another_node(boot, serve, tmp_path):
@@ -198,14 +262,14 @@ def test_prefetch_under_way_during_a_clear_brings_nothing(boot, one_tier, monkey
     node = boot(**one_tier[1])
     node.store(*OLD)
     node.reboot()
-    loaded, cleared, commit = threading.Event(), threading.Event(), Incoming.commit
+    loaded, cleared, commit = threading.Event(), threading.Event(), Reservation.commit
 
     def late_commit(chunk):
         loaded.set()
         cleared.wait(30)
-        commit(chunk)
+        return commit(chunk)
 
-    monkeypatch.setattr(Incoming, "commit", late_commit)
+    monkeypatch.setattr(Reservation, "commit", late_commit)
     future = node.cache.prefetch(OLD[0], timeout=30)
     assert loaded.wait(30)
     node.cache.clear()
@@ -288,7 +352,7 @@ def test_marks_converge_and_no_clear_is_lost_whatever_the_clocks_say(seed, monke
 
     def meet(node):
         node.merge_server(server)
-        node.prune()
+        node.prune(shared=True)
         news = node.unknown_to(server)
         server.update(news)
         node.merge({scope: clear_table.Stamp(value, value) for scope, value in news.items()})
@@ -299,8 +363,8 @@ def test_marks_converge_and_no_clear_is_lost_whatever_the_clocks_say(seed, monke
         node, scope, dice = rng.choice(nodes), rng.choice(scopes), rng.random()
         if dice < 0.3:
             scope = EVERYTHING if dice < 0.05 else scope
-            node.clear(scope)
-            node.prune()
+            node.clear([scope], shared=True)
+            node.prune(shared=True)
             cleared |= {record for record in written if scope in (record[0], EVERYTHING)}
         else:
             meet(node)

@@ -144,7 +144,8 @@ def test_full_disk_is_counted_and_used_again_once_there_is_room(boot, tmp_path, 
 
     eventually(stores_a_whole_prefix)
     eventually((inside / "marks").exists)
-    assert not [path for path in records(inside) if path.suffix]
+    # The chunks that failed are being written again, so wait for the last of those.
+    eventually(lambda: not [path for path in records(inside) if path.suffix])
 
 
 def test_daemon_killed_in_mid_write_leaves_only_whole_records(boot, tmp_path):

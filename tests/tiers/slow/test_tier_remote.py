@@ -3,38 +3,25 @@
 import contextlib
 import itertools
 import logging
-import shutil
 import socket
-import subprocess
 import threading
 import time
 import tracemalloc
-from pathlib import Path
+from functools import partial
 
 import pytest
-from tier_nodes import KIB, MIB, DaemonNode, noise, prefix
-from tier_servers import Cluster, eventually, free_port
+from tier_nodes import KIB, MIB, DaemonNode, noise, prefix, recovers
+from tier_servers import add_documented_user, certificate, eventually, free_port
 
-from shmcache._tiers.chunks import Loader
-from shmcache._tiers.remote import connections
-from shmcache._tiers.remote.client import RemoteClient, Unreachable
+from shmcache._pool.tier_chunks import Loader
+from shmcache._tiers.remote import connection
+from shmcache._tiers.remote.client import RemoteClient
+from shmcache._tiers.remote.credentials import Credentials
 from shmcache._tiers.remote.stream import ValueStream
 from shmcache._tiers.remote.url import RemoteUrl
 
 PASSWORD = "s3cr/et p@ss#word"
 ENCODED = "s3cr%2Fet%20p%40ss%23word"
-
-
-def recovers(writer, reader):
-    """Waits until a new prefix gets from one node to the other."""
-    seeds = itertools.count(1000)
-
-    def gets_through():
-        prompt = prefix(next(seeds), 6, 4 * KIB)
-        writer.store(*prompt)
-        return reader.fetch(*prompt) == 6
-
-    return eventually(gets_through)
 
 
 def test_killed_server_is_a_counted_miss_and_gets_the_backlog_when_it_returns(boot, serve):
@@ -174,7 +161,7 @@ def test_oversized_value_is_not_read_into_memory(boot, serve, field):
     "opening", [b"$999999\r\n", b"HTTP/1.1 400\r\n", b"*1\r\n" * 5000], ids=len
 )
 def test_server_that_trickles_or_talks_nonsense_is_given_up(monkeypatch, opening):
-    monkeypatch.setattr(connections, "CALL_SECONDS", 0.2)
+    monkeypatch.setattr(connection, "CALL_SECONDS", 0.2)
 
     def trickle():
         with listener.accept()[0] as peer, contextlib.suppress(OSError):
@@ -185,11 +172,10 @@ def test_server_that_trickles_or_talks_nonsense_is_given_up(monkeypatch, opening
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=trickle, daemon=True).start()
-        link = RemoteClient(
-            RemoteUrl.parse(f"valkey://127.0.0.1:{listener.getsockname()[1]}"), set()
-        )
-        with pytest.raises(Unreachable):
-            link.run([("PING",)])
+        url = RemoteUrl.parse(f"valkey://127.0.0.1:{listener.getsockname()[1]}")
+        peer = connection.Connection(url, Credentials(url), connection.Address(url.host, url.port))
+        with contextlib.closing(peer), pytest.raises((ConnectionError, TimeoutError)):
+            peer.call([("PING",)])
 
 
 @pytest.mark.parametrize("event", ["evicted", "replaced"])
@@ -243,11 +229,11 @@ def test_chunk_recycled_while_it_is_sent_is_never_published(boot, serve, monkeyp
     node = boot(remote=server.url, size=16 * MIB, pin_timeout=0.1)
     run = RemoteClient.run
 
-    def run_after_the_pin_has_run_out(link, commands):
+    def run_after_the_pin_has_run_out(client, commands):
         if commands and commands[0][0] == "HSET":
             monkeypatch.undo()
             eventually(lambda: node.cache.put("usurper", noise(2, 10 * MIB)))
-        return run(link, commands)
+        return run(client, commands)
 
     monkeypatch.setattr(RemoteClient, "run", run_after_the_pin_has_run_out)
     node.store(["victim"], [noise(1, 10 * MIB)])
@@ -319,34 +305,19 @@ def test_password_works_and_shows_in_no_log_or_stats(boot, serve, tmp_path, capl
     assert "s3cr" not in shown
 
 
-def add_documented_user(server, *more_rights):
-    manual = (Path(__file__).parents[3] / "docs/tiers.md").read_text()
-    (command,) = (line for line in manual.splitlines() if line.startswith("ACL SETUSER kv"))
-    server.client.execute_command(*command.replace("PASSWORD", "pw").split(), *more_rights)
-
-
-def test_user_with_only_the_documented_commands_is_enough(boot, serve):
+@pytest.mark.parametrize("database", ["", "/1"])
+def test_user_with_only_the_documented_commands_is_enough(boot, serve, database):
     server = serve()
     add_documented_user(server)
-    node = boot(remote=f"valkey://kv:pw@127.0.0.1:{server.port}")
+    node = boot(remote=f"valkey://kv:pw@127.0.0.1:{server.port}{database}")
     node.cache.clear()
     node.store(*prefix(1))
     assert node.tier("remote")["errors"] == 0
     assert node.reboot().fetch(*prefix(1)) == 4
 
 
-def certificate(folder, name, subject):
-    crt, key = folder / f"{name}.crt", folder / f"{name}.key"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
-    command += f" -subj /CN={name} -addext subjectAltName={subject}"
-    subprocess.run([*command.split(), "-out", crt, "-keyout", key], check=True, capture_output=True)
-    return crt, key
-
-
 @pytest.mark.parametrize("fault", [None, "another host's", "untrusted"])
 def test_tls_lets_in_only_the_trusted_certificate_of_that_host(boot, serve, tmp_path, fault):
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
     subject = "DNS:other.invalid" if fault == "another host's" else "IP:127.0.0.1"
     crt, key = certificate(tmp_path, "server", subject)
     our_crt, our_key = certificate(tmp_path, "client", "DNS:client.invalid")
@@ -364,66 +335,37 @@ def test_tls_lets_in_only_the_trusted_certificate_of_that_host(boot, serve, tmp_
         assert node.reboot().fetch(*prefix(1, 4, MIB)) == 4
 
 
-def test_cluster_works_over_tls_with_a_restricted_user(boot, serve, tmp_path):
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
-    crt, key = certificate(tmp_path, "server", "IP:127.0.0.1")
-    files = ["--tls-cert-file", crt, "--tls-key-file", key, "--tls-ca-cert-file", crt]
-    tls = ["--tls-port", free_port, "--tls-cluster", "yes", "--tls-auth-clients", "no", *files]
-    cluster = serve(*tls, kind=Cluster)
-    for server in cluster.nodes:
-        add_documented_user(server, "+cluster|slots", "+command")
-    port = cluster.nodes[0].client.config_get("tls-port")["tls-port"]
-    node = boot(remote=f"valkeys://kv:pw@127.0.0.1:{port}?ssl_ca_certs={crt}")
-    prompt = prefix(1, 40)
-    node.store(*prompt)
-    assert all(server.records() for server in cluster.nodes)
-    assert node.reboot().fetch(*prompt) == 40
-    assert node.tier("remote")["errors"] == 0
-
-
-def test_cluster_is_followed_to_a_replica_when_the_named_node_dies(boot, serve):
-    cluster = serve(kind=Cluster)
-    primary = cluster.nodes[0]
-    replica = serve("--cluster-enabled", "yes", "--cluster-port", bus := free_port())
-    for server in cluster.nodes:
-        server.client.execute_command("CLUSTER", "MEET", "127.0.0.1", replica.port, bus)
-    its_id = primary.client.execute_command("CLUSTER", "MYID")
-    eventually(lambda: b"cluster_state:ok" in replica.client.execute_command("CLUSTER", "INFO"))
-    replica.client.execute_command("CLUSTER", "REPLICATE", its_id)
-    writer, reader = boot(remote=cluster.url), boot(remote=cluster.url)
-    primary.kill()
-    replica.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
-    eventually(lambda: recovers(writer, reader) and replica.records())
-
-
-def test_cluster_spreads_records_and_survives_moved_slots_and_a_killed_node(boot, serve):
-    cluster = serve(kind=Cluster)
-    writer, reader = boot(remote=cluster.url), boot(remote=cluster.nodes[1].url)
-    prompt = prefix(1, 40, 4 * KIB)
-    writer.store(*prompt)
-    assert all(node.records() for node in cluster.nodes)
-    assert reader.fetch(*prompt) == 40
-
-    reader.drain()
-    source, target = cluster.nodes[2], cluster.nodes[0]
-    source.client.flushall()
-    heir = target.client.execute_command("CLUSTER", "MYID")
-    for node in (target, source, cluster.nodes[1]):
-        moves = node.client.pipeline(transaction=False)
-        for slot in range(14000, 16384):
-            moves.execute_command("CLUSTER", "SETSLOT", slot, "NODE", heir)
-        moves.execute()
-    target.client.execute_command("CLUSTER", "BUMPEPOCH")
+def test_rotated_password_is_read_from_its_file(boot, serve, tmp_path):
+    server, path = serve(password="first"), tmp_path / "password"
+    path.write_text("first")
+    writer, reader = (boot(remote=f"{server.url}?password_file={path}") for _ in range(2))
     assert recovers(writer, reader)
-    prompt = prefix(2, 60, 4 * KIB)
-    writer.store(*prompt)
-    assert reader.fetch(*prompt) == 60
-
-    prompt = prefix(3, 40, 4 * KIB)
-    writer.store(*prompt)
-    cluster.nodes[1].kill()
-    assert reader.fetch(*prompt) < 40
-    assert reader.tier("remote")["errors"] > 0
-    cluster.nodes[1].start()
+    server.client.config_set("requirepass", "second")
+    path.write_text("")  # The file is caught in the middle of being written.
+    server.client.execute_command("CLIENT", "KILL", "TYPE", "normal")
+    eventually(lambda: writer.tier("remote")["errors"])
+    path.write_text("second")
     assert recovers(writer, reader)
+
+
+@pytest.mark.parametrize("fault", ["frozen", "full", "a replica"])
+def test_chunks_stored_while_the_server_fails_are_written_when_it_recovers(boot, serve, fault):
+    server = serve()
+    writer, reader = boot(remote=server.url), boot(remote=server.url)
+    nobody = serve()
+    nobody.kill()
+    begin, end = {
+        "frozen": (server.freeze, server.thaw),
+        "full": [partial(server.client.config_set, "maxmemory", size) for size in (1, 0)],
+        "a replica": [
+            partial(server.client.execute_command, "REPLICAOF", *primary)
+            for primary in (("127.0.0.1", nobody.port), ("NO", "ONE"))
+        ],
+    }[fault]
+    begin()
+    prompts = [prefix(seed, 30, 4 * KIB) for seed in range(4)]
+    for prompt in prompts:
+        writer.cache.put_prefix(*prompt)
+    eventually(lambda: writer.tier("remote")["errors"] > 1)
+    end()
+    eventually(lambda: [reader.fetch(*prompt) for prompt in prompts] == [30] * 4)

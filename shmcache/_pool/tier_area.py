@@ -1,0 +1,202 @@
+"""The daemon's side of the tier area in the pool's file (see src_c/tier/area.h)."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from shmcache._pool.mapping import Pool
+from shmcache._pool.native import ffi, lib, text_of
+from shmcache._pool.tier_chunks import key_of
+from shmcache._pool.tier_requests import EVERYTHING
+
+DISK, REMOTE = 0, 1
+MAX_SCOPES: int = lib.SHMC_TIER_STAMPS
+
+Count = Literal["hits", "misses", "read_bytes", "written_bytes", "skipped", "errors"]
+
+_IDLE_MS = 1000
+_UNFILLED_SLOT_SECONDS = 0.1
+
+
+class Stamp(NamedTuple):
+    """One row of the table of clears."""
+
+    value: int = 0
+    published: int = 0  # The largest value that the server is known to have had.
+
+
+class Outcome(enum.IntEnum):
+    """Why the daemon stopped reading for a request."""
+
+    EXHAUSTED = lib.SHMC_TIER_EXHAUSTED
+    NO_ROOM = lib.SHMC_TIER_NO_ROOM
+    DEFERRED = lib.SHMC_TIER_DEFERRED
+
+
+class Request(NamedTuple):
+    ticket: int
+    is_delete: bool
+    namespace: str
+    keys: list[bytes]
+    options: int
+
+    def allows(self, tier: int) -> bool:
+        return not self.options >> tier & 1
+
+    @property
+    def reads_reply(self) -> bool:
+        """False for a client of version 0.1, which takes every answer as final."""
+        return bool(self.options & lib.SHMC_TIER_READS_REPLY)
+
+
+class Commit(NamedTuple):
+    handle: int
+    fetched: bool  # Whether the chunk came from a tier.
+
+
+class TierArea:
+    def __init__(self, pool: Pool) -> None:
+        self._handle = pool.handle
+        self._rows: dict[int, tuple[int, Stamp]] = {}  # By scope: its position, and what is there.
+        self._clear_doorbell = 0
+
+    def switch_on(self, tiers: Iterable[int], folder: Path | None) -> None:
+        """Enables these tiers, and disables all others."""
+        mask = sum(1 << tier for tier in tiers)
+        lib.shmc_tier_switch(self._handle, mask, os.fsencode(folder or ""))
+
+    def is_enabled(self, tier: int) -> bool:
+        """Whether the last daemon to start had this tier, even if it has stopped since."""
+        return bool(lib.shmc_tier_enabled(self._handle) >> tier & 1)
+
+    def wake(self) -> None:
+        """Ends the waits of `next_request` and `wait_for_clear`."""
+        for doorbell in (lib.SHMC_TIER_ASKED, lib.SHMC_TIER_CLEARED):
+            lib.shmc_tier_ring_doorbell(self._handle, doorbell)
+
+    def add_count(self, tier: int, count: Count, amount: int) -> None:
+        lib.shmc_tier_add(self._handle, tier, getattr(lib, f"SHMC_TIER_{count.upper()}"), amount)
+
+    def set_stored_bytes(self, tier: int, nbytes: int) -> None:
+        lib.shmc_tier_set(self._handle, tier, lib.SHMC_TIER_STORED_BYTES, nbytes)
+
+    # The ring of commits
+
+    def next_commits(self, tier: int, most: int) -> tuple[int, list[Commit]]:
+        """How many of the tier's oldest commits can no longer be read, and those that follow."""
+        deadline = time.monotonic() + _UNFILLED_SLOT_SECONDS
+        while lib.shmc_tier_backlog(self._handle, tier):
+            commits, lost = ffi.new("shmc_tier_commit[]", most), ffi.new("uint64_t *")
+            count = lib.shmc_tier_commits(self._handle, tier, commits, most, lost)
+            if count or lost[0]:
+                return lost[0], [Commit(c.handle, bool(c.fetched)) for c in commits[0:count]]
+            if time.monotonic() >= deadline:
+                return 1, []  # A client took this slot, and died or stopped before it filled it.
+            time.sleep(0.001)
+        return 0, []
+
+    def advance(self, tier: int, count: int) -> None:
+        lib.shmc_tier_advance(self._handle, tier, count)
+
+    # The queue of requests
+
+    def next_request(self, stopping: Callable[[], bool]) -> Request | None:
+        """The oldest request, or None after a wait for one."""
+        body, options = ffi.new("shmc_tier_request *"), ffi.new("unsigned *")
+        doorbell = lib.shmc_tier_doorbell(self._handle, lib.SHMC_TIER_ASKED)
+        if stopping():
+            return None
+        ticket = lib.shmc_tier_take(self._handle, body, options)
+        if not ticket:
+            lib.shmc_tier_wait(self._handle, lib.SHMC_TIER_ASKED, doorbell, _IDLE_MS)
+            return None
+        try:
+            namespace = text_of(body.namespace_name, lib.SHMC_NAMESPACE_NAME)
+            keys = [key_of(key) for key in body.keys[0 : body.count]]
+            return Request(ticket, bool(body.is_delete), namespace, keys, options[0])
+        except BaseException:
+            lib.shmc_tier_finish(self._handle, ticket)
+            raise
+
+    def is_wanted(self, request: Request) -> bool:
+        return bool(lib.shmc_tier_is_open(self._handle, request.ticket))
+
+    def set_reply(
+        self, request: Request, before_remote: int, reached: int, outcome: Outcome
+    ) -> None:
+        reply = ffi.new("shmc_tier_reply *", (before_remote, reached, outcome))
+        lib.shmc_tier_set_reply(self._handle, request.ticket, reply)
+
+    def answer(self, request: Request) -> None:
+        lib.shmc_tier_finish(self._handle, request.ticket)
+
+    def free_dead_clients_slots(self) -> None:
+        lib.shmc_tier_sweep(self._handle)
+
+    # Clears
+
+    def wait_for_clear(self, seconds: float) -> None:
+        doorbell, ms = lib.SHMC_TIER_CLEARED, int(seconds * 1000)
+        lib.shmc_tier_wait(self._handle, doorbell, self._clear_doorbell, ms)
+        self._clear_doorbell = lib.shmc_tier_doorbell(self._handle, doorbell)
+
+    def has_pending_clears(self) -> bool:
+        return bool(lib.shmc_tier_has_pending_clears(self._handle))
+
+    @contextlib.contextmanager
+    def pending_clears(self) -> Iterator[set[int]]:
+        """The scopes that clients have cleared. They stay pending unless the block succeeds."""
+        scopes = ffi.new("uint64_t[]", lib.SHMC_TIER_PENDING_CLEARS + 1)
+        count = lib.shmc_tier_read_pending_clears(self._handle, scopes)
+        yield set(scopes[0:count])
+        lib.shmc_tier_drop_read_clears(self._handle)
+
+    def clears_asked(self) -> int:
+        return int(lib.shmc_tier_clears_asked(self._handle))
+
+    def settle_clears(self, count: int, *, everywhere: bool) -> None:
+        """Lets the clients that made the first `count` clears return."""
+        lib.shmc_tier_settle_clears(self._handle, count, everywhere)
+
+    def empty(self, scopes: Iterable[int]) -> None:
+        for scope in scopes:
+            lib.shmc_tier_empty(self._handle, scope)
+
+    def namespace_of(self, scope: int) -> str | None:
+        """The name that `scope` stands for, if this pool knows it."""
+        name = ffi.new("char[]", lib.SHMC_NAMESPACE_NAME)
+        found = lib.shmc_tier_scope_name(self._handle, scope, name)
+        return text_of(name, len(name)) if found else None
+
+    def load_stamps(self) -> dict[int, Stamp]:
+        row = ffi.new("uint64_t[3]")
+        for position in range(MAX_SCOPES):
+            lib.shmc_tier_load_stamp(self._handle, position, row)
+            if row[0]:
+                self._rows[row[0]] = position, Stamp(row[1], row[2])
+        return {scope: stamp for scope, (_, stamp) in self._rows.items()}
+
+    def store_stamps(self, stamps: Mapping[int, Stamp]) -> None:
+        """Rows never move, and none is removed before the stamp that covers it is stored."""
+        gone = self._rows.keys() - stamps.keys()
+        if gone:
+            self._store({scope: stamp for scope, stamp in stamps.items() if scope == EVERYTHING})
+        for scope in gone:
+            lib.shmc_tier_store_stamp(self._handle, self._rows[scope][0], [0, 0, 0])
+            del self._rows[scope]
+        self._store(stamps)
+
+    def _store(self, stamps: Mapping[int, Stamp]) -> None:
+        taken = {position for position, _ in self._rows.values()}
+        vacant = (position for position in range(MAX_SCOPES) if position not in taken)
+        for scope, stamp in stamps.items():
+            position, stored = self._rows.get(scope) or (next(vacant), None)
+            if stamp != stored:
+                lib.shmc_tier_store_stamp(self._handle, position, [scope, *stamp])
+                self._rows[scope] = position, stamp

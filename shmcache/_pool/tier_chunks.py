@@ -1,0 +1,187 @@
+"""The pool's chunks as the tiers see them: pinned on the way out, reserved on the way in.
+
+Keys are in the pool's form, a length byte and 32 bytes, since the pool holds no more of them.
+"""
+
+from __future__ import annotations
+
+import mmap
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from shmcache._pool.chunk import Pin, Reservation, adopt_pin, adopt_reservation
+from shmcache._pool.mapping import Pool
+from shmcache._pool.native import OK, ffi, lib, text_of
+from shmcache._pool.ownership import keeping
+from shmcache._pool.prefix_store import PrefixStore
+from shmcache.errors import PinExpired, PutRefused, PutResult, ShmCacheError
+
+KEY_BYTES = 33
+NO_PARENT = bytes(KEY_BYTES)
+
+# Hits are found among this many of the pool's entries, at four bytes of memory for each.
+_WATCHED_ENTRIES = 1 << 21
+_HITS_PER_SCAN = 4096
+
+
+def key_of(key: Any) -> bytes:
+    """A shmc_key as the tiers keep it."""
+    return bytes(ffi.buffer(ffi.addressof(key), KEY_BYTES))
+
+
+def _pack(keys: Sequence[bytes]) -> bytes:
+    return b"\0".join([*keys, b""])
+
+
+class Chunk(NamedTuple):
+    """One chunk in one generation. It holds nothing, so the chunk may have gone since."""
+
+    handle: int
+    namespace: str
+    key: bytes
+    parent_handle: int
+    parent: bytes
+
+
+class Outgoing:
+    """A pinned chunk on its way to a tier. Threads may share it.
+
+    Attributes:
+        stored: Set by the tier once the record is published.
+        refused: Set by the tier if it has no room, so that trying again would not help.
+    """
+
+    def __init__(self, pool: Pool, source: Chunk, pin: Pin) -> None:
+        self.source = source
+        self.data = pin.data
+        self.label = pin._label
+        self.stored = self.refused = False
+        self._pool, self._pin = pool, pin
+        self._mutex = threading.Lock()
+        self._good: bool | None = None
+
+    def validate(self) -> bool:
+        """Releases the pin, and says whether all that was read is good and is still wanted.
+
+        Call it only after the last read of `data`.
+        """
+        with self._mutex:
+            if self._good is None:
+                self._good = False
+                wanted = lib.shmc_tier_is_current(self._pool.handle, self.source.handle)
+                self._good = self._release() and bool(wanted)
+            return self._good
+
+    def abandon(self) -> None:
+        """Releases the pin. A thread that still reads the chunk then fails to validate it."""
+        with self._mutex:
+            self._good = bool(self._good)
+            self._release()
+
+    def _release(self) -> bool:
+        try:
+            self._pin.release()
+        except PinExpired:
+            return False
+        return True
+
+
+class Loader:
+    """A client in one namespace, which reserves room for the records of one request.
+
+    The client detaches when this object and every view of its reservations have gone.
+    """
+
+    def __init__(self, pool: Pool, namespace: str, keys: Sequence[bytes]) -> None:
+        self._pool, self._keys = pool, keys
+        self._client = pool.new_client(namespace, "prefetch")
+        lib.shmc_tier_become_loader(self._client)
+        self._store: PrefixStore | None = None
+        self._chain: list[bytes] = []  # The keys of `_store`, and the position that comes next.
+        self._position = 0
+
+    def epoch(self) -> int:
+        return int(lib.shmc_epoch(self._client))
+
+    def present(self, keys: Sequence[bytes]) -> int:
+        return max(0, int(lib.shmc_tier_present(self._client, _pack(keys), len(keys))))
+
+    def reserve(
+        self, key: bytes, parent: bytes, nbytes: int, label: bytes, epoch: int
+    ) -> Reservation | None:
+        """Room for one record, or None if its key is present or being written.
+
+        Only one thread at a time may call this. Raises `PutRefused`.
+        """
+        position = self._position
+        if not self._store or self._chain[position - 1 : position + 1] != [parent, key]:
+            self._store = self._begin_store(key, parent, epoch)
+            position = self._store.start
+        batch = self._store.reserve(position, 1, nbytes, label)
+        if batch.refusal is not None:
+            raise PutRefused(batch.refusal)
+        self._position = position + 1
+        if not batch.positions:
+            return None
+        # Dropping the batch gives the bytes back, so it must last as long as their last view.
+        return adopt_reservation(self._pool, self._client, keeping(batch.holds + 0, batch))
+
+    def _begin_store(self, key: bytes, parent: bytes, epoch: int) -> PrefixStore:
+        """Begins a store of the keys from `key` on, below the parent that its record names."""
+        self._store, self._position = None, 0
+        rest = list(self._keys[self._keys.index(key) :])
+        if parent != NO_PARENT:
+            self._chain = [parent, *rest]
+            store = PrefixStore(self._pool, self._client, _pack(self._chain), start=1, epoch=epoch)
+            if store.present:
+                return store
+            if parent in self._keys:
+                raise PutRefused(PutResult.NO_PARENT)
+        # The chunk has no parent, or the client wants it without its head.
+        self._chain = rest
+        return PrefixStore(self._pool, self._client, _pack(rest), epoch=epoch)
+
+
+class Chunks:
+    """The daemon's access to the pool. Clients see the tiers as served while it is open."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        # Pins keep their client alive, so the claim has one of its own that `close` can end.
+        self._claim = pool.new_client(None, "tiers")
+        if lib.shmc_tier_claim(self._claim) != OK:
+            self.close()
+            raise ShmCacheError(f"another daemon already runs the tiers of the pool '{pool.name}'.")
+        self._client = pool.new_client(None, "tiers")
+        memory = mmap.mmap(-1, 4 * _WATCHED_ENTRIES, flags=mmap.MAP_PRIVATE)
+        self._seen = ffi.from_buffer("uint32_t[]", memory)
+        self._hits = ffi.new("uint64_t[]", _HITS_PER_SCAN)
+
+    def close(self) -> None:
+        ffi.release(self._claim)
+        self._client = None
+
+    def find(self, handle: int) -> Chunk | None:
+        found = ffi.new("shmc_tier_chunk *")
+        if not handle or lib.shmc_tier_find(self._pool.handle, handle, found) != OK:
+            return None
+        namespace = text_of(found.namespace_name, lib.SHMC_NAMESPACE_NAME)
+        parent = key_of(found.parent) if found.parent_handle else NO_PARENT
+        return Chunk(handle, namespace, key_of(found.key), found.parent_handle, parent)
+
+    def pin(self, chunk: Chunk) -> Outgoing | None:
+        """Pins the chunk without counting a hit. None if it has gone."""
+        hold = ffi.new("shmc_hold *")
+        pin = adopt_pin(self._pool, self._client, hold)
+        if lib.shmc_tier_pin(self._client, chunk.handle, hold) != OK:
+            return None
+        return Outgoing(self._pool, chunk, pin)
+
+    def scan_hits(self) -> list[int]:
+        """The handles of chunks that were hit since the last call. For one thread at a time."""
+        arrays = self._seen, _WATCHED_ENTRIES, self._hits, _HITS_PER_SCAN
+        return list(self._hits[0 : lib.shmc_tier_scan_hits(self._pool.handle, *arrays)])
+
+    def loader(self, namespace: str, keys: Sequence[bytes]) -> Loader:
+        return Loader(self._pool, namespace, keys)

@@ -1,0 +1,159 @@
+"""The server's table of clears, the sorted set `PREFIX:clears`.
+
+    member                  score
+    SCOPE, as 16 hex digits   its stamp
+    "born"                    minus the table's random ID, after which the records are named
+    "version"                 a negative number that changes with every write
+    "last STAMP TEXT"         0.5; says who made the latest clear, for the other nodes' logs
+
+In a cluster, two copies lie a third and two thirds of the slots further on, and so on other
+shards. They are read only while the table's own shard is down, so that the other shards' records
+stay in use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shmcache._pool.tier_requests import EVERYTHING
+from shmcache._tiers.counters import TierCounters
+from shmcache._tiers.record import TierError
+from shmcache._tiers.remote.client import Clients
+from shmcache._tiers.remote.connection import Command, ErrorReply, Unreachable
+from shmcache._tiers.remote.topology import SLOTS, Topology, slot_of
+
+_COPIES = 2
+_ORIGIN_SCORE = 0.5
+_SCOPE = re.compile(rb"[0-7][0-9a-f]{15}")
+_ORIGIN = re.compile(rb"last ([0-9]{1,16}) (.{1,400})")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The table as it was read from `key`."""
+
+    key: str
+    is_primary: bool
+    table_id: int
+    version: list[bytes | None]
+    stamps: dict[int, int]
+    origins: dict[int, str]  # Who made a clear, by its stamp.
+
+    @property
+    def version_command(self) -> Command:
+        """The command whose reply equals `version` as long as the table is unchanged."""
+        return _version_command(self.key)
+
+    def origin_of(self, scopes: Iterable[int]) -> str | None:
+        return next(filter(None, (self.origins.get(self.stamps[s]) for s in scopes)), None)
+
+
+class ServerTable:
+    def __init__(self, topology: Topology, clients: Clients, counters: TierCounters) -> None:
+        self._topology, self._clients, self._counters = topology, clients, counters
+        self._key = f"{topology.url.prefix}:clears"
+
+    def is_current(self, snapshot: Snapshot) -> bool:
+        return self._clients.mine.run([snapshot.version_command]) == [snapshot.version]
+
+    def read(self) -> Snapshot:
+        """Reads the table, and creates it if it is missing. Raises `TierError`."""
+        try:
+            snapshot = self._read_primary()
+        except Unreachable:
+            for key in self._copies():
+                with contextlib.suppress(TierError):
+                    return self._parse(key, *self._clients.mine.require([_read_command(key)]))
+            raise
+        self._update_copies(snapshot)
+        return snapshot
+
+    def write(self, snapshot: Snapshot, stamps: Mapping[int, int], origin: str) -> None:
+        """Raises these stamps in the table that `snapshot` came from. Raises `TierError`."""
+        for key in [self._key] if snapshot.is_primary else self._copies():
+            commands: list[Command] = [
+                ("ZREMRANGEBYSCORE", key, _ORIGIN_SCORE, _ORIGIN_SCORE),
+                ("ZADD", key, _ORIGIN_SCORE, f"last {max(stamps.values())} {origin}"),
+                *_raise_commands(key, stamps),
+                # The step is random, so that a server which went back in time repeats no version.
+                ("ZINCRBY", key, -1 - secrets.randbits(24), "version"),
+            ]
+            client = self._clients.mine
+            (client.require if key == snapshot.key else client.run)(commands)
+
+    def _read_primary(self) -> Snapshot:
+        client, key = self._clients.mine, self._key
+        (flat,) = client.run([_read_command(key)])
+        commands: list[Command] = []
+        if isinstance(flat, ErrorReply) and flat.code == "WRONGTYPE":
+            self._counters.fail(f"{key} was overwritten; every record on the server is given up")
+            commands.append(("UNLINK", key))
+        elif isinstance(flat, TierError):
+            raise client.failure(flat)
+        if not isinstance(flat, list) or b"born" not in flat[::2]:
+            commands.append(("ZADD", key, "NX", -1 - secrets.randbits(48), "born"))
+            flat = client.require([*commands, _read_command(key)])[-1]
+        return self._parse(key, flat)
+
+    def _parse(self, key: str, flat: Any) -> Snapshot:
+        try:
+            table = dict(zip(flat[::2], flat[1::2], strict=True))
+            scopes = {int(m, 16): float(score) for m, score in table.items() if _SCOPE.fullmatch(m)}
+            origins = filter(None, map(_ORIGIN.fullmatch, table))
+            return Snapshot(
+                key,
+                is_primary=key == self._key,
+                table_id=int(-float(table[b"born"])),
+                version=[table[b"born"], table.get(b"version")],
+                stamps={s: int(value) for s, value in scopes.items() if s and 1 <= value < 2**53},
+                origins={int(match[1]): match[2].decode(errors="replace") for match in origins},
+            )
+        except (TypeError, ValueError, KeyError, OverflowError):
+            raise TierError(f"{key} on {self._topology.url} is no table of clears") from None
+
+    def _copies(self) -> tuple[str, ...]:
+        return _copy_keys(self._key) if self._topology.is_cluster else ()
+
+    def _update_copies(self, snapshot: Snapshot) -> None:
+        """A failure is left for the next read to mend, since the table itself is whole."""
+        client, keys = self._clients.mine, self._copies()
+        born, version = snapshot.version[0] or b"", snapshot.version[1] or b"0"
+        commands: list[Command] = []
+        for key, found in zip(keys, client.run(list(map(_version_command, keys))), strict=True):
+            if isinstance(found, list) and found != [born, version]:
+                commands += _raise_commands(key, snapshot.stamps)
+                commands.append(("ZADD", key, born, "born", version, "version"))
+        client.run(commands)
+
+
+@functools.cache
+def _copy_keys(key: str) -> tuple[str, ...]:
+    def key_in(slot: int) -> str:
+        names = (f"{key}:{number}" for number in itertools.count())
+        return next(name for name in names if slot_of(name) == slot)
+
+    offsets = (SLOTS * copy // (_COPIES + 1) for copy in range(1, _COPIES + 1))
+    return tuple(key_in((slot_of(key) + offset) % SLOTS) for offset in offsets)
+
+
+def _read_command(key: str) -> Command:
+    return "ZRANGE", key, 0, -1, "WITHSCORES"
+
+
+def _version_command(key: str) -> Command:
+    return "ZMSCORE", key, "born", "version"
+
+
+def _raise_commands(key: str, stamps: Mapping[int, int]) -> list[Command]:
+    pairs = [part for scope, value in stamps.items() for part in (str(value), f"{scope:016x}")]
+    commands: list[Command] = [("ZADD", key, "GT", *pairs)] if pairs else []
+    if EVERYTHING in stamps:
+        commands.append(("ZREMRANGEBYSCORE", key, 1, f"({stamps[EVERYTHING]}"))
+    return commands

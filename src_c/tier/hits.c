@@ -1,0 +1,67 @@
+/* Finds the chunks that were hit since the last scan, so that the tiers can keep them too.
+ *
+ * Readers do nothing for this. Every hit already stores the policy's tick in the entry, and the
+ * daemon compares that with a private copy. The tick stands still while nothing is stored, so the
+ * scan moves an entry that has the current tick back by one, and the next hit then changes it. One
+ * tick is 1/4096 of the pool's turnover, which eviction does not notice.
+ *
+ * The private copy is one word for each entry:
+ *
+ *   bits   31     30        29      28..21       20..0
+ *          hit    covered   valid   generation   tick */
+#include "evict/policy.h"
+#include "table/entry.h"
+#include "tier/handle.h"
+
+#define HIT (UINT32_C(1) << 31)
+#define COVERED (UINT32_C(1) << 30) /* a child was hit too, and stands for its whole prefix */
+#define VALID (UINT32_C(1) << 29)
+
+enum { TICK_BITS = 21, TICK_MASK = (1 << TICK_BITS) - 1 };
+
+static uint32_t identity_of(uint64_t word) {
+    return VALID | (uint32_t)(uint8_t)generation_of(word) << TICK_BITS;
+}
+
+static uint32_t observe(entry *e, uint32_t before, uint32_t tick) {
+    uint64_t word = entry_word(e);
+    if (state_of(word) != LIVE)
+        return 0;
+    uint32_t used = LOAD(e->used);
+    uint8_t mark = LOAD(e->mark);
+    /* A store sets the tick too, so only the mark can tell whether a new chunk was hit. */
+    bool is_new = (before & ~(HIT | COVERED | TICK_MASK)) != identity_of(word);
+    bool hit = is_new ? mark == MARK_READ || mark == MARK_REQUEST
+                      : (before & HIT) || (before & TICK_MASK) != (used & TICK_MASK);
+    if (used == tick) {
+        atomic_compare_exchange_strong(&e->used, &used, tick - 1);
+        used = tick - 1;
+    }
+    return (hit ? HIT : 0) | identity_of(word) | (used & TICK_MASK);
+}
+
+size_t shmc_tier_scan_hits(const shmc_pool *pool, uint32_t *seen, size_t seen_count,
+                           uint64_t *handles, size_t capacity) {
+    uint32_t end = (uint32_t)MIN(entries_used(pool), seen_count), tick = LOAD(pool->policy->tick);
+    for (uint32_t number = FIRST_ENTRY; number < end; number++)
+        seen[number] = observe(entry_at(pool, number), seen[number], tick);
+    for (uint32_t number = FIRST_ENTRY; number < end; number++) {
+        if (!(seen[number] & HIT))
+            continue;
+        const entry *e = entry_at(pool, number);
+        uint32_t parent = __atomic_load_n(&e->parent, __ATOMIC_RELAXED);
+        uint32_t generation = __atomic_load_n(&e->parent_generation, __ATOMIC_RELAXED);
+        if (parent < end && short_generation(entry_at(pool, parent)) == generation)
+            seen[parent] |= COVERED;
+    }
+    size_t count = 0;
+    for (uint32_t number = FIRST_ENTRY; number < end; number++) {
+        if ((seen[number] & (HIT | COVERED)) == HIT) {
+            if (count == capacity)
+                continue; /* It keeps its bit for the next scan. */
+            handles[count++] = handle_of(number, entry_word(entry_at(pool, number)));
+        }
+        seen[number] &= ~HIT;
+    }
+    return count;
+}
