@@ -31,7 +31,7 @@ bool key_parse(PyObject *object, key_argument *key) {
 
 PyObject *pack_short_keys(PyObject *Py_UNUSED(module), PyObject *keys) {
     if (!PyList_CheckExact(keys))
-        Py_RETURN_NONE;
+        return none();
     Py_ssize_t count = PyList_Size(keys), length;
     PyObject *packed = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(shmc_key));
     if (!packed)
@@ -52,7 +52,7 @@ PyObject *pack_short_keys(PyObject *Py_UNUSED(module), PyObject *keys) {
         const char *bytes = short_key(object, &length);
         if (!bytes) {
             Py_DECREF(packed);
-            Py_RETURN_NONE;
+            return none();
         }
         records[i] = (shmc_key){.length = (uint8_t)length};
         if (length == SHMC_KEY) /* the usual case, which the compiler turns into two moves */

@@ -147,7 +147,7 @@ static PyObject *set_attachment(Client *self, PyObject *tuple) {
         return NULL;
     self->owner = attachment_copy(&parsed);
     attachment_drop(&before);
-    Py_RETURN_NONE;
+    return none();
 }
 
 static void dealloc(Client *self) {

@@ -35,7 +35,7 @@ static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments) {
         return NULL;
     Py_INCREF(arguments); /* which keeps all of them for the life of the process */
     python.dtype_name = PyUnicode_InternFromString("dtype");
-    return python.dtype_name ? Py_NewRef(Py_None) : NULL;
+    return python.dtype_name ? none() : NULL;
 }
 
 static PyMethodDef functions[] = {

@@ -12,12 +12,16 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdbool.h>
+#include <string.h>
 #include <structmember.h>
 
 #include "api/chunks.h"
 
 /* Python's tables hold every kind of method as a PyCFunction. */
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* In the headers of some later Pythons, Py_RETURN_NONE omits the reference that 3.10 needs. */
+static inline PyObject *none(void) { return Py_NewRef(Py_None); }
 
 /* What this module needs from the Python side. See configure() in _pool/extension.pyi. */
 typedef struct {

@@ -58,16 +58,16 @@ static void dealloc(Pin *self) {
     object_free((PyObject *)self);
 }
 
-static PyObject *enter(PyObject *self, PyObject *Py_UNUSED(none)) { return Py_NewRef(self); }
+static PyObject *enter(PyObject *self, PyObject *Py_UNUSED(ignored)) { return Py_NewRef(self); }
 
 static PyObject *leave(Pin *self, PyObject *const *Py_UNUSED(error), Py_ssize_t Py_UNUSED(count)) {
     int status = self->owner.client ? shmc_release(self->owner.client, self->hold) : SHMC_OK;
     /* A closed Cache gives up its slot when its last pin has let go of it. */
     attachment_drop_client(&self->owner);
-    return status == SHMC_OK ? Py_NewRef(Py_None) : raise_status(status);
+    return status == SHMC_OK ? none() : raise_status(status);
 }
 
-static PyObject *renew(Pin *self, PyObject *Py_UNUSED(none)) {
+static PyObject *renew(Pin *self, PyObject *Py_UNUSED(ignored)) {
     shmc_client *client = self->owner.client;
     return PyLong_FromLong(client ? shmc_renew(client, self->hold) : SHMC_CLOSED);
 }

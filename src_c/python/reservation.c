@@ -50,7 +50,7 @@ static void bytes_dealloc(ReservedBytes *self) {
 
 static PyObject *stop_watching(ReservedBytes *self, PyObject *Py_UNUSED(reference)) {
     Py_CLEAR(self->watch);
-    Py_RETURN_NONE;
+    return none();
 }
 
 /* torch.frombuffer keeps a reference to the memoryview but does not keep its buffer, so the tensor
@@ -111,11 +111,11 @@ static void end(Reservation *self) {
 }
 
 /* The Cache is closing. Another thread may still be writing, so its view stays valid. */
-static PyObject *orphan(Reservation *self, PyObject *Py_UNUSED(none)) {
+static PyObject *orphan(Reservation *self, PyObject *Py_UNUSED(ignored)) {
     end(self);
     if (!self->address_given)
         drop_bytes(self);
-    Py_RETURN_NONE;
+    return none();
 }
 
 static PyObject *finish(Reservation *self, bool commit) {
@@ -141,16 +141,16 @@ static PyObject *finish_method(Reservation *self, PyObject *commit) {
     return finish(self, commit == Py_True);
 }
 
-static PyObject *enter(PyObject *self, PyObject *Py_UNUSED(none)) { return Py_NewRef(self); }
+static PyObject *enter(PyObject *self, PyObject *Py_UNUSED(ignored)) { return Py_NewRef(self); }
 
 static PyObject *leave(Reservation *self, PyObject *const *error, Py_ssize_t count) {
     PyObject *committed = finish(self, count && error[0] == Py_None);
     Py_XDECREF(committed);
-    return committed ? Py_NewRef(Py_None) : NULL;
+    return committed ? none() : NULL;
 }
 
 /* Returns None once the reservation has ended. */
-static PyObject *view(Reservation *self, PyObject *Py_UNUSED(none)) {
+static PyObject *view(Reservation *self, PyObject *Py_UNUSED(ignored)) {
     if (!self->ended && !self->data) {
         /* A collection could run a finalizer or another thread, which may use this reservation. */
         int was_collecting = PyGC_Disable();
@@ -163,9 +163,9 @@ static PyObject *view(Reservation *self, PyObject *Py_UNUSED(none)) {
     return Py_XNewRef(self->ended ? Py_None : self->data);
 }
 
-static PyObject *give_address(Reservation *self, PyObject *Py_UNUSED(none)) {
+static PyObject *give_address(Reservation *self, PyObject *Py_UNUSED(ignored)) {
     if (self->ended)
-        Py_RETURN_NONE;
+        return none();
     self->address_given = true;
     return PyLong_FromVoidPtr(address_of(self->bytes));
 }
