@@ -200,9 +200,9 @@ class Cache(ClientBase):
             raise ValueError(f"nbytes cannot be negative: {nbytes}")
         label = None if dtype is None and shape is None else label_for_bytes(nbytes, dtype, shape)
         since = None if epoch is None else _checked_epoch(epoch)
-        reservation = calls.reserve(self._pool, self._client, key, parent, nbytes, label, since)
-        self._reservations.add(weakref.ref(reservation, self._reservations.discard))
-        return reservation
+        return calls.reserve(
+            self._pool, self._client, key, parent, nbytes, label, since, self._reservations
+        )
 
     def delete(self, key: Key) -> bool:
         """Remove a chunk from the pool and the tiers. Readers that have it pinned finish safely.

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from typing import Any, TypeVar
 
 from shmcache._pool.chunk import Pin, Reservation, adopt_pin, adopt_reservation
@@ -121,15 +122,23 @@ def reserve(
     nbytes: int,
     label: bytes | None,
     since: int | None,
+    registry: set[weakref.ref[Reservation]] | None = None,
 ) -> Reservation:
+    """Return a new reservation. The registry refers to it for as long as it lives."""
     require_storable(nbytes)
     hold = ffi.new("shmc_hold *")
     reservation = adopt_reservation(pool, client, hold)
     chunk = nbytes, label or NULL, ANY_EPOCH if since is None else since
-    status = lib.shmc_reserve(client, *held_form(key), *_parent(parent), *chunk, hold)
-    if require_count(status) != OK:
-        raise PutRefused(PUT_RESULTS[status])
-    return reservation
+    try:
+        status = lib.shmc_reserve(client, *held_form(key), *_parent(parent), *chunk, hold)
+        if require_count(status) != OK:
+            raise PutRefused(PUT_RESULTS[status])
+        if registry is not None:
+            registry.add(weakref.ref(reservation, registry.discard))
+        return reservation
+    except BaseException:
+        reservation.abort()  # A traceback can keep this frame, and so the room, for a long time.
+        raise
 
 
 def fill(address: int, value: Fields) -> None:

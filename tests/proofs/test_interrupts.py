@@ -1,6 +1,7 @@
 """Ctrl-C, or a signal handler that uses the cache, harms nothing at any bytecode of any call."""
 
 import contextlib
+import dis
 import fcntl
 import gc
 import os
@@ -138,6 +139,19 @@ def test_interrupted_call_leaks_nothing_and_the_next_one_works(cache, pool_name,
     resources = resources_of(pool_name)
     at_each_bytecode(lambda: CALLS[name](cache), lambda: check_and_refill(cache))
     assert resources_of(pool_name) == resources
+
+
+def test_interrupted_reserve_frees_the_key_even_while_its_traceback_is_kept(cache):
+    def reserve():
+        cache.reserve(NEW[0], KIB)
+
+    for code, offset in bytecodes_of(reserve):
+        with pytest.raises(KeyboardInterrupt) as kept:
+            run_with_handler(reserve, (code, offset), interrupt)
+        # No `except` block covers a return, but a real signal is never handled there either.
+        if dis.opname[code.co_code[offset]] != "RETURN_VALUE":
+            assert cache.stats().bytes.writing == 0, describe((code, offset))
+        del kept
 
 
 @pytest.mark.parametrize("name", ["pin", "put, in parts", "commit"])

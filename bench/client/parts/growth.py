@@ -49,7 +49,7 @@ class Tenant(Client):
                 if self.turn("put", 0).result != CALLS:
                     raise WrongBytes("a full pool refused a value")
 
-    def upkeep(self, operation: str) -> float:
+    def maintenance(self, operation: str) -> float:
         import shmcache
 
         call = {
@@ -87,7 +87,7 @@ def run(settings: Settings, results: Results) -> Iterator[Figure]:
         yield from race("put", "put that evicts")
         for operation in "attach", "stats", "check":
             for name, tenant in tenants.items():
-                seconds = tenant.call("upkeep", operation)
+                seconds = tenant.call("maintenance", operation)
                 yield Figure(f"growth: {operation}", name, seconds * 1000, "ms")
         for name, tenant in tenants.items():
             yield Figure("growth: metadata", name, tenant.call("metadata") / MIB, "MiB")
