@@ -86,7 +86,7 @@ static PyObject *array_label(PyObject *array, const buffer *view, bool writable)
     if (dtype && memo_matches(memo, dtype, view, ndim)) {
         label = Py_NewRef(memo->label);
     } else if (dtype) {
-        PyObject *shape = writable ? PyTuple_New(0) : PyObject_GetAttrString(array, "shape");
+        PyObject *shape = writable ? PyTuple_New(0) : PyObject_GetAttr(array, python.shape_name);
         label = shape ? PyObject_CallFunctionObjArgs(python.label_of, dtype, shape, NULL) : NULL;
         Py_XDECREF(shape);
         if (label && ndim <= MAX_DIMENSIONS) {

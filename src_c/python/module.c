@@ -34,8 +34,10 @@ static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments) {
                           &python.error_for))
         return NULL;
     Py_INCREF(arguments); /* which keeps all of them for the life of the process */
-    python.dtype_name = PyUnicode_InternFromString("dtype");
-    return python.dtype_name ? none() : NULL;
+    bool interned = (python.dtype_name = PyUnicode_InternFromString("dtype")) &&
+                    (python.shape_name = PyUnicode_InternFromString("shape")) &&
+                    (python.release_name = PyUnicode_InternFromString("release"));
+    return interned ? none() : NULL;
 }
 
 static PyMethodDef functions[] = {

@@ -26,7 +26,7 @@ static inline PyObject *none(void) { return Py_NewRef(Py_None); }
 /* What this module needs from the Python side. See configure() in _pool/extension.pyi. */
 typedef struct {
     PyObject *pin_type, *array_type, *put_results, *held_form, *label_of, *error_for;
-    PyObject *dtype_name; /* the string "dtype" */
+    PyObject *dtype_name, *shape_name, *release_name; /* interned names of attributes */
 } python_side;
 
 extern python_side python;

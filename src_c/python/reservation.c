@@ -130,7 +130,7 @@ static PyObject *finish(Reservation *self, bool commit) {
     drop_bytes(self);
     if (data) {
         /* This turns a late write into an error. It fails while an array uses the view. */
-        Py_XDECREF(PyObject_CallMethod(data, "release", NULL));
+        Py_XDECREF(PyObject_CallMethodObjArgs(data, python.release_name, NULL));
         PyErr_Clear();
         Py_DECREF(data);
     }
