@@ -4,14 +4,25 @@ To make something public, add its line. `python tests/test_surface.py` prints th
 """
 
 import ast
+import builtins
 import dataclasses
 import enum
+import functools
+import importlib.abc
+import importlib.machinery
+import importlib.metadata
 import inspect
 import json
+import os
+import pkgutil
+import re
+import subprocess
+import sys
 import tempfile
 import typing
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import click
 import pytest
@@ -23,9 +34,29 @@ from shmcache._pool.stats import TierStats
 from shmcache.cli import main
 
 LISTED = Path(__file__).with_name("surface.txt")
-INTEGRATIONS = Path(shmcache.__file__).parent / "integrations"
+PACKAGE = Path(shmcache.__file__).parent
+INTEGRATIONS = "shmcache.integrations."
+ENGINES = ("aibrix_kvcache", "lmcache", "msgspec", "sglang", "torch", "transformers", "vllm")
+#: The modules and the constants that list the integrations' public names of each kind.
+TABLES = {
+    "vllm setting": ("vllm._options", "_PARSERS"),
+    "vllm request setting": ("vllm._scheduler.controls", "_PARSERS"),
+    "vllm metric": ("vllm._metrics", "_TOTALS"),
+    "vllm drop reason": ("vllm._metrics", "_REASONS"),
+    "lmcache setting": ("lmcache._namespace", "PARSERS"),
+    "sglang setting": ("sglang._namespace", "PARSERS"),
+}
+OTHER_TYPES = {
+    *dir(builtins),
+    "...",
+    "Future",
+    "Iterable",
+    "Mapping",
+    "Sequence",
+    "torch.Tensor",
+}
 PROTOCOLS = ("__contains__", "__enter__", "__bool__")
-MADE_BY_CALLS = (shmcache.Cache, shmcache.Pin, shmcache.Reservation, shmcache.Stats)
+MADE_BY_CALLS = (shmcache.Cache, shmcache.Pin, shmcache.Reservation)
 
 
 def function(name, value):
@@ -36,7 +67,14 @@ def function(name, value):
         yield f"python {name}() {place} {p.name}" + f"={p.default!r}" * (p.default is not p.empty)
 
 
+def is_alias(value):
+    return typing.get_origin(value) is not None
+
+
 def python_name(name, value):
+    if is_alias(value):
+        yield f"python {name}"
+        return
     if not inspect.isclass(value):
         yield from function(name, value)
         return
@@ -44,9 +82,10 @@ def python_name(name, value):
     if issubclass(value, enum.Enum):
         yield from (f"python {name}.{member.name}={bool(member)}" for member in value)
     elif not issubclass(value, Exception):
-        if value not in MADE_BY_CALLS:
+        if value not in MADE_BY_CALLS and not dataclasses.is_dataclass(value):
             yield from function(name, value)
-        for member, item in vars(value).items():
+        members = {key: item for base in value.__mro__[::-1] for key, item in vars(base).items()}
+        for member, item in members.items():
             if member in PROTOCOLS or (not member.startswith("_") and not callable(item)):
                 yield f"python {name}.{member}"
             elif not member.startswith("_"):
@@ -100,30 +139,80 @@ def metrics(cache):
             yield f"metric {sample.name} {','.join(sorted(sample.labels))}".strip()
 
 
-def engine_settings():
-    """Read from the source, since the engines are not installed here."""
+class StandIn(type):
+    """Stands for any class, function or constant of an engine."""
 
-    def constant(file, name):
-        for node in ast.parse((INTEGRATIONS / file).read_text()).body:
-            if isinstance(node, ast.Assign | ast.AnnAssign) and ast.unparse(node).startswith(name):
-                parts = node.value.keys if isinstance(node.value, ast.Dict) else node.value.elts
-                return [part.value for part in parts]
-        raise AssertionError(f"{file} has no {name}")
+    def __getattr__(cls, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return StandIn(name, (), {})
 
-    yield from (f"vllm setting {key}" for key in constant("vllm/_options.py", "_PARSERS"))
-    yield from (f"vllm metric {key}" for key in constant("vllm/_metrics.py", "_TOTALS"))
-    yield from (f"vllm drop reason {key}" for key in constant("vllm/_metrics.py", "_REASONS"))
-    for engine in ("lmcache", "sglang"):
-        yield from (f"{engine} class {name}" for name in constant(f"{engine}.py", "__all__"))
-        yield from (f"{engine} setting {key}" for key in constant(f"{engine}.py", "_OPTIONS"))
+    def __call__(cls, *arguments, **options):
+        return cls
+
+    def __getitem__(cls, item):
+        return cls
+
+
+class EngineFinder(importlib.abc.Loader):
+    """Makes every module of an engine importable, whether or not the engine is installed."""
+
+    def find_spec(self, name, path=None, target=None):
+        if name.partition(".")[0] in ENGINES:
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def exec_module(self, module):
+        module.__getattr__ = functools.partial(StandIn.__getattr__, StandIn)
+
+
+def integrations():
+    """Import each path that users write in their settings. Run this in a process of its own."""
+    sys.meta_path.insert(0, EngineFinder())
+    for found in pkgutil.walk_packages([str(PACKAGE / "integrations")], INTEGRATIONS):
+        if "._" in found.name:
+            continue
+        yield f"module {found.name}"
+        engine, module = found.name.split(".")[2], importlib.import_module(found.name)
+        for name in getattr(module, "__all__", ()):
+            value = getattr(module, name)
+            yield f"module {found.name}:{name}"
+            if isinstance(value, StandIn):  # It derives from an engine's class, which defines it.
+                yield f"{engine} class {name}"
+            else:
+                yield from python_name(name if name[0].isupper() else f"{engine}.{name}", value)
+    for kind, (module, table) in TABLES.items():
+        names = getattr(importlib.import_module(INTEGRATIONS + module), table)
+        yield from (f"{kind} {name}" for name in names)
+    yield from vllm_connectors()
+
+
+def vllm_connectors():
+    """Run the plugin as vLLM does, and follow what it registers."""
+    factory = importlib.import_module("vllm.distributed.kv_transfer.kv_connector.factory")
+    factory.KVConnectorFactory = mock.Mock()
+    for entry in importlib.metadata.distribution("shmcache").entry_points:
+        yield f"entry point {entry.group} {entry.name} = {entry.value}"
+        if entry.group == "vllm.general_plugins":
+            entry.load()()
+    for call in factory.KVConnectorFactory.register_connector.call_args_list:
+        name, module, class_name = call.args
+        assert inspect.isclass(getattr(importlib.import_module(module), class_name))
+        yield f"vllm connector {name} = {module}:{class_name}"
+
+
+def environment_variables():
+    """Those of the commands' options are listed with the commands."""
+    for file in PACKAGE.rglob("*.py"):
+        for name in re.findall(r"""["'](SHMCACHE_[A-Z0-9_]+)["']""", file.read_text()):
+            yield f"environment ${name}"
 
 
 def surface():
-    pytest.importorskip("torch")
-    pytest.importorskip("transformers")
-    from shmcache.integrations.transformers import PromptCache
-
-    lines = {*commands(), *engine_settings(), *python_name("PromptCache", PromptCache)}
+    code = "import test_surface; print(*test_surface.integrations(), sep='\\n')"
+    env = os.environ | {"PYTHONPATH": str(LISTED.parent)}
+    output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=120)
+    lines = {*commands(), *output.splitlines(), *environment_variables()}
     for name in shmcache.__all__:
         lines.update(python_name(name, getattr(shmcache, name)))
     pool = f"test-{uuid.uuid4().hex[:12]}"
@@ -132,6 +221,23 @@ def surface():
             return lines | {*metrics(cache), *reports(pool, Path(folder))}
     finally:
         shmcache.destroy(pool)
+
+
+@pytest.mark.parametrize("name", shmcache.__all__)
+def test_public_name_has_docstrings_and_only_exported_types(name):
+    """This reads the source, as an IDE does. Some methods are replaced by C at run time."""
+    if is_alias(value := getattr(shmcache, name)):
+        return
+    (definition,) = ast.parse(inspect.getsource(value)).body
+    methods = [node for node in definition.body if isinstance(node, ast.FunctionDef)]
+    for node in [definition, *(method for method in methods if not method.name.startswith("_"))]:
+        assert ast.get_docstring(node), node.name
+        if isinstance(node, ast.FunctionDef):
+            parameters = node.args.args + node.args.kwonlyargs
+            types = [node.returns, *(each.annotation for each in parameters if each.arg != "self")]
+            # No signature can know a chunk's dtype, or the type of each value in a JSON object.
+            text = re.sub(r"npt.NDArray.Any.|dict.str, Any.", "", " ".join(map(ast.unparse, types)))
+            assert set(re.findall(r"[\w.]+", text)) <= {*shmcache.__all__, *OTHER_TYPES}, node.name
 
 
 def test_nothing_public_has_gone_and_nothing_is_public_by_accident():
