@@ -62,7 +62,7 @@ class Daemon:
         failed = True
         try:
             process.stop_on_signals()
-            self._look_after(self._start())
+            self._maintain(self._start())
         except process.Stopped as signal:
             failed = False
             log.info("stopping on %s", str(signal))
@@ -117,7 +117,7 @@ class Daemon:
     def _set_quotas(self, pool: Pool) -> None:
         """A stopped client that holds the writer lock must not keep an unchanged daemon down."""
         quotas = self._settings.quotas
-        if quotas or any(space.quota_bytes for space in figures(pool).namespaces):
+        if quotas or any(namespace.quota_bytes for namespace in figures(pool).namespaces):
             pool.set_quotas(quotas)
         else:
             with contextlib.suppress(PoolBusy):
@@ -147,7 +147,7 @@ class Daemon:
         self._stdout.write(plain(line + (f", metrics at {url}" if url else "")))
         process.notify_ready()
 
-    def _look_after(self, maintenance: Maintenance) -> None:
+    def _maintain(self, maintenance: Maintenance) -> None:
         while True:
             began = time.monotonic()
             maintenance.step()
@@ -223,7 +223,7 @@ def _check_adopted(pool: Pool, settings: Settings) -> None:
             again,
         )
     needed = settings.tiers.memory_bytes
-    for room in limits.rooms(pool.location.directory):
-        if room.is_memory and needed > room.free:
-            cause = f"{room.describe()}, but the tiers need {format_size(needed)}."
-            raise NotEnoughMemory("\n  ".join([cause, *room.fix(needed)]))
+    for limit in limits.find(pool.location.directory):
+        if limit.is_memory and needed > limit.free:
+            cause = f"{limit.describe()}, but the tiers need {format_size(needed)}."
+            raise NotEnoughMemory("\n  ".join([cause, *limit.fix(needed)]))

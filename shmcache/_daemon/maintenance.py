@@ -31,7 +31,7 @@ class LeakWatch:
     def __init__(self) -> None:
         self._samples: deque[tuple[float, dict[int, int]]] = deque(maxlen=_SAMPLES)
 
-    def note(self, stats: Stats, now: float) -> None:
+    def sample(self, stats: Stats, now: float) -> None:
         """Keeps samples that span about one pin timeout."""
         spacing = stats.pin_timeout_seconds / _SAMPLES
         if not self._samples or now - self._samples[-1][0] >= spacing:
@@ -87,7 +87,7 @@ class Maintenance:
         stats = figures(self._pool)
         self._report(self._last, stats)
         self._clears.follow(stats)
-        self._leaks.note(stats, time.monotonic())
+        self._leaks.sample(stats, time.monotonic())
         self._last = stats
         if self._orphaned and not stats.clients:
             raise PoolNotFound(

@@ -28,7 +28,7 @@ from shmcache._util.sizes import GIB, MIB, MIN_POOL_BYTES, Share, format_size, s
 from shmcache._util.text import counted
 from shmcache.errors import PoolNotFound, ShmCacheError
 
-_SMALL_ROOM = GIB  # below this, a limit is more likely a default than a choice
+_SMALL_LIMIT = GIB  # below this, a limit is more likely a default than a choice
 _EXAMPLE_SIZE = 8 * GIB
 _NOTABLE_TABLES = 16 * MIB
 _LAST_SYSTEM_UID = 999
@@ -54,18 +54,18 @@ def examine(location: Location, size: int | Share | None) -> list[Finding]:
     configure_copy_threads()
     pool, state = _open(location, size)
     stats = pool.stats() if pool else None
-    rooms = limits.rooms(directory)
+    found = limits.find(directory)
     file = location.look()
     held = file.st_blocks * 512 if file else 0
     extra = 0 if stats and stats.daemon_alive else limits.DAEMON_BYTES
     if isinstance(size, Share):
-        size = None if pool else limits.size_of(size, rooms, held=held, extra=extra)
+        size = None if pool else limits.size_of(size, found, held=held, extra=extra)
     size = size or (pool.size if pool else None)
-    fits = limits.steady(limits.largest_pool(rooms, held=held, extra=extra))
+    fits = limits.steady(limits.largest_pool(found, held=held, extra=extra))
     return [
         state,
         *_kind_of_mount(directory),
-        *_rooms(rooms, size, held, extra),
+        *_memory_limits(found, size, held, extra),
         *_largest(fits),
         *_huge_pages(directory, size or max(fits, MIN_POOL_BYTES), fits, stats),
         _swap(directory),
@@ -127,8 +127,8 @@ def _kind_of_mount(directory: str) -> Iterator[Finding]:
         yield Finding("mount", "warning", detail, (fix,))
 
 
-def _rooms(
-    rooms: Sequence[limits.MemoryLimit], size: int | None, held: int, extra: int
+def _memory_limits(
+    found: Sequence[limits.MemoryLimit], size: int | None, held: int, extra: int
 ) -> Iterator[Finding]:
     checks = {
         "file system": "file system",
@@ -137,20 +137,20 @@ def _rooms(
         "cgroup": "cgroup",
     }
     for kind, check in checks.items():
-        of_kind = [room for room in rooms if room.kind == kind]
+        of_kind = [limit for limit in found if limit.kind == kind]
         if not of_kind:
             if kind in ("file system", "cgroup"):
                 yield Finding(check, "ok", "It sets no limit.")
             continue
-        room = min(of_kind, key=lambda room: room.largest(held, extra))
-        detail = re.sub("^th", "Th", room.describe())
-        if limits.shortage([room], size or MIN_POOL_BYTES, held=held, extra=extra):
-            needed = room.needed(size or _EXAMPLE_SIZE, held, extra)
+        limit = min(of_kind, key=lambda limit: limit.largest(held, extra))
+        detail = re.sub("^th", "Th", limit.describe())
+        if limits.shortage([limit], size or MIN_POOL_BYTES, held=held, extra=extra):
+            needed = limit.needed(size or _EXAMPLE_SIZE, held, extra)
             detail += f", but the pool needs {format_size(needed)}." if size else ": too little."
-            yield Finding(check, "failure", detail, tuple(room.fix(needed)))
-        elif size is None and room.largest(held, extra) < _SMALL_ROOM:
+            yield Finding(check, "failure", detail, tuple(limit.fix(needed)))
+        elif size is None and limit.largest(held, extra) < _SMALL_LIMIT:
             detail += f", which is little for KV. For a pool of {format_size(_EXAMPLE_SIZE)}:"
-            fix = room.fix(room.needed(_EXAMPLE_SIZE, held, extra))
+            fix = limit.fix(limit.needed(_EXAMPLE_SIZE, held, extra))
             yield Finding(check, "warning", detail, tuple(fix))
         else:
             yield Finding(check, "ok", f"{detail}.")

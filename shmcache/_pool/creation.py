@@ -141,12 +141,12 @@ def _require_size(pool: Pool, plan: Plan, fd: int) -> None:
 
 
 def _size_that_fits(fd: int, location: Location, plan: Plan) -> int:
-    rooms = limits.rooms(location.directory, nodes=plan.nodes)
+    found = limits.find(location.directory, nodes=plan.nodes)
     held, size = os.fstat(fd).st_blocks * 512, plan.size
     if isinstance(size, Share):
-        size = limits.size_of(size, rooms, held=held, extra=plan.private_bytes)
+        size = limits.size_of(size, found, held=held, extra=plan.private_bytes)
     size = _whole_pages(size, fd)
-    if problem := limits.shortage(rooms, size, held=held, extra=plan.private_bytes):
+    if problem := limits.shortage(found, size, held=held, extra=plan.private_bytes):
         raise NotEnoughMemory(problem)
     return size
 

@@ -113,7 +113,7 @@ class MemoryLimit:
         ]
 
 
-def _huge_page_rooms(page: int, root: Path) -> Iterator[MemoryLimit]:
+def _huge_page_limits(page: int, root: Path) -> Iterator[MemoryLimit]:
     free = procfs.free_huge_pages(page, root) * page
     yield MemoryLimit("huge pages", "the kernel's reserve of huge pages", free, free, page)
     name = f"hugetlb.{size_flag(page).replace('iB', 'B')}"
@@ -125,7 +125,7 @@ def _huge_page_rooms(page: int, root: Path) -> Iterator[MemoryLimit]:
                 yield MemoryLimit("huge pages", str(path), limit, max(0, limit - used), page)
 
 
-def _numa_room(nodes: Sequence[int], root: Path) -> MemoryLimit:
+def _numa_limit(nodes: Sequence[int], root: Path) -> MemoryLimit:
     total = free = 0
     for node in nodes:
         text = procfs.read_text(root / f"sys/devices/system/node/node{node}/meminfo")
@@ -135,27 +135,27 @@ def _numa_room(nodes: Sequence[int], root: Path) -> MemoryLimit:
     return MemoryLimit("numa", f"NUMA node {','.join(map(str, nodes))}", total, free)
 
 
-def rooms(
+def find(
     directory: str, *, nodes: Sequence[int] = (), root: Path = procfs.ROOT
 ) -> list[MemoryLimit]:
     """Every limit on a pool in `directory`, bound to the NUMA `nodes` if any are given."""
     found = []
-    space = os.statvfs(directory)
+    usage = os.statvfs(directory)
     mount = procfs.mount_of(directory, root)
-    if space.f_blocks:  # zero is a mount without a size limit
-        total, free = space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
+    if usage.f_blocks:  # zero is a mount without a size limit
+        total, free = usage.f_blocks * usage.f_frsize, usage.f_bavail * usage.f_frsize
         where = mount.point if mount else directory
-        found.append(MemoryLimit("file system", where, total, free, max(SIZE_STEP, space.f_bsize)))
+        found.append(MemoryLimit("file system", where, total, free, max(SIZE_STEP, usage.f_bsize)))
     if mount and mount.kind == "hugetlbfs":  # its pages were set aside, and count nowhere else
-        return [*found, *_huge_page_rooms(space.f_bsize, root)]
+        return [*found, *_huge_page_limits(usage.f_bsize, root)]
     memory = procfs.read_table(root / "proc/meminfo")
     if "MemAvailable" in memory:
         # The kernel's totals include nodes that the pool will not use, such as a GPU's memory.
         unused = set(procfs.nodes_without_cpus(root)) - {*nodes, *procfs.default_nodes(root)}
-        apart = _numa_room(sorted(unused), root)
+        apart = _numa_limit(sorted(unused), root)
         total, free = memory["MemTotal"] - apart.total, memory["MemAvailable"] - apart.free
         found.append(MemoryLimit("machine", "this machine", total, max(0, free)))
-    if nodes and (bound := _numa_room(nodes, root)).total:
+    if nodes and (bound := _numa_limit(nodes, root)).total:
         found.append(bound)
     found += [
         MemoryLimit("cgroup", str(group.path), group.limit, max(0, group.limit - group.used))
@@ -166,7 +166,7 @@ def rooms(
 
 def largest_pool(limits: Sequence[MemoryLimit], *, held: int = 0, extra: int = 0) -> int:
     """The largest pool that all of `limits` allow."""
-    return min([MAX_POOL_BYTES, *(room.largest(held, extra) for room in limits)])
+    return min([MAX_POOL_BYTES, *(limit.largest(held, extra) for limit in limits)])
 
 
 def steady(size: int) -> int:
@@ -190,24 +190,24 @@ def shortage(
 ) -> str | None:
     """Why a pool of `size` does not fit and what to do about it, or None if it fits."""
     tightest: dict[str, MemoryLimit] = {}
-    for room in sorted(limits, key=lambda room: room.largest(held, extra)):
-        if size > held and room.needed(size, held, extra) > room.free:
-            tightest.setdefault(room.kind, room)
+    for limit in sorted(limits, key=lambda limit: limit.largest(held, extra)):
+        if size > held and limit.needed(size, held, extra) > limit.free:
+            tightest.setdefault(limit.kind, limit)
     if not tightest:
         return None
     lines: list[str] = []
-    for room in tightest.values():
-        needed = room.needed(size, held, extra)
+    for limit in tightest.values():
+        needed = limit.needed(size, held, extra)
         parts = [f"{format_size(held)} is allocated already"] if held else []
-        if room.is_memory:
+        if limit.is_memory:
             parts.append(f"{format_size(size)} for the file")
             parts.append(f"{format_size(kernel_cost(size - held))} for the kernel's tables")
             parts += [f"{format_size(extra)} for this process"] if extra else []
-        cause = f"{room.describe()}, but the pool needs {format_size(needed)}"
+        cause = f"{limit.describe()}, but the pool needs {format_size(needed)}"
         lines.append(
             ("Also, " if lines else "") + cause + (f" ({', '.join(parts)})." if parts else ".")
         )
-        lines += room.fix(needed)
+        lines += limit.fix(needed)
     fits = steady(largest_pool(limits, held=held, extra=extra))
     if fits >= MIN_POOL_BYTES:
         lines.append(f"The largest size that fits now is {size_flag(fits)}.")

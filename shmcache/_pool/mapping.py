@@ -66,11 +66,11 @@ class Pool:
 
     def new_client(self, namespace: str | None, name: str) -> Any:
         """A shmc_client, which detaches when the last reference to it goes."""
-        space = NULL if namespace is None else encode_namespace(namespace)
+        encoded = NULL if namespace is None else encode_namespace(namespace)
         label = name.encode(errors="replace")[: lib.SHMC_CLIENT_NAME - 1]
         client = client_cell()
-        _patiently(
-            lib.shmc_attach, self.handle, space, label.decode(errors="ignore").encode(), client
+        _retry_while_busy(
+            lib.shmc_attach, self.handle, encoded, label.decode(errors="ignore").encode(), client
         )
         return keeping(client[0], client)
 
@@ -97,7 +97,7 @@ class Pool:
         """
         problem = ffi.new("char[]", 200)
         outcomes = lib.SHMC_DAMAGED, lib.SHMC_PARTLY_CHECKED
-        status = _patiently(
+        status = _retry_while_busy(
             lib.shmc_check, self.admin_client, problem, len(problem), allow=outcomes
         )
         if status == lib.SHMC_DAMAGED:
@@ -144,10 +144,12 @@ class Pool:
         if len(quotas) > MAX_QUOTAS:
             raise ValueError(f"a pool takes up to {MAX_QUOTAS} quotas, not {len(quotas)}")
         rows = [(min(size, self.size), encode_namespace(glob)) for glob, size in quotas.items()]
-        _patiently(lib.shmc_set_quotas, self.admin_client, ffi.new("shmc_quota[]", rows), len(rows))
+        _retry_while_busy(
+            lib.shmc_set_quotas, self.admin_client, ffi.new("shmc_quota[]", rows), len(rows)
+        )
 
 
-def _patiently(call: Any, *arguments: Any, allow: tuple[int, ...] = ()) -> int:
+def _retry_while_busy(call: Any, *arguments: Any, allow: tuple[int, ...] = ()) -> int:
     give_up = time.monotonic() + _LOCK_PATIENCE
     while (status := call(*arguments)) == lib.SHMC_BUSY and time.monotonic() < give_up:
         time.sleep(0.01)

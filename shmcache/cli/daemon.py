@@ -67,7 +67,7 @@ class _PoolSize(Parsed):
 
 class _Quota(Parsed):
     def split_envvar_value(self, rv: str) -> list[str]:
-        """Only ahead of the next NAMESPACE=, as a size may hold a space or a comma too."""
+        """Split only ahead of the next NAMESPACE=, since a size may hold a space or a comma."""
         return re.split(r"[,;\s]+(?=[^,;\s=]+\s*=)", rv.strip())
 
 

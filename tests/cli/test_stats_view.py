@@ -61,13 +61,13 @@ def test_names_stay_plain_text_and_whole(cache, pool_name):
 
 def test_field_that_keeps_two_engines_apart_is_named(cache, pool_name):
     base = {"weights": "a", "config": "a", "layout": "a", "kv_dtype": "bfloat16"}
-    spaces = {
+    namespaces = {
         "model/1": base,
         "model/2": base | {"kv_dtype": "fp8"},
         "unrelated/3": base | {"weights": "b", "config": "b", "layout": "b"},
     }
-    clients = [shmcache.attach(pool_name, namespace=name) for name in spaces]
-    for client, fields in zip(clients, spaces.values(), strict=True):
+    clients = [shmcache.attach(pool_name, namespace=name) for name in namespaces]
+    for client, fields in zip(clients, namespaces.values(), strict=True):
         client.describe(fields)
     assert re.findall(".*differs.*", shown(pool_name)) == [
         "#3 differs from #2 in kv_dtype: fp8, not bfloat16"

@@ -62,10 +62,12 @@ def test_flags_come_from_variables_and_quotas_hold(pool_name):
         assert all(f"{n}" in hot for n in range(16))
         stats = hot.stats()
     assert (stats.size_bytes, stats.pin_timeout_seconds) == (32 * MIB, 120)
-    spaces = {space.name: (space.bytes, space.quota_bytes) for space in stats.namespaces}
-    assert spaces == {"hot": (16 * MIB, None), "stream/1f": (8 * MIB, 8 * MIB)}
+    namespaces = {
+        namespace.name: (namespace.bytes, namespace.quota_bytes) for namespace in stats.namespaces
+    }
+    assert namespaces == {"hot": (16 * MIB, None), "stream/1f": (8 * MIB, 8 * MIB)}
     with Daemon(pool_name, size="32MiB"):
-        assert not any(space.quota_bytes for space in hot.stats().namespaces)
+        assert not any(namespace.quota_bytes for namespace in hot.stats().namespaces)
 
 
 def test_daemon_names_the_client_that_leaks_and_cleans_up_after_the_dead(pool_name):

@@ -25,8 +25,8 @@ def machine(tmp_path):
         for name, text in {"proc/meminfo": meminfo, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(str(text))
-        rooms = limits.rooms(str(tmp_path), root=tmp_path, **options)
-        return [room for room in rooms if room.kind != "file system"]
+        found = limits.find(str(tmp_path), root=tmp_path, **options)
+        return [limit for limit in found if limit.kind != "file system"]
 
     return build
 
@@ -44,39 +44,39 @@ def pod(limit, current=0, stat="", file="memory.max"):
 
 @pytest.mark.parametrize("file", ["memory.max", "memory.high"])
 def test_limit_of_an_ancestor_refuses_with_numbers_and_fixes(machine, file):
-    rooms = machine(pod(960 * GIB, 100 * GIB, file=file))
-    message = limits.shortage(rooms, 900 * GIB)
+    found = machine(pod(960 * GIB, 100 * GIB, file=file))
+    message = limits.shortage(found, 900 * GIB)
     for part in ("960 GiB", "860 GiB free", f"pod/{file}", "--memory", "limits.memory"):
         assert part in message
     largest = parse_size(re.search(r"fits now is (\w+)", message)[1])
     assert largest > 850 * GIB
-    assert limits.shortage(rooms, largest) is None
+    assert limits.shortage(found, largest) is None
 
 
 def test_page_cache_is_not_use_but_shared_memory_is(machine):
     stat = f"file {9 * GIB}\nshmem {2 * GIB}\nactive_file {3 * GIB}\ninactive_file {4 * GIB}\n"
-    rooms = machine(pod(10 * GIB, 10 * GIB, stat))
-    assert [room.free for room in rooms if room.kind == "cgroup"] == [7 * GIB]
+    found = machine(pod(10 * GIB, 10 * GIB, stat))
+    assert [limit.free for limit in found if limit.kind == "cgroup"] == [7 * GIB]
 
 
 def test_kernel_tables_and_private_memory_count(machine):
-    rooms = machine(pod(100 * GIB))
-    assert "kernel" in limits.shortage(rooms, 100 * GIB - 256 * MIB)
-    assert limits.shortage(rooms, 99 * GIB) is None
-    assert "this process" in limits.shortage(rooms, 99 * GIB, extra=GIB)
+    found = machine(pod(100 * GIB))
+    assert "kernel" in limits.shortage(found, 100 * GIB - 256 * MIB)
+    assert limits.shortage(found, 99 * GIB) is None
+    assert "this process" in limits.shortage(found, 99 * GIB, extra=GIB)
 
 
 def test_allocated_pages_are_not_counted_twice(machine):
-    rooms = machine(pod(10 * GIB, 8 * GIB))
-    assert limits.shortage(rooms, 9 * GIB) is not None
-    assert limits.shortage(rooms, 9 * GIB, held=8 * GIB) is None
+    found = machine(pod(10 * GIB, 8 * GIB))
+    assert limits.shortage(found, 9 * GIB) is not None
+    assert limits.shortage(found, 9 * GIB, held=8 * GIB) is None
 
 
 @pytest.mark.parametrize(
     ("mounted", "folder"), [("/", "memory/docker/abc"), ("/docker/abc", "memory")]
 )
 def test_v1_limit_is_found_on_a_host_and_in_a_container(machine, mounted, folder):
-    rooms = machine(
+    found = machine(
         {
             "proc/self/mountinfo": V1.format(mounted),
             "proc/self/cgroup": "5:cpu,cpuacct:/other\n4:memory:/docker/abc\n",
@@ -85,11 +85,11 @@ def test_v1_limit_is_found_on_a_host_and_in_a_container(machine, mounted, folder
             f"sys/fs/cgroup/{folder}/memory.stat": f"inactive_file 0\ntotal_inactive_file {GIB}\n",
         }
     )
-    assert [room.free for room in rooms if room.kind == "cgroup"] == [2 * GIB]
+    assert [limit.free for limit in found if limit.kind == "cgroup"] == [2 * GIB]
 
 
 def test_v1_ancestor_that_a_container_cannot_see_still_binds(machine):
-    rooms = machine(
+    found = machine(
         {
             "proc/self/mountinfo": V1.format("/pod/box"),
             "proc/self/cgroup": "4:memory:/pod/box\n",
@@ -97,7 +97,7 @@ def test_v1_ancestor_that_a_container_cannot_see_still_binds(machine):
             "sys/fs/cgroup/memory/memory.stat": f"hierarchical_memory_limit {GIB}\n",
         }
     )
-    assert [room.total for room in rooms if room.kind == "cgroup"] == [GIB]
+    assert [limit.total for limit in found if limit.kind == "cgroup"] == [GIB]
 
 
 def test_machine_memory_binds_without_any_cgroup(machine):
@@ -108,14 +108,14 @@ def test_bound_numa_node_limits_the_pool(machine):
     node = (
         f"Node 1 MemTotal: {8 << 20} kB\nNode 1 MemFree: {2 << 20} kB\nNode 1 HugePages_Free: 0\n"
     )
-    rooms = machine({"sys/devices/system/node/node1/meminfo": node}, nodes=[1])
-    assert "NUMA node 1 has 2 GiB of 8 GiB" in limits.shortage(rooms, 4 * GIB)
+    found = machine({"sys/devices/system/node/node1/meminfo": node}, nodes=[1])
+    assert "NUMA node 1 has 2 GiB of 8 GiB" in limits.shortage(found, 4 * GIB)
 
 
 def test_hugetlbfs_is_limited_by_reserved_pages_and_not_by_memory(machine, tmp_path):
     kib = limits.os.statvfs(tmp_path).f_bsize // 1024
     pages = f"sys/kernel/mm/hugepages/hugepages-{kib}kB"
-    rooms = machine(
+    found = machine(
         {
             **pod(MIB),
             "proc/self/mountinfo": V2 + f"40 20 0:99 / {tmp_path} rw - hugetlbfs none rw\n",
@@ -123,16 +123,16 @@ def test_hugetlbfs_is_limited_by_reserved_pages_and_not_by_memory(machine, tmp_p
             f"{pages}/resv_hugepages": 32 * 1024 // kib,
         }
     )
-    assert limits.largest_pool(rooms) == 64 * MIB
-    assert "nr_hugepages" in limits.shortage(rooms, 66 * MIB)
+    assert limits.largest_pool(found) == 64 * MIB
+    assert "nr_hugepages" in limits.shortage(found, 66 * MIB)
 
 
 def test_largest_pool_is_exactly_what_fits(machine):
     for limit in range(100 * MIB + 1, 900 * GIB, 37 * GIB + 12345):
-        rooms = machine(pod(limit))
-        largest = limits.largest_pool(rooms, extra=48 * MIB)
-        assert limits.shortage(rooms, largest, extra=48 * MIB) is None
-        assert limits.shortage(rooms, largest + 4 * MIB, extra=48 * MIB) is not None
+        found = machine(pod(limit))
+        largest = limits.largest_pool(found, extra=48 * MIB)
+        assert limits.shortage(found, largest, extra=48 * MIB) is None
+        assert limits.shortage(found, largest + 4 * MIB, extra=48 * MIB) is not None
 
 
 def test_node_lists_are_read_as_numactl_reads_them():

@@ -99,7 +99,7 @@ def test_memory_of_a_gpu_is_neither_used_nor_counted_unless_it_is_named(tmp_path
     make_tree(tmp_path, files)
 
     def machine(**options):
-        found = limits.rooms(str(tmp_path), root=tmp_path, **options)
+        found = limits.find(str(tmp_path), root=tmp_path, **options)
         return next((it.total, it.free) for it in found if it.kind == "machine")
 
     assert procfs.default_nodes(tmp_path) == [0, 1]

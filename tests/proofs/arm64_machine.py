@@ -67,7 +67,7 @@ def test_pool_is_spread_over_the_nodes_with_cpus(pool_name, monkeypatch, policy_
 
 
 def test_node_without_a_cpu_is_not_counted_as_free():
-    machine = next(limit for limit in limits.rooms("/dev/shm") if limit.kind == "machine")
+    machine = next(limit for limit in limits.find("/dev/shm") if limit.kind == "machine")
     assert machine.free < machine.total <= 5 << 30
 
 

@@ -1,4 +1,4 @@
-/* The writer lock's takeover and the redo record, as in src_c/lock.c, sync/journal.c and table/chunk.c.
+/* The writer lock's takeover and the redo record, as in sync/lock.c, sync/journal.c and table/chunk.c.
  *
  * Three clients add and remove one chunk, while a reader pins it without the lock. Two of them may
  * be killed between any two statements, also while they wait or recover.
@@ -12,7 +12,7 @@
 #define STATE 0
 #define INDEXED 1
 #define CHUNKS 2
-#define DOOMED 3
+#define REMOVING 3
 byte pool[4];
 
 #define EMPTY 0
@@ -98,11 +98,11 @@ inline add() {
 
 inline finish_removal() {
     if
-    :: pool[DOOMED] && pool[STATE] == DYING ->
+    :: pool[REMOVING] && pool[STATE] == DYING ->
        record(INDEXED, 0);
        record(CHUNKS, pool[CHUNKS] - 1);
        record(STATE, EMPTY);
-       record(DOOMED, 0);
+       record(REMOVING, 0);
        commit()
     :: else
     fi
@@ -110,7 +110,7 @@ inline finish_removal() {
 
 inline evict() {
 #ifndef SWAP_BEFORE_INTENT
-    pool[DOOMED] = 1;
+    pool[REMOVING] = 1;
 #endif
 #ifdef SWAP_IS_PART_OF_THE_RECORD
     if :: !pinned -> record(STATE, DYING); commit() :: else fi;
@@ -118,7 +118,7 @@ inline evict() {
     d_step { if :: !pinned -> pool[STATE] = DYING :: else fi }
 #endif
 #ifdef SWAP_BEFORE_INTENT
-    pool[DOOMED] = 1;
+    pool[REMOVING] = 1;
 #endif
     finish_removal()
 }

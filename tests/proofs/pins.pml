@@ -1,4 +1,4 @@
-/* Pin, renew, release, expire and evict on one entry, as in src_c/entry.c.
+/* Pin, renew, release, expire and evict on one entry, as in src_c/table/entry.c.
  *
  * Each statement is one access to the pool, and any process may wait for any time between two.
  * A reader that dies is one that never releases. Time passes at any moment.

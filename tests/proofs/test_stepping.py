@@ -22,7 +22,7 @@ def test_pool_recovers_from_a_death_at_any_instruction(scenario, tally):
     tally("crash points", step(scenario, "crashes"))
 
 
-# A lesson touches nothing that a rival can, and is longer than all the rest together.
+# The policy's learning touches nothing that a rival can, and is longer than all the rest.
 @pytest.mark.parametrize("scenario", [name for name in SCENARIOS if name != "learn"])
 def test_rivals_are_safe_from_a_stall_at_any_instruction(scenario, tally):
     tally("stall points", step(scenario, STALLS))

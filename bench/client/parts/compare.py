@@ -28,7 +28,7 @@ Rivals = dict[str, Callable[[int], Round]]
 
 def run(settings: Settings, results: Results) -> Iterator[Figure]:
     # The stores live side by side. A peer may take its memory only when it is filled.
-    room = limits.largest_pool(limits.rooms("/dev/shm"))
+    room = limits.largest_pool(limits.find("/dev/shm"))
     each = settings.capacity + 2 * settings.round_bytes + _PROCESS_BYTES
     if room < 2 * each:
         raise Skipped(f"it needs {2 * each / GIB:.1f} GiB of memory and of /dev/shm")

@@ -45,7 +45,10 @@ def test_pool_of_the_first_release_can_be_read_checked_and_written(pool_name):
         stats = first.stats()
         assert (stats.format_version, stats.pin_timeout_seconds) == (1, 12)
         assert (stats.chunks, stats.stores, stats.hits, stats.misses) == (7, 8, 1, 1)
-        assert [(space.name, space.fields, space.quota_bytes) for space in stats.namespaces] == [
+        assert [
+            (namespace.name, namespace.fields, namespace.quota_bytes)
+            for namespace in stats.namespaces
+        ] == [
             ("first", {"model": "tiny"}, None),
             ("second", {}, 1 << 20),
         ]

@@ -90,7 +90,7 @@ def test_delete_and_clear_take_effect_while_the_holder_is_stopped(cache, holder,
         other.clear()
     assert cache.delete("old")
     assert "old" not in cache
-    assert {space.name: space.chunks for space in cache.stats().namespaces}["busy"] == 0
+    assert {namespace.name: namespace.chunks for namespace in cache.stats().namespaces}["busy"] == 0
 
 
 def test_first_store_after_the_holders_death_succeeds(cache, holder):
