@@ -14,7 +14,8 @@ import shmcache
 CHUNK = 64 * KIB
 PATIENCE = 60.0
 
-_context = multiprocessing.get_context("forkserver")
+# The fork server needs sockets, which the small kernel of `make test-arm64-kernel` lacks.
+_context = multiprocessing.get_context("forkserver" if os.path.exists("/proc/net") else "fork")
 _context.set_forkserver_preload(["shmcache", "pytest"])
 
 
@@ -58,33 +59,35 @@ def process_state(pid):
         return None
 
 
-def _play(pipe, script, arguments):
+def _play(orders, answers, script, arguments):
     try:
         steps = script(*arguments)
-        while pipe.recv():
-            pipe.send((next(steps, None), None))
+        while orders.recv():
+            answers.send((next(steps, None), None))
     except EOFError:
         os._exit(1)
     except BaseException:
-        pipe.send((None, traceback.format_exc()))
+        answers.send((None, traceback.format_exc()))
 
 
 class Actor:
     """Runs a generator function in a process of its own. Each step goes to its next `yield`."""
 
     def __init__(self, script, *arguments):
-        self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(target=_play, args=(theirs, script, arguments))
+        orders, self._orders = _context.Pipe(duplex=False)
+        self._answers, answers = _context.Pipe(duplex=False)
+        self._process = _context.Process(target=_play, args=(orders, answers, script, arguments))
         self._process.start()
-        theirs.close()
+        orders.close()
+        answers.close()
         self.pid = self._process.pid
 
     def begin_step(self):
-        self._pipe.send(True)
+        self._orders.send(True)
 
     def finish_step(self):
-        assert self._pipe.poll(PATIENCE), "the actor hangs"
-        value, error = self._pipe.recv()
+        assert self._answers.poll(PATIENCE), "the actor hangs"
+        value, error = self._answers.recv()
         assert error is None, error
         return value
 
