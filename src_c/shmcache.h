@@ -134,7 +134,8 @@ void shmc_set_pin_timeout(shmc_pool *pool, uint32_t ms);
 
 /* ---- Clients and namespaces (api/attach.c, api/namespace.c, api/clear.c) ---- */
 
-/* With a NULL namespace the client may only maintain the pool, and stats do not list it. */
+/* With a NULL namespace the client may only maintain the pool, and stats list it only once
+ * it has called shmc_note_device. */
 int shmc_attach(shmc_pool *pool, const char *namespace_name, const char *name,
                 shmc_client **client);
 /* Refuses new work. What is under way, and pins already held, may still finish. */
@@ -206,7 +207,7 @@ typedef struct {
 
 typedef struct {
     uint64_t id, pid, pins, writing_bytes, device_registered_bytes, device_failures;
-    int32_t namespace_id; /* its position in `namespaces` */
+    int32_t namespace_id; /* its position in `namespaces`, or -1 if it has none */
     char name[64];
     char copy_method[8]; /* padded with NULs */
 } shmc_client_stats;

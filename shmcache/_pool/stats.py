@@ -49,7 +49,7 @@ class ClientStats:
         id: A number that no other client of this pool has had.
         name: The `name` that it gave to `attach`.
         pid: Its process id, as seen in its own PID namespace.
-        namespace: The name of its namespace.
+        namespace: The name of its namespace, or "" for a worker that has not joined one yet.
         pins: Pins that it has taken and not released, whether or not they have timed out.
         writing_bytes: Bytes that it has reserved and not yet committed.
         device_registered_bytes: How much of the pool it has registered with CUDA.

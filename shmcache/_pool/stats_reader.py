@@ -110,7 +110,9 @@ def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
                 ClientStats,
                 client,
                 name=_name(client),
-                namespace=_name(raw.namespaces[client.namespace_id]),
+                namespace=""
+                if client.namespace_id < 0
+                else _name(raw.namespaces[client.namespace_id]),
                 copy_method=_text(client.copy_method) or None,
             )
             for client in raw.clients[0 : raw.client_count]

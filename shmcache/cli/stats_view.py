@@ -240,7 +240,7 @@ def _clients(stats: Stats, namespaces: Sequence[NamespaceStats]) -> Iterator[Ren
         [
             client.name,
             str(client.pid),
-            numbers.get(client.namespace, client.namespace),
+            numbers.get(client.namespace, client.namespace or "-"),
             f"{client.pins:,}",
             format_size(client.writing_bytes),
             *([format_size(client.device_registered_bytes)] if devices else []),

@@ -17,6 +17,7 @@ int shmc_note_device(shmc_client *client, uint64_t registered_bytes, uint64_t fa
     STORE(slot->device_registered_bytes, registered_bytes);
     STORE(slot->device_failures, failures);
     STORE(slot->copy_method, packed);
+    atomic_store(&slot->listed, client->id);
     return SHMC_OK;
 }
 

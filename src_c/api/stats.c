@@ -55,8 +55,8 @@ static void add_clients(const shmc_pool *pool, shmc_stats *stats) {
         client->writing_bytes = LOAD(slot->writing_pages) * SHMC_PAGE;
         client->device_registered_bytes = LOAD(slot->device_registered_bytes);
         client->device_failures = LOAD(slot->device_failures);
-        client->namespace_id =
-            (int32_t)((LOAD(slot->joined_namespace) - 1) % pool->namespace_count);
+        uint32_t joined = LOAD(slot->joined_namespace);
+        client->namespace_id = joined ? (int32_t)((joined - 1) % pool->namespace_count) : -1;
         text_load(client->name, slot->name, sizeof client->name);
         uint64_t method = atomic_load(&slot->extended_id) == id ? LOAD(slot->copy_method) : 0;
         memcpy(client->copy_method, &method, sizeof method);

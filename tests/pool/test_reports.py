@@ -28,6 +28,14 @@ def test_copy_method_does_not_pass_to_the_next_client_of_the_slot(cache, pool_na
         assert [client.copy_method for client in cache.stats().clients] == [None, None]
 
 
+def test_client_with_no_namespace_is_listed_once_it_has_a_copy_method(cache):
+    worker = cache._pool.new_client(None, "worker")
+    assert len(cache.stats().clients) == 1
+    note_device(worker, 0, 0, "none")
+    listed = cache.stats().clients[1]
+    assert (listed.name, listed.namespace, listed.copy_method) == ("worker", "", "none")
+
+
 def test_tokens_add_up_for_the_pool_and_for_each_namespace(cache, pool_name):
     reports.report_request(cache, missed=100, served=50, evicted=20, too_short=4, too_late=16)
     with shmcache.attach(pool_name, namespace="other") as other:

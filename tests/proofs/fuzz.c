@@ -77,7 +77,7 @@ static void use(shmc_pool *pool) {
     shmc_tier_stats(pool, tiers, SHMC_TIERS);
     const shmc_stats *stats = stats_of(pool);
     for (uint32_t i = 0; i < stats->client_count; i++)
-        REQUIRE((uint32_t)stats->clients[i].namespace_id < pool->namespace_count);
+        REQUIRE((uint32_t)(stats->clients[i].namespace_id + 1) <= pool->namespace_count);
 
     shmc_client *admin_client;
     char problem[200];
