@@ -21,6 +21,8 @@ PROGRAMS = {
     "threads": ["threads.c", "workload.c"],
     "fuzz": ["fuzz.c", "workload.c", "virtual_time.c"],
     "copies": ["copies.c"],
+    "tier_stepper": ["stepper.c", "tier_scenarios.c", "tier_workload.c", "virtual_time.c"],
+    "tier_threads": ["tier_threads.c", "tier_workload.c"],
 }
 COMMON = ["-std=gnu11", "-D_GNU_SOURCE", "-pthread", "-Wall", "-Wextra", "-iquote", SOURCES]
 DEBUG = ["gcc", "-O1", "-DSHMC_DEBUG"]
