@@ -40,10 +40,10 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.start = time.perf_counter()
-        self.laps: list[float] = []
+        self.times: list[float] = []
 
     def put(self, _tokens: object) -> None:
-        self.laps.append(time.perf_counter() - self.start)
+        self.times.append(time.perf_counter() - self.start)
 
     def end(self) -> None:
         pass
@@ -89,7 +89,7 @@ def answer(model_name: str, pool: str, prompt_tokens: int) -> Answer:
 
     new = output[0, prompt_tokens:].tolist()
     text = tokenizer.decode(new)
-    return Answer(os.getpid(), input_ids.shape[1], reused, stopwatch.laps[1], new, text)
+    return Answer(os.getpid(), input_ids.shape[1], reused, stopwatch.times[1], new, text)
 
 
 def answer_in_new_process(title: str, model_name: str, pool: str, prompt_tokens: int) -> Answer:
@@ -134,7 +134,7 @@ def main() -> None:
         install = f"{sys.executable} -m pip install {' '.join(missing)}"
         sys.exit(f"error: the demo needs {' and '.join(missing)}.\n  Run: {install}")
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the daemon is stopped too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # This stops the daemon too.
     pool = f"demo-{os.getpid()}"
     job = (args.model, pool, args.tokens)
     with daemon(pool, args.size):

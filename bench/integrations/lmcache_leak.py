@@ -23,7 +23,7 @@ from rich.table import Table
 import shmcache
 from bench.integrations.lmcache_engine import module, running_engine
 
-CHUNK_TOKENS = 6082  # 11.9 MiB for the small model
+CHUNK_TOKENS = 6082  # A chunk of the small model is then 11.9 MiB.
 REUSE_DISTANCE = 2
 ABORT_EVERY = 4
 
@@ -43,7 +43,7 @@ def pool_backend(pool: str, **options: Any) -> dict[str, Any]:
     options |= {"pool": pool, "weights_id": "benchmark"}
     return {
         "local_cpu": False,
-        "max_local_cpu_size": 16 / 1024,  # Staging for one chunk.
+        "max_local_cpu_size": 16 / 1024,  # This is room to stage one chunk.
         "storage_plugins": ["shmcache"],
         "extra_config": {
             "storage_plugin.shmcache.module_path": "shmcache.integrations.lmcache",

@@ -11,7 +11,6 @@ from rich.text import Text
 
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import Pool
-from shmcache._pool.native import MAX_CHUNK
 from shmcache._sizing.model_config import ModelSize, load_config, model_size, tokens_in_pool
 from shmcache._util.sizes import GIB, KIB, format_size, parse_pool_size
 from shmcache.cli.options import Parsed, json_option, kv_dtype_option, pool_option, print_json
@@ -116,7 +115,7 @@ def _report(
             f"{format_size(kv.checkpoint_bytes)} per checkpoint of {kv.state_layers} recurrent "
             f"layers, counted once for every {checkpoint_tokens:,} tokens"
         )
-    if rank_chunk > MAX_CHUNK:
+    if rank_chunk > GIB:
         notes.append("A chunk is at most 1 GiB on each rank. Lower chunk_tokens if need be.")
     elif rank_chunk < 64 * KIB:
         notes.append(
