@@ -46,7 +46,7 @@ def model_weights(
     if name := options.get("weights_id"):
         return named_weights(repr((name, str(version))) if version else name)
     if version:
-        weights = named_weights(repr((model, revision, str(version))))
+        weights = named_weights(repr((model, str(revision or "main"), str(version))))
         return dataclasses.replace(weights, released=version)
     if unknown_because:
         return Weights.unknown(f"{unknown_because}; name its weights with the setting weights_id")

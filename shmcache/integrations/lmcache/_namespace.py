@@ -45,6 +45,7 @@ def connect(config: Any, metadata: Any, options: Mapping[str, Any]) -> Connectio
         "chunk_tokens": config.chunk_size,
         "hash": config.pre_caching_hash_algorithm,
     }
+    plain_engine = not settings and revision in (None, "main")
     released = {**identity, "model": model, "weights": weights.released}
     return Connection(
         "lmcache",
@@ -55,7 +56,7 @@ def connect(config: Any, metadata: Any, options: Mapping[str, Any]) -> Connectio
         weights=weights,
         released=released if weights.released else None,
         # Version 0.1 knew nothing of vLLM's settings, and asked that weights_version cover them.
-        read_released=bool(options.get("weights_version")) or not (settings or revision),
+        read_released=bool(options.get("weights_version")) or plain_engine,
     )
 
 

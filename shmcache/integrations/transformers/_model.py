@@ -50,6 +50,12 @@ def rope_limit(config: PreTrainedConfig) -> float:
     return limit
 
 
+def caps_attention_scores(model: PreTrainedModel) -> bool:
+    """Return whether the model's cap on attention scores applies. The default kernel ignores it."""
+    kernel = getattr(model.config, "_attn_implementation", "sdpa")
+    return bool(getattr(model.config, "attn_logit_softcapping", None)) and kernel != "sdpa"
+
+
 def unmasked_window(model: PreTrainedModel) -> float:
     """Return the size of a sliding window that no attention mask enforces, or infinity.
 

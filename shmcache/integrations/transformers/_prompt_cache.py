@@ -61,6 +61,8 @@ class PromptCache:
     ) -> None:
         if not isinstance(chunk_tokens, int) or chunk_tokens < 1:
             raise ValueError(f"chunk_tokens must be a positive integer, not {chunk_tokens!r}")
+        if isinstance(weights_version, float):
+            raise ValueError("give weights_version as a str, since the number 1.10 equals 1.1")
         _model.check_supported(model)
         self._model = model
         self._chunk_tokens = chunk_tokens
@@ -82,6 +84,8 @@ class PromptCache:
             "config": config,
             "kv": [(kv.shape, kv.dtype) for kv in self._one_token],
         }
+        if _model.caps_attention_scores(model):
+            identity["softcap"] = True
         self._connection = Connection("transformers", model.config.model_type, identity, pool, size)
         self._recorder = Recorder(self._token_limit, self._precision)
         self._recorder.watch(model)

@@ -77,8 +77,9 @@ def test_a_setting_of_the_vllm_around_lmcache_is_a_miss(restart, tmp_path, monke
     """vLLM cannot be installed beside LMCache here, so this has its config's fields and no more."""
 
     def under_vllm(**changes):
-        unset = dict.fromkeys(("revision", "download_dir", "hf_config", "quantization", "dtype"))
+        unset = dict.fromkeys(("download_dir", "hf_config", "quantization", "dtype"))
         automatic = dict.fromkeys(("model_impl", "cache_dtype", "load_format"), "auto")
+        automatic["revision"] = "main"
         others = {
             "hf_overrides": {},
             "disable_sliding_window": False,

@@ -76,11 +76,20 @@ def test_kv_of_another_model_is_a_miss(connect, pool, other):
     assert connect(other()).load(prompt(20)).get_seq_length() == 0
 
 
+def test_kv_of_a_kernel_that_ignores_the_softcap_is_a_miss(connect, pool):
+    settings = {**ARCHITECTURES["gemma2"], "attn_logit_softcapping": 0.5}
+    default, eager = (tiny("gemma2", **settings) for _ in range(2))
+    eager.set_attn_implementation("eager")
+    assert [serve(connect(model), model, prompt(20)) for model in (default, eager)] == [0, 0]
+
+
 def test_weights_version_stands_for_the_weights(connect, pool):
     model = tiny()
     serve(connect(model, weights_version="a"), model, prompt(20))
     assert connect(tiny(), weights_version="a").load(prompt(20)).get_seq_length() == 16
     assert connect(tiny(), weights_version="b").load(prompt(20)).get_seq_length() == 0
+    with pytest.raises(ValueError, match="as a str"):
+        connect(model, weights_version=1.10)
 
 
 @pytest.mark.parametrize(
