@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -62,7 +62,7 @@ class Spans:
         self._owner = owner
         self.nbytes = int(self._table[:, 1].sum())
         """The total length of the runs."""
-        self._label = NULL if dtype is None else _flat_label(self.nbytes, dtype)
+        self._label = NULL if dtype is None else _flat_label(self.nbytes, cast(Hashable, dtype))
 
 
 class Buffer(Protocol):

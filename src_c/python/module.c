@@ -13,6 +13,14 @@ int attachment_parse(PyObject *tuple, attachment *parsed) {
     return true;
 }
 
+bool adopted_hold_parse(PyObject *arguments, adopted_hold *parsed) {
+    unsigned long long hold = 0;
+    bool valid = PyArg_ParseTuple(arguments, "O&KO", attachment_parse, &parsed->owner, &hold,
+                                  &parsed->storage);
+    parsed->hold = (shmc_hold *)(uintptr_t)hold;
+    return valid;
+}
+
 PyObject *raise_status(int status) {
     PyObject *error = PyObject_CallFunction(python.error_for, "i", status);
     if (error) {

@@ -58,6 +58,15 @@ static inline void attachment_drop(attachment *a) {
     Py_CLEAR(a->memory);
 }
 
+/* The arguments that make a Pin or a Reservation from a hold. The references are borrowed. */
+typedef struct {
+    attachment owner;
+    shmc_hold *hold;
+    PyObject *storage; /* keeps the memory of `hold` */
+} adopted_hold;
+
+bool adopted_hold_parse(PyObject *arguments, adopted_hold *parsed);
+
 /* Raises the exception for one of the pool's codes, and returns NULL. */
 PyObject *raise_status(int status);
 /* The last step of every tp_dealloc. */

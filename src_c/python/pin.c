@@ -35,15 +35,13 @@ PyObject *pin_take(const attachment *owner, const char *key, size_t length, uint
 void pin_hand_over(PyObject *pin) { ((Pin *)pin)->handed_over = true; }
 
 static PyObject *adopt(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(options)) {
-    attachment owner;
-    unsigned long long hold;
-    PyObject *storage;
-    if (!PyArg_ParseTuple(arguments, "O&KO", attachment_parse, &owner, &hold, &storage))
+    adopted_hold given;
+    if (!adopted_hold_parse(arguments, &given))
         return NULL;
-    Pin *self = allocate(type, &owner);
+    Pin *self = allocate(type, &given.owner);
     if (self) {
-        self->hold = (shmc_hold *)(uintptr_t)hold;
-        self->storage = Py_NewRef(storage);
+        self->hold = given.hold;
+        self->storage = Py_NewRef(given.storage);
     }
     return (PyObject *)self;
 }

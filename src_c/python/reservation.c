@@ -74,17 +74,15 @@ PyType_Spec reserved_bytes_spec = {"shmcache._pool.extension.ReservedBytes", siz
                                    0, Py_TPFLAGS_DISALLOW_INSTANTIATION, bytes_slots};
 
 static PyObject *adopt(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(options)) {
-    attachment owner;
-    unsigned long long hold;
-    PyObject *storage;
-    if (!PyArg_ParseTuple(arguments, "O&KO", attachment_parse, &owner, &hold, &storage))
+    adopted_hold given;
+    if (!adopted_hold_parse(arguments, &given))
         return NULL;
     ReservedBytes *bytes = (ReservedBytes *)PyType_GenericAlloc(reserved_bytes_type, 0);
     if (!bytes)
         return NULL;
-    bytes->owner = attachment_copy(&owner);
-    bytes->hold = (shmc_hold *)(uintptr_t)hold;
-    bytes->storage = Py_NewRef(storage);
+    bytes->owner = attachment_copy(&given.owner);
+    bytes->hold = given.hold;
+    bytes->storage = Py_NewRef(given.storage);
     Reservation *self = (Reservation *)PyType_GenericAlloc(type, 0);
     if (self)
         self->bytes = bytes;
