@@ -1,6 +1,6 @@
 """A node-local KV cache for LLM serving, in POSIX shared memory.
 
-The names in `__all__` are the public interface. The modules that define them are not.
+The names in `__all__` are the public interface. The modules that define them are private.
 """
 
 from shmcache._client.attachment import attach, create, destroy

@@ -1,4 +1,4 @@
-"""What can go wrong, and what a store can answer. A miss or a full pool is no error."""
+"""The package's errors, and the results of a store. A miss or a full pool is not an error."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keys: made from tokens, and packed for the pool."""
+"""Making keys from tokens, and packing keys for the pool."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The boundary with C: the binding, and its codes as typed errors."""
+"""The boundary with C. This loads the cffi binding, and turns its codes into typed errors."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ MISS: int = lib.SHMC_MISS
 MAX_CHUNK: int = lib.SHMC_MAX_CHUNK
 ANY_EPOCH: int = lib.SHMC_ANY_EPOCH
 
-# Indexed by result code.
+# A store's result code is an index into this tuple.
 PUT_RESULTS = tuple(sorted(PutResult, key=lambda result: getattr(lib, f"SHMC_{result.name}", OK)))
 
 _ERRORS: dict[int, tuple[type[ShmCacheError], str]] = {
@@ -85,13 +85,13 @@ def address_of(pointer: Any) -> int:
 
 
 def text_of(field: Any, size: int) -> str:
-    """Text that another process wrote, and so may be anything."""
+    """Decode text that another process wrote, which may hold any bytes."""
     raw: bytes = ffi.string(field, size)
     return raw.decode(errors="replace")
 
 
 def milliseconds(seconds: float, what: str) -> int:
-    """A time for C, where 0 means none. So anything above zero is at least 1."""
+    """Convert a time for C, where 0 means none. Any time above zero becomes at least 1."""
     try:
         if not seconds >= 0:
             raise ValueError(f"{what} must be zero or more seconds, not {seconds!r}")

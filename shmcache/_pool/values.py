@@ -1,4 +1,4 @@
-"""Values: buffers, arrays, tensors and lists of them, as memory that C can copy."""
+"""Describing buffers, arrays, tensors and lists of them as memory that C can copy."""
 
 from __future__ import annotations
 
