@@ -46,7 +46,7 @@ enum {
     STRIPES = 8,
     KINDS = 24,
     AGES = 18,
-    LAPS = 512,
+    PERIODS = 512,
     CLIENT_ID_BITS = 44,
     LOCK_TURN_BITS = 64 - CLIENT_ID_BITS,
 };
@@ -115,14 +115,14 @@ typedef struct {
 typedef struct {
     alignas(CACHE_LINE) _Atomic uint32_t tick;
     alignas(CACHE_LINE) uint64_t fine_ticks;
-    uint32_t learned_lap;
+    uint32_t learned_period;
     uint32_t stores_since_learning;
     uint32_t lru_reach; /* in ticks; this and the next three are evict/lru_duel.c's */
     float wins, losses, trust;
     float reuses[KINDS][AGES];
     float exposure[KINDS][AGES];
     float value[KINDS][AGES];
-    uint32_t census[LAPS][KINDS]; /* chunks and ghosts, by the lap of their last use */
+    uint32_t population[PERIODS][KINDS]; /* chunks and ghosts, by the period of their last use */
 } policy_state;
 
 /* ---- Clients and namespaces ---- */

@@ -17,7 +17,7 @@ from rich.table import Table
 
 from shmcache._sizing import model_config
 from shmcache._sizing.replay import plot, run
-from shmcache._sizing.replay.capacities import DEFAULT_SIZES, parse_rooms
+from shmcache._sizing.replay.capacities import DEFAULT_SIZES, parse_capacities
 from shmcache._sizing.replay.prompts import SessionRows
 from shmcache._sizing.replay.trace import DEFAULT_BLOCK_TOKENS, Trace, read_traces
 from shmcache._util.sizes import format_size
@@ -97,12 +97,12 @@ def replay(
     name, block_tokens = ", ".join(names), trace.block_tokens
     block_bytes = token_bytes and token_bytes * block_tokens
     try:
-        rooms = parse_rooms(sizes, trace.unique_blocks, block_bytes)
+        capacities = parse_capacities(sizes, trace.unique_blocks, block_bytes)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--sizes") from None
 
     with _within_memory():
-        outcomes = _run_with_progress(trace, rooms, workers)
+        outcomes = _run_with_progress(trace, capacities, workers)
     policies = _policies(trace, workers)
     if as_json:
         facts = {"trace": name, "block_tokens": block_tokens, "workers": workers}
@@ -114,7 +114,7 @@ def replay(
         )
         Console().print(_table(trace, outcomes, block_bytes, policies))
     if figure:
-        labels = [_memory(room, block_bytes) or _share(room, trace) for room in rooms]
+        labels = [_memory(room, block_bytes) or _share(room, trace) for room in capacities]
         plot.draw(figure, outcomes, policies, labels, name)
         figure.savefig(picture)
 
@@ -135,11 +135,13 @@ def _token_bytes(model: str | None, kv_dtype: str | None) -> int | None:
     return None
 
 
-def _run_with_progress(trace: Trace, rooms: Sequence[int], workers: int) -> list[run.Outcome]:
+def _run_with_progress(trace: Trace, capacities: Sequence[int], workers: int) -> list[run.Outcome]:
     hidden = not sys.stderr.isatty()
     with Progress(console=Console(stderr=True), transient=True, disable=hidden) as progress:
         task = progress.add_task("replaying", total=1)
-        return run.replay(trace, rooms, workers, lambda done: progress.update(task, completed=done))
+        return run.replay(
+            trace, capacities, workers, lambda done: progress.update(task, completed=done)
+        )
 
 
 def _policies(trace: Trace, workers: int) -> dict[str, str]:

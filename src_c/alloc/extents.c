@@ -4,7 +4,7 @@
 /* Gaps in a size's own bin may be too small for it, so only this many are tried. */
 enum { OWN_BIN_TRIES = 16 };
 
-/* Eight bins for each power of two. */
+/* There are eight bins for each power of two. */
 uint32_t extent_bin(uint32_t pages) {
     if (pages < 16)
         return pages;
@@ -79,6 +79,8 @@ void extent_insert(step *s, uint32_t number, uint32_t after) {
     const shmc_pool *pool = s->pool;
     entry *e = entry_at(pool, number), *left = entry_at(pool, after);
     uint32_t before = left->address.next;
+    ASSERT(LOAD(e->page) == extent_end(pool, after));
+    ASSERT(pages_of(e) <= extent_gap_after(pool, after));
     unlist_gap(s, after, gap_between(pool, after, before));
     list_gap(s, number, gap_between(pool, number, before));
     step_set(s, &e->address.prev, after);

@@ -1,8 +1,8 @@
-/* Slab classes with movable edges.
+/* Slab classes whose shares of the pool follow the traffic.
  *
- * Each exact size has a class with its own clock, so a victim's place fits the newcomer as it is.
- * A class owns no region, though. It grows by clearing a window of other classes' chunks at a
- * frontier that moves round the pool, whenever that loses less than its own best victim would. */
+ * Each exact size has a class with its own clock, so a new chunk fits its victim's place exactly. A
+ * class owns no region, though. It grows by clearing a window of other classes' chunks (window.h),
+ * whenever that loses less than evicting its own best victim would. */
 #include "alloc/slab.h"
 
 #include "alloc/extents.h"
@@ -16,8 +16,9 @@ enum {
     MAX_WINDOWS = 4096 /* and how many it may look at to find them */
 };
 
-/* Moving an edge leaves a sliver and strands tails, which no score counts. So a window must be
- * this much cheaper than a victim, or two busy sizes would trade places for ever. */
+/* Clearing a window leaves a small gap and strands the ends of prefixes, which no score counts. So
+ * a window must be this much cheaper than a victim, or two busy sizes would trade places for ever.
+ */
 #define REBALANCE_RATIO 0.6
 
 uint32_t slab_for(const shmc_pool *pool, uint32_t pages) {
@@ -31,8 +32,8 @@ uint32_t slab_for(const shmc_pool *pool, uint32_t pages) {
     return MIXED_SLAB;
 }
 
-/* What the policy has learned may flatter a size that is no longer used. So a window also goes
- * if it has been idle for a whole turnover, and for longer than the victim. */
+/* What the policy has learned may overrate a size that is no longer used. So a window is also
+ * cheaper if it has been idle for a whole turnover, and for longer than the victim. */
 static bool is_cheaper(const shmc_pool *pool, const window *w, entry *victim, uint64_t now) {
     if (policy_is_useless(pool, victim, entry_word(victim)))
         return w->score == 0;
@@ -55,12 +56,13 @@ static bool grow_if_cheaper(const shmc_pool *pool, const new_chunk *chunk, uint3
 
 static bool grow_anyway(const shmc_pool *pool, const new_chunk *chunk) {
     window best = {0};
-    /* Twice past ORIGIN is at least once round the pool. */
-    for (int i = 0, choices = 0, laps = 0; i < MAX_WINDOWS && choices < CHOICES && laps < 2; i++) {
+    /* A frontier that has passed ORIGIN twice has been round the whole pool. */
+    for (int i = 0, choices = 0, wraps = 0; i < MAX_WINDOWS && choices < CHOICES && wraps < 2;
+         i++) {
         window w = window_next(pool, chunk);
-        laps += pool->header->frontier == ORIGIN;
+        wraps += pool->header->frontier == ORIGIN;
         choices += w.usable;
-        /* The first window packs against the last chunk placed, so it wins unless much worse. */
+        /* The first window leaves no gap after the last chunk placed, so it is preferred. */
         if (w.usable && (!best.usable || 2 * w.score < best.score))
             best = w;
     }
@@ -98,7 +100,7 @@ static int free_pages(const shmc_pool *pool, const new_chunk *chunk, victim_run 
     return SHMC_OK;
 }
 
-/* Values below min_chunk use up the entries before the pages. Any class's victim frees one. */
+/* Values below min_chunk use up the entries before the pages. A victim of any class frees one. */
 static int free_entry(const shmc_pool *pool, const new_chunk *chunk) {
     uint32_t oldest = NONE;
     for (uint32_t slab = 0; slab < SHMC_MAX_SLABS; slab++) {
@@ -123,7 +125,8 @@ static int fit_quota(shmc_client *client, const new_chunk *chunk) {
         return SHMC_QUOTA;
     if (group->pages <= quota - pages)
         clock_advance(client->pool, &group->ring, NAMESPACE_RING);
-    /* Far over a quota that was just lowered, a store frees twice its size and goes ahead. */
+    /* If a quota was just lowered far below the use, a store frees twice its size and goes ahead.
+     */
     uint32_t goal = MAX(quota - pages, group->pages - MIN(group->pages, 2 * pages));
     for (uint32_t tries = 0; group->pages > goal; tries++) {
         uint32_t victim =
@@ -142,6 +145,7 @@ int slab_make_room(shmc_client *client, const new_chunk *chunk, victim_run *run,
     uint32_t pages = pages_for(chunk->nbytes);
     if (pages > pool->capacity)
         return SHMC_FULL;
+    ASSERT(writer_lock_is_taken(pool));
     int status = fit_quota(client, chunk);
     for (int attempt = 0; attempt < ATTEMPTS && status == SHMC_OK; attempt++) {
         *after = extent_find(pool, pages);

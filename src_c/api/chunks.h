@@ -12,9 +12,9 @@ typedef enum {
     SHMC_ENDED_IN_TOOL_CALL
 } shmc_usage;
 
-/* ---- Reading: no lock (api/read.c) ---- */
+/* ---- Reading, which takes no lock (api/read.c) ---- */
 
-/* 1, 0 or an error. */
+/* Returns 1, 0 or an error. */
 int shmc_contains(shmc_client *client, const char *key, size_t length);
 /* How many leading keys are present, or an error. `keys` is an array of shmc_key. */
 int64_t shmc_lookup(shmc_client *client, const char *keys, size_t count, uint32_t lease_ms);
@@ -32,15 +32,16 @@ int64_t shmc_find_prefix(shmc_client *client, const char *keys, size_t count);
 int shmc_pin(shmc_client *client, const char *key, size_t length, uint32_t timeout_ms,
              shmc_hold *pin);
 int shmc_renew(shmc_client *client, shmc_hold *pin);
-/* SHMC_OK proves that what was read was good; else SHMC_EXPIRED. A repeat does nothing. */
+/* SHMC_OK proves that what was read was good. SHMC_EXPIRED means that the chunk was recycled. A
+ * second call does nothing. */
 int shmc_release(shmc_client *client, shmc_hold *pin);
 /* The last four arguments are the fields of shmc_value. */
 int shmc_get(shmc_client *client, const char *key, size_t length, void *data, size_t nbytes,
              size_t span_count, const char *label);
-/* How many leading chunks were copied, or an error. After SHMC_MISMATCH, `culprit` is the
+/* How many leading chunks were copied, or an error. After SHMC_MISMATCH, `mismatch_at` is the
  * position of the key. */
 int64_t shmc_get_prefix(shmc_client *client, const char *keys, const shmc_value *outs, size_t count,
-                        size_t *culprit);
+                        size_t *mismatch_at);
 
 /* ---- Writing (api/store.c) ---- */
 
@@ -49,7 +50,8 @@ int64_t shmc_get_prefix(shmc_client *client, const char *keys, const shmc_value 
 int shmc_reserve(shmc_client *client, const char *key, size_t length, const char *parent,
                  size_t parent_length, size_t nbytes, const char *label, int64_t epoch,
                  shmc_hold *reservation);
-/* SHMC_OK publishes the chunk. After SHMC_EXPIRED the bytes are still held: abort. */
+/* SHMC_OK means that the chunk is published. After SHMC_EXPIRED the bytes are still reserved, and
+ * the caller must abort. */
 int shmc_commit(shmc_client *client, shmc_hold *reservation);
 /* Frees the key but keeps the bytes, for an owner that may still be writing. */
 void shmc_abandon(shmc_client *client, shmc_hold *reservation);
@@ -62,7 +64,7 @@ int shmc_put(shmc_client *client, const char *key, size_t length, const char *pa
 int shmc_put_in_epoch(shmc_client *client, const char *key, size_t length, const char *parent,
                       size_t parent_length, const void *data, size_t nbytes, size_t span_count,
                       const char *label, int64_t epoch);
-/* SHMC_OK or SHMC_MISS. */
+/* Returns SHMC_OK, SHMC_MISS or an error. */
 int shmc_delete(shmc_client *client, const char *key, size_t length);
 
 /* ---- Storing a prefix (api/prefix_store.c) ----

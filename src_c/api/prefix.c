@@ -1,13 +1,14 @@
-/* A prompt's keys: finding them at the speed of memory, and marking them. */
+/* Finding a prompt's keys, and telling the eviction policy that they were used. */
 #include "api/prefix.h"
 
 #include "api/reservation.h"
+#include "evict/ghosts.h"
 #include "sync/liveness.h"
 #include "table/entry.h"
 
 enum {
-    REMEMBERED = 2048, /* entries kept on the stack; longer prefixes are found twice */
-    GHOST_GAP = 8,     /* ghosts get overwritten, so a run of them may have holes */
+    ON_STACK = 2048, /* the entries that are remembered; later ones are found a second time */
+    GHOST_GAP = 8,   /* ghosts get overwritten, so a run of them may have gaps of this length */
 };
 
 static uint32_t epoch_or_current(const shmc_client *client, int64_t epoch) {
@@ -66,41 +67,44 @@ static void classify(const prefix *p, prefix_use *use, search wanted, shmc_usage
     const shmc_pool *pool = p->client->pool;
     full_key key = prefix_key(p, p->length - 1);
     uint8_t request_hash = policy_request_hash(&key);
-    request_mark last = {0};
+    request_info last = {0};
     size_t known = use->present;
     if (known) {
         key = prefix_key(p, known - 1);
-        last = policy_mark_of(entry_at(pool, index_find(pool, &key, wanted).number));
+        last = policy_request_of(entry_at(pool, index_find(pool, &key, wanted).number));
     }
     bool seen_before = known && last.request_hash == request_hash;
     for (size_t i = known; i < MIN(p->length, known + GHOST_GAP); i++) {
         key = prefix_key(p, i);
-        if (!policy_recall_mark(pool, &key, &last))
+        ghost g;
+        if (!ghost_find(pool, &key, &g))
             continue;
         known = i + 1;
         use->evicted++;
-        last.request_hash = (uint8_t)~request_hash;
+        last =
+            (request_info){g.kind, (uint8_t)~request_hash, g.was_in_use ? SHMC_IN_USE : SHMC_PLAIN};
     }
-    /* Storing what is all there already is no new turn. Nor is any later call of a request that
-     * has marked its prefix as in use. */
-    bool is_store = wanted != FIND_LIVE, was_in_use = last.usage == SHMC_IN_USE;
-    bool repeat =
-        (seen_before && is_store && use->present == p->length) ||
-        (usage != SHMC_PLAIN && was_in_use && 2 * known > p->length && (is_store || seen_before));
-    use->request = repeat ? last : policy_classify(p->length, known, last, request_hash);
+    /* A store of a prompt that is all present is no new turn. Nor is a later call of a request that
+     * has said that its prefix is in use. */
+    bool is_store = wanted != FIND_LIVE;
+    bool stores_nothing = is_store && seen_before && use->present == p->length;
+    bool continues = usage != SHMC_PLAIN && last.usage == SHMC_IN_USE && 2 * known > p->length &&
+                     (is_store || seen_before);
+    use->request =
+        stores_nothing || continues ? last : policy_classify(p->length, known, last, request_hash);
     use->request.request_hash = request_hash;
     use->request = policy_with_usage(use->request, usage);
 }
 
-static void mark_chunk(const shmc_pool *pool, entry *e, request_mark request,
+static void mark_chunk(const shmc_pool *pool, entry *e, request_info request,
                        prefix_purpose purpose) {
-    request_mark last = policy_mark_of(e);
+    request_info last = policy_request_of(e);
     bool same_request = last.request_hash == request.request_hash;
     bool continues = request.usage == SHMC_IN_USE && last.usage == SHMC_IN_USE &&
                      (same_request || purpose == FOR_STORE);
     /* A request is one hit, however many calls it makes. Its lookup has counted that hit. */
     if (request.usage >= SHMC_ENDED || continues)
-        policy_relabel(pool, e, request);
+        policy_continue(pool, e, request);
     else if (purpose == FOR_LOOKUP || !same_request)
         policy_mark(pool, e, request);
     else
@@ -111,21 +115,22 @@ prefix_use prefix_mark(const prefix *p, prefix_purpose purpose, shmc_usage usage
                        uint32_t lease_ms) {
     const shmc_pool *pool = p->client->pool;
     search wanted = purpose == FOR_LOOKUP ? FIND_LIVE : FIND_LIVE_OR_WRITING;
-    uint32_t numbers[REMEMBERED];
-    prefix_use use = {.present = prefix_find(p, 0, MIN(p->length, REMEMBERED), wanted, numbers)};
-    if (use.present == REMEMBERED)
-        use.present = prefix_find(p, REMEMBERED, p->length, wanted, NULL);
+    uint32_t numbers[ON_STACK];
+    prefix_use use = {.present = prefix_find(p, 0, MIN(p->length, ON_STACK), wanted, numbers)};
+    if (use.present == ON_STACK)
+        use.present = prefix_find(p, ON_STACK, p->length, wanted, NULL);
     if (p->length)
         classify(p, &use, wanted, usage);
 
-    /* The in-use mark times out from the end of the lease, so it needs one, however short. */
+    /* A prefix in use times out from the end of its lease, so it needs one, however short. */
     uint64_t lease = lease_ms ? pool_deadline(pool, lease_ms) : 0;
     if (!lease && usage == SHMC_IN_USE)
         lease = pool_now(pool);
 
-    /* An entry may have been reused since it was found. Marks and leases only steer (rule 1). */
-    for (size_t start = 0; start < use.present; start += REMEMBERED) {
-        size_t end = MIN(use.present, start + REMEMBERED);
+    /* An entry may have been reused since it was found. That is safe, as marks and leases only
+     * guide eviction (rule 1). */
+    for (size_t start = 0; start < use.present; start += ON_STACK) {
+        size_t end = MIN(use.present, start + ON_STACK);
         if (start)
             end = prefix_find(p, start, end, wanted, numbers);
         for (size_t i = 0; i < end - start; i++) {

@@ -22,8 +22,8 @@ size_t prefix_find(const prefix *p, size_t start, size_t end, search wanted, uin
 
 typedef struct {
     size_t present; /* leading keys that were found */
-    size_t evicted; /* keys after those which were evicted not long ago */
-    request_mark request;
+    size_t evicted; /* later keys whose chunks were evicted not long ago */
+    request_info request;
 } prefix_use;
 
 typedef enum { FOR_LOOKUP, FOR_STORE } prefix_purpose;

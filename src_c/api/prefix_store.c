@@ -54,7 +54,8 @@ static size_t batch_size(const shmc_pool *pool, const shmc_value *values, size_t
 
 /* Lets the policy learn from the rest of a prompt that will not be stored. A prompt that is still
  * in use is left for the store at its end. */
-static void decline_rest(const prefix *p, request_mark request, size_t first, uint64_t nbytes) {
+static void decline_rest(const prefix *p, request_info request, size_t first, uint64_t nbytes) {
+    ASSERT(request.usage != SHMC_PLAIN);
     if (request.usage == SHMC_IN_USE)
         return;
     for (size_t i = first; i < MIN(p->length, first + MAX_DECLINED); i++) {
@@ -64,7 +65,7 @@ static void decline_rest(const prefix *p, request_mark request, size_t first, ui
 }
 
 /* Needs the writer lock. The arguments and the result are those of shmc_store_reserve. */
-static int reserve_locked(const prefix *p, request_mark request, size_t first,
+static int reserve_locked(const prefix *p, request_info request, size_t first,
                           const shmc_value *values, size_t count, shmc_hold *holds, size_t *taken) {
     store_batch batch = {.request = &request, .now = pool_now(p->client->pool)};
     full_key parent = prefix_key(p, first ? first - 1 : 0);
@@ -101,7 +102,7 @@ int shmc_store_reserve(shmc_client *client, const shmc_prefix_store *store, size
     if (!lock_acquire(client))
         return count_refusal(client, SHMC_BUSY);
     status =
-        reserve_locked(&p, (request_mark){store->kind, store->request_hash, (uint8_t)store->usage},
+        reserve_locked(&p, (request_info){store->kind, store->request_hash, (uint8_t)store->usage},
                        first, values, batch_size(client->pool, values, count), holds, taken);
     lock_release(client);
     return count_refusal(client, status);

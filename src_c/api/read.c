@@ -3,6 +3,7 @@
 
 #include "api/prefix.h"
 #include "copy/copy.h"
+#include "evict/ghosts.h"
 #include "sync/liveness.h"
 #include "table/entry.h"
 
@@ -98,8 +99,8 @@ static bool pin_key(shmc_client *client, const full_key *key, uint32_t timeout_m
         policy_mark_read(pool, entry_at(pool, found.number));
         return true;
     }
-    uint8_t kind;
-    count_event(client, COUNT_RECENTLY_EVICTED, policy_recall(pool, key, &kind));
+    ghost g;
+    count_event(client, COUNT_RECENTLY_EVICTED, ghost_find(pool, key, &g));
     return false;
 }
 
@@ -119,7 +120,7 @@ int shmc_pin(shmc_client *client, const char *bytes, size_t length, uint32_t tim
     return SHMC_OK;
 }
 
-/* Threads may race to renew and release one pin. Whoever takes its entry number has it. */
+/* Threads may race to renew and release one pin. Only one of them gets its entry number. */
 static uint32_t take_pin(shmc_hold *pin) {
     return __atomic_exchange_n(&pin->entry, NONE, __ATOMIC_ACQ_REL);
 }
@@ -194,7 +195,7 @@ int shmc_get(shmc_client *client, const char *bytes, size_t length, void *data, 
 }
 
 int64_t shmc_get_prefix(shmc_client *client, const char *keys, const shmc_value *outs, size_t count,
-                        size_t *culprit) {
+                        size_t *mismatch_at) {
     prefix p;
     int status = prefix_open(&p, client, keys, count, SHMC_ANY_EPOCH);
     if (status != SHMC_OK)
@@ -207,7 +208,7 @@ int64_t shmc_get_prefix(shmc_client *client, const char *keys, const shmc_value 
             batch[i] = prefix_key(&p, loaded + i);
         bool mismatch = false;
         size_t good = load_batch(client, batch, outs + loaded, size, &mismatch);
-        *culprit = loaded += good;
+        *mismatch_at = loaded += good;
         if (mismatch)
             return SHMC_MISMATCH;
         if (good < size)

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "api/prefix.h"
+#include "evict/ghosts.h"
 #include "sync/liveness.h"
 
 int shmc_note_device(shmc_client *client, uint64_t registered_bytes, uint64_t failures,
@@ -46,8 +47,8 @@ int64_t shmc_count_evicted(shmc_client *client, const char *keys, size_t count) 
     size_t evicted = 0;
     for (size_t i = 0; i < count; i++) {
         full_key key = prefix_key(&p, i);
-        uint8_t kind;
-        if (policy_recall(client->pool, &key, &kind) ||
+        ghost g;
+        if (ghost_find(client->pool, &key, &g) ||
             (evicted && index_find(client->pool, &key, FIND_LIVE).number))
             evicted = i + 1;
     }

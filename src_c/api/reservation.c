@@ -1,5 +1,5 @@
-/* Reservations. One enters the index at once, so racing writers of a key make one copy. The
- * bytes are then written outside the lock, and the commit is one swap by their owner. */
+/* A reservation enters the index at once, so that writers who race on a key make only one copy. Its
+ * owner then writes the bytes outside the lock, and commits with one compare-and-swap. */
 #include "api/reservation.h"
 
 #include <string.h>
@@ -7,6 +7,7 @@
 #include "alloc/extents.h"
 #include "alloc/slab.h"
 #include "api/sweep.h"
+#include "evict/ghosts.h"
 #include "sync/liveness.h"
 #include "table/entry.h"
 #include "tier/hooks.h"
@@ -26,7 +27,7 @@ bool reservation_is_valid(const shmc_pool *pool, found_entry found, uint64_t now
 }
 
 /* Finds a chunk that is present or will be. */
-static uint32_t find_claim(const shmc_client *client, const full_key *key, uint64_t now) {
+static uint32_t find_present(const shmc_client *client, const full_key *key, uint64_t now) {
     found_entry found = index_find(client->pool, key, FIND_LIVE_OR_WRITING);
     uint64_t alive = client->id;
     if (state_of(found.word) == WRITING && !reservation_is_valid(client->pool, found, now, &alive))
@@ -44,15 +45,17 @@ static void unindex_predecessor(const shmc_pool *pool, const full_key *key) {
     step_commit(&s);
 }
 
-static request_mark infer_request(const shmc_pool *pool, const new_chunk *chunk) {
+/* A chunk that is stored alone is taken for part of its parent's request. */
+static request_info infer_request(const shmc_pool *pool, const new_chunk *chunk) {
     if (chunk->parent)
-        return policy_with_usage(policy_mark_of(entry_at(pool, chunk->parent)), SHMC_PLAIN);
-    request_mark last = {0};
-    size_t known = policy_recall(pool, &chunk->key, &last.kind);
+        return policy_with_usage(policy_request_of(entry_at(pool, chunk->parent)), SHMC_PLAIN);
+    ghost g;
+    bool known = ghost_find(pool, &chunk->key, &g);
+    request_info last = {.kind = known ? g.kind : 0};
     return policy_classify(1, known, last, policy_request_hash(&chunk->key));
 }
 
-/* Rule 3 means that a stopped writer keeps its bytes, so it may not have more than half. */
+/* A stopped writer keeps its bytes (rule 3), so its reservations may take only half of the pool. */
 static bool within_allowance(const shmc_client *client, uint32_t pages) {
     uint64_t writing = LOAD(client->slot->writing_pages);
     return !writing || writing + pages <= client->pool->capacity / 2;
@@ -61,10 +64,11 @@ static bool within_allowance(const shmc_client *client, uint32_t pages) {
 int reservation_make(shmc_client *client, store_batch *batch, const full_key *key,
                      const full_key *parent, const shmc_value *value, shmc_hold *reservation) {
     const shmc_pool *pool = client->pool;
+    ASSERT(writer_lock_is_taken(pool));
     new_chunk chunk = {.key = *key, .label = value->label, .now = batch->now};
     sweep_a_little(pool, chunk.now);
-    chunk.parent = parent ? find_claim(client, parent, chunk.now) : NONE;
-    uint32_t existing = find_claim(client, key, chunk.now);
+    chunk.parent = parent ? find_present(client, parent, chunk.now) : NONE;
+    uint32_t existing = find_present(client, key, chunk.now);
     if (existing) {
         policy_refresh(pool, entry_at(pool, existing));
         if (chunk.parent)

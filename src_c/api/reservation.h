@@ -7,7 +7,7 @@
 
 /* What the reservations that are made under one hold of the writer lock have in common. */
 typedef struct {
-    const request_mark *request; /* NULL means that of each chunk's parent */
+    const request_info *request; /* NULL means that of each chunk's parent */
     uint64_t now;
     victim_run victims;
 } store_batch;

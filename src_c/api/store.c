@@ -1,5 +1,4 @@
-/* Storing and deleting one chunk. A store reserves under the lock, copies outside it, and commits.
- */
+/* Storing and deleting one chunk. */
 #include "api/prefix.h"
 #include "api/reservation.h"
 #include "api/sweep.h"

@@ -1,4 +1,4 @@
-/* The clock: rings of leaves, their hands and their candidates. */
+/* The rings of leaves, with their hands and their candidates for eviction. */
 #include "evict/clock.h"
 
 #include <math.h>
@@ -7,7 +7,8 @@
 #include "table/chunk.h"
 #include "table/entry.h"
 
-/* The hand takes STEPS for each store, and up to MAX_STEPS while every leaf is held. */
+/* The hand passes STEPS leaves for each store, and up to MAX_STEPS while all are pinned or leased.
+ */
 enum { STEPS = 16, MAX_STEPS = 4096 };
 
 /* The most victims that are taken from one prefix before the ring is searched again. */
@@ -67,7 +68,7 @@ typedef struct {
     size_t worst;
 } shortlist;
 
-static double rate(const shortlist *list, uint32_t number) {
+static double score_of(const shortlist *list, uint32_t number) {
     const shmc_pool *pool = list->pool;
     entry *e = entry_at(pool, number);
     uint64_t word = entry_word(e);
@@ -86,9 +87,9 @@ static void find_worst(shortlist *list) {
             list->worst = i;
 }
 
-static void rate_candidates(shortlist *list) {
+static void score_candidates(shortlist *list) {
     for (size_t i = 0; i < CANDIDATES; i++) {
-        list->scores[i] = rate(list, list->ring->candidates[i]);
+        list->scores[i] = score_of(list, list->ring->candidates[i]);
         if (list->scores[i] == INELIGIBLE)
             list->ring->candidates[i] = NONE;
     }
@@ -103,7 +104,7 @@ static bool is_candidate(const leaf_ring *ring, uint32_t number) {
 }
 
 static void consider(shortlist *list, uint32_t number) {
-    double score = rate(list, number);
+    double score = score_of(list, number);
     if (!(score < list->scores[list->worst]) || is_candidate(list->ring, number))
         return;
     list->ring->candidates[list->worst] = number;
@@ -119,7 +120,7 @@ static uint32_t best_candidate(const shortlist *list) {
     return list->ring->candidates[best];
 }
 
-/* The hand may rest on any leaf of its ring, so moving it needs no redo. */
+/* The hand may rest on any leaf of its ring, so moving it needs no redo record. */
 static uint32_t move_hand(const shmc_pool *pool, leaf_ring *ring, ring_id id) {
     uint32_t passed = ring->hand;
     ring->hand = links(pool, passed, id)->next;
@@ -133,8 +134,9 @@ void clock_advance(const shmc_pool *pool, leaf_ring *ring, ring_id id) {
 
 uint32_t clock_victim(const shmc_pool *pool, leaf_ring *ring, ring_id id, uint32_t spared,
                       uint64_t now) {
+    ASSERT(writer_lock_is_taken(pool));
     shortlist list = {.pool = pool, .ring = ring, .id = id, .spared = spared, .now = now};
-    rate_candidates(&list);
+    score_candidates(&list);
     for (uint32_t i = 0; i < MIN(ring->leaves, MAX_STEPS); i++) {
         if (i && i % STEPS == 0 && best_candidate(&list))
             break;
@@ -147,10 +149,10 @@ uint32_t clock_next_victim(const shmc_pool *pool, leaf_ring *ring, victim_run *r
                            uint64_t now) {
     shortlist list = {.pool = pool, .ring = ring, .id = SLAB_RING, .spared = spared, .now = now};
     uint32_t victim = run->next, length = run->length + 1;
-    double score = rate(&list, victim);
+    double score = score_of(&list, victim);
     if (score == INELIGIBLE || score > run->score || length > MAX_RUN) {
         victim = clock_victim(pool, ring, SLAB_RING, spared, now);
-        score = rate(&list, victim);
+        score = score_of(&list, victim);
         length = 1;
     }
     *run = (victim_run){chunk_parent(pool, entry_at(pool, victim)), length, score};
@@ -162,16 +164,16 @@ void clock_offer(const shmc_pool *pool, uint32_t number, uint64_t now) {
     bool has_quota = LOAD(namespace_of(pool, e)->quota_pages) != 0;
     for (ring_id id = 0; id < (has_quota ? RINGS : NAMESPACE_RING); id++) {
         shortlist list = {.pool = pool, .ring = clock_ring_of(pool, e, id), .id = id, .now = now};
-        if (rate(&list, number) == INELIGIBLE || is_candidate(list.ring, number))
+        if (score_of(&list, number) == INELIGIBLE || is_candidate(list.ring, number))
             continue;
-        /* Most offers follow an eviction, whose place on the list is free. */
+        /* Most offers follow an eviction, and can take the victim's place on the list. */
         while (list.worst < CANDIDATES &&
                holds_chunk(LOAD(entry_at(pool, list.ring->candidates[list.worst])->word)))
             list.worst++;
         if (list.worst < CANDIDATES) {
             list.ring->candidates[list.worst] = number;
         } else {
-            rate_candidates(&list);
+            score_candidates(&list);
             consider(&list, number);
         }
     }
@@ -182,7 +184,7 @@ void clock_note_if_stranded(const shmc_pool *pool, uint32_t number, uint64_t now
     if (!holds_chunk(LOAD(e->word)))
         return;
     if (e->parent && !chunk_parent(pool, e)) {
-        /* A link that no longer holds is the same as none, so this needs no redo. */
+        /* A link that no longer holds is the same as none, so this needs no redo record. */
         e->parent = NONE;
         policy_strand(pool, e);
     }

@@ -1,9 +1,10 @@
-/* The clock: which chunk goes next. All of it needs the writer lock.
+/* The clock, which chooses the next chunk to evict. All of it needs the writer lock.
  *
- * A request can use only a leading run of its chunks, so only leaves are evicted. The rings hold
- * nothing but leaves, which bounds the search however long the prefixes are. A ring's hand offers
- * each leaf that it passes to a short list of candidates, and the lowest score on that list goes.
- * Stores use their slab class's ring; a namespace over its quota uses its own. */
+ * A request can use only a leading run of its chunks, so only leaves, which are chunks with no
+ * child, are evicted. The rings hold nothing but leaves, which bounds the search however long the
+ * prefixes are. A ring's hand offers each leaf that it passes to a short list of candidates, and
+ * the lowest score there is evicted. Stores use their slab class's ring; a namespace over its quota
+ * uses its own. */
 #ifndef SHMC_EVICT_CLOCK_H
 #define SHMC_EVICT_CLOCK_H
 
@@ -11,10 +12,10 @@
 
 void clock_list_leaf(step *s, uint32_t number);
 void clock_unlist_leaf(step *s, uint32_t number);
-/* The ring of this sort in which the entry belongs. */
+/* The ring of the entry's slab class, or of its namespace. */
 leaf_ring *clock_ring_of(const shmc_pool *pool, const entry *e, ring_id id);
 
-/* Moves the hand on without choosing, as when a store finds room. */
+/* Moves the hand on without choosing a victim. A store that finds room calls this. */
 void clock_advance(const shmc_pool *pool, leaf_ring *ring, ring_id id);
 /* The ring's best victim other than `spared`, or NONE. */
 uint32_t clock_victim(const shmc_pool *pool, leaf_ring *ring, ring_id id, uint32_t spared,
@@ -33,7 +34,7 @@ uint32_t clock_next_victim(const shmc_pool *pool, leaf_ring *ring, victim_run *r
                            uint64_t now);
 /* Makes a chunk a candidate ahead of the hand, if it may be evicted. */
 void clock_offer(const shmc_pool *pool, uint32_t number, uint64_t now);
-/* If the chunk's parent has gone, puts it first in line until somebody uses it. */
+/* If the chunk's parent has gone, makes it the first to be evicted, until it is used again. */
 void clock_note_if_stranded(const shmc_pool *pool, uint32_t number, uint64_t now);
 
 #endif

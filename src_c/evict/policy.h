@@ -1,68 +1,70 @@
-/* The policy: what a chunk is worth. All its state is advisory.
+/* The eviction policy, which says what a chunk is worth. All its state is advisory.
  *
- * Time is counted in ticks, which pass as bytes are stored: a turnover is one pool's worth. Each
- * request has a kind, made of its turn in a conversation and of how much of it is new. A hit
- * stamps the chunk with the tick and the kind, and takes no lock. The lock's holder later notices
- * the mark, and learns how soon each kind comes back. An evicted chunk leaves a ghost, so that
- * returns which come too late are learned from too. */
+ * Each request has a kind, which is made of its turn in a conversation and of how much of it is
+ * new. A hit takes no lock. It writes the tick (ticks.h) and the request's kind into the entry, and
+ * sets the entry's mark, as it would set the reference bit of any clock. The holder of the writer
+ * lock later observes the mark, and learns how soon each kind comes back (hit_density.h).
+ *
+ * An engine may also say that a prefix is in use, which means that it holds a copy of its own and
+ * will store it again when the request ends. Such chunks are cheap to evict. This is recorded by
+ * adding KINDS to the entry's kind. Version 0.1 reads that field modulo KINDS, and its hits
+ * overwrite it, so it can share the pool. */
 #ifndef SHMC_EVICT_POLICY_H
 #define SHMC_EVICT_POLICY_H
 
+#include "evict/ticks.h"
 #include "table/index.h"
 
-enum {
-    TICKS_PER_LAP = 128,
-    TICKS_PER_TURNOVER = 32 * TICKS_PER_LAP,
-    SIZES = 4, /* a kind is turn * SIZES + size */
-    TURNS = KINDS / SIZES,
-};
-
+/* A chunk is stranded when its parent has gone, so that no prefix can reach it. */
 typedef enum { MARK_NONE, MARK_READ, MARK_REQUEST, MARK_STRANDED } entry_mark;
 
 typedef struct {
     uint8_t kind;
-    uint8_t request_hash; /* a hash of the request, to know it again in its later calls */
+    uint8_t request_hash; /* identifies the request in its later calls */
     uint8_t usage;        /* a shmc_usage; a chunk remembers only whether it is SHMC_IN_USE */
-} request_mark;
+} request_info;
 
 void policy_format(const shmc_pool *pool);
 
-/* ---- Without the lock ---- */
+/* ---- These take no lock ---- */
 
 uint8_t policy_request_hash(const full_key *last_key);
-/* The kind of a request of `length` chunks, of which the first `known` were seen before. `last`
- * is the mark on the deepest of those. */
-request_mark policy_classify(size_t length, size_t known, request_mark last, uint8_t request_hash);
-request_mark policy_with_usage(request_mark request, shmc_usage usage);
-request_mark policy_mark_of(const entry *e);
-/* Was this key evicted not long ago? If so, gives the kind that it had. */
-bool policy_recall(const shmc_pool *pool, const full_key *key, uint8_t *kind);
-bool policy_recall_mark(const shmc_pool *pool, const full_key *key, request_mark *mark);
-/* Gives it the request's kind and usage without counting a hit. */
-void policy_relabel(const shmc_pool *pool, entry *e, request_mark request);
-/* A hit by a request, and one by a read that is part of none. */
-void policy_mark(const shmc_pool *pool, entry *e, request_mark request);
+/* Classifies a request of `length` chunks, of which the first `known` were seen before. `last` is
+ * the request that last used the deepest of those. */
+request_info policy_classify(size_t length, size_t known, request_info last, uint8_t request_hash);
+/* Sets the request's usage. The way in which a request ended also changes its kind. */
+request_info policy_with_usage(request_info request, shmc_usage usage);
+/* The request that last used the chunk. */
+request_info policy_request_of(const entry *e);
+
+/* Records a hit by a request. */
+void policy_mark(const shmc_pool *pool, entry *e, request_info request);
+/* Records a hit by a read, which tells nothing about its request. */
 void policy_mark_read(const shmc_pool *pool, entry *e);
-/* Makes it young again without counting a hit. */
+/* Resets the chunk's age without counting a hit. */
 void policy_refresh(const shmc_pool *pool, entry *e);
-/* Ticks since the last hit. */
+/* As policy_refresh, and records the new kind and usage of a request whose hit is counted. */
+void policy_continue(const shmc_pool *pool, entry *e, request_info request);
+
+/* The ticks since the chunk's last use. */
 uint32_t policy_age(const shmc_pool *pool, const entry *e);
-/* Is it garbage, or stranded and unused since? */
+/* Is it garbage, or stranded and not used since? */
 bool policy_is_useless(const shmc_pool *pool, const entry *e, uint64_t word);
 
-/* ---- Under the lock ---- */
+/* ---- These need the writer lock ---- */
 
-void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_mark request);
+void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_info request);
 /* A chunk that is not stored leaves a ghost and takes time, as if it were evicted at once. */
-void policy_decline(const shmc_pool *pool, const full_key *key, request_mark request,
+void policy_decline(const shmc_pool *pool, const full_key *key, request_info request,
                     uint32_t pages);
-void policy_dismiss(const shmc_pool *pool, entry *e, bool leave_ghost);
-/* Learns from the chunk's mark, if it has one, and takes it off. */
+/* The chunk has been removed. One that was evicted, and not deleted or cleared, leaves a ghost. */
+void policy_forget(const shmc_pool *pool, entry *e, bool was_evicted);
+/* Learns from what has happened to the chunk since it was last observed, and clears its mark. */
 void policy_observe(const shmc_pool *pool, entry *e);
 void policy_strand(const shmc_pool *pool, entry *e);
-/* Expected hits for the room and time that it takes. Always above zero. */
+/* The hits that the chunk should earn for the room and time that it takes. Always above zero. */
 double policy_score(const shmc_pool *pool, entry *e, uint64_t now);
 /* Should this request's chunk stay out of the pool, and the victim stay in? */
-bool policy_declines(const shmc_pool *pool, request_mark request, entry *victim, uint64_t now);
+bool policy_declines(const shmc_pool *pool, request_info request, entry *victim, uint64_t now);
 
 #endif

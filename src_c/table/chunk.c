@@ -149,7 +149,7 @@ bool chunk_evict(const shmc_pool *pool, uint32_t number, uint64_t now) {
     uint32_t parent = chunk_parent(pool, e);
     chunk_finish_removal(pool);
 
-    policy_dismiss(pool, e, was_wanted);
+    policy_forget(pool, e, was_wanted);
     if (was_wanted)
         count_eviction(pool, e, now);
     /* The neighbours are likely to be the next victims: the parent may now be a cold leaf, and a

@@ -13,7 +13,7 @@ typedef struct {
     const char *label;
     uint32_t parent;
     uint32_t slab;
-    request_mark request;
+    request_info request;
     uint64_t now;
 } new_chunk;
 

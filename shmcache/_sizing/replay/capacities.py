@@ -9,15 +9,15 @@ from shmcache._util.sizes import format_size, parse_size, squeeze
 DEFAULT_SIZES = "1%,2%,5%,10%,20%,40%"
 
 
-def parse_rooms(text: str, unique_blocks: int, block_bytes: int | None) -> list[int]:
+def parse_capacities(text: str, unique_blocks: int, block_bytes: int | None) -> list[int]:
     """How many blocks each size in a comma-separated list has room for, smallest first."""
     words = [word for word in map(squeeze, text.split(",")) if word]
     if not words:
         raise ValueError(f"give one size or more, like {DEFAULT_SIZES}")
-    return sorted({_room(word, unique_blocks, block_bytes) for word in words})
+    return sorted({_capacity(word, unique_blocks, block_bytes) for word in words})
 
 
-def _room(word: str, unique_blocks: int, block_bytes: int | None) -> int:
+def _capacity(word: str, unique_blocks: int, block_bytes: int | None) -> int:
     if word.endswith("%"):
         try:
             percent = float(word[:-1])

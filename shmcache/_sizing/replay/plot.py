@@ -41,13 +41,13 @@ def draw(
     title: str,
 ) -> None:
     axes = figure.add_subplot()
-    rooms = [outcome.blocks for outcome in outcomes]
+    capacities = [outcome.blocks for outcome in outcomes]
     for field, (name, style) in _LINES.items():
         if field in policies:
             percents = [100 * getattr(outcome, field) for outcome in outcomes]
-            axes.plot(rooms, percents, marker=".", label=name, **style)
+            axes.plot(capacities, percents, marker=".", label=name, **style)
     axes.set_xscale("log")
-    axes.set_xticks(rooms, labels)
+    axes.set_xticks(capacities, labels)
     axes.minorticks_off()
     axes.set(xlabel="room in the pool", ylabel="blocks hit, %", ylim=(0, None))
     axes.set_title(title, parse_math=False)
