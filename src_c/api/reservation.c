@@ -65,6 +65,8 @@ int reservation_make(shmc_client *client, store_batch *batch, const full_key *ke
                      const full_key *parent, const shmc_value *value, shmc_hold *reservation) {
     const shmc_pool *pool = client->pool;
     ASSERT(writer_lock_is_taken(pool));
+    index_prefetch(pool, key);
+    ghost_prefetch(pool, key);
     new_chunk chunk = {.key = *key, .label = value->label, .now = batch->now};
     sweep_a_little(pool, chunk.now);
     chunk.parent = parent ? find_present(client, parent, chunk.now) : NONE;

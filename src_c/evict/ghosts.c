@@ -24,6 +24,10 @@ static ghost unpack(uint64_t word) {
                    .was_in_use = !(word >> NOT_IN_USE_SHIFT & 1)};
 }
 
+void ghost_prefetch(const shmc_pool *pool, const full_key *key) {
+    __builtin_prefetch(slot_of(pool, key));
+}
+
 bool ghost_find(const shmc_pool *pool, const full_key *key, ghost *found) {
     uint64_t word = LOAD(*slot_of(pool, key));
     *found = unpack(word);

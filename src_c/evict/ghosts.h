@@ -11,6 +11,8 @@ typedef struct {
     bool was_in_use; /* a running request held its own copy when it was evicted */
 } ghost;
 
+/* Starts to load the key's slot into the CPU's cache. */
+void ghost_prefetch(const shmc_pool *pool, const full_key *key);
 /* Finds the key's ghost, unless it is too old to learn from. Takes no lock. */
 bool ghost_find(const shmc_pool *pool, const full_key *key, ghost *found);
 
