@@ -12,6 +12,8 @@
 #include "table/entry.h"
 #include "tier/hooks.h"
 
+enum { CHUNKS_PER_SWEEP = 8 };
+
 bool reservation_is_valid(const shmc_pool *pool, found_entry found, uint64_t now, uint64_t *alive) {
     entry *e = entry_at(pool, found.number);
     uint64_t owner = LOAD(e->owner);
@@ -61,6 +63,12 @@ static bool within_allowance(const shmc_client *client, uint32_t pages) {
     return !writing || writing + pages <= client->pool->capacity / 2;
 }
 
+/* An engine stores long runs of chunks, and loses no hits by sweeping for only some of them. */
+static bool is_due_to_sweep(store_batch *batch) {
+    bool is_plain = !batch->request || batch->request->usage == SHMC_PLAIN;
+    return batch->chunks++ % CHUNKS_PER_SWEEP == 0 || is_plain;
+}
+
 int reservation_make(shmc_client *client, store_batch *batch, const full_key *key,
                      const full_key *parent, const shmc_value *value, shmc_hold *reservation) {
     const shmc_pool *pool = client->pool;
@@ -68,7 +76,8 @@ int reservation_make(shmc_client *client, store_batch *batch, const full_key *ke
     index_prefetch(pool, key);
     ghost_prefetch(pool, key);
     new_chunk chunk = {.key = *key, .label = value->label, .now = batch->now};
-    sweep_a_little(pool, chunk.now);
+    if (is_due_to_sweep(batch))
+        sweep_a_little(pool, chunk.now);
     chunk.parent = parent ? find_present(client, parent, chunk.now) : NONE;
     uint32_t existing = find_present(client, key, chunk.now);
     if (existing) {

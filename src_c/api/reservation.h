@@ -9,6 +9,7 @@
 typedef struct {
     const request_info *request; /* NULL means that of each chunk's parent */
     uint64_t now;
+    uint32_t chunks; /* how many have been asked for so far */
     victim_run victims;
 } store_batch;
 
