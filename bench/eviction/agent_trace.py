@@ -25,7 +25,7 @@ NEVER_RETURN = {"tool_calls": 0.006, "stop": 0.17}
 
 # These three are chosen so that prompts have about the recorded 43,000, 104,000 and 241,000 tokens.
 SYSTEM_PROMPT_TOKENS = 12_000
-FIRST_PROMPT_TOKENS = 20_000, 42_000, 120_000
+FIRST_PROMPT_TOKENS = 24_000, 54_000, 160_000
 CONTEXT_TOKENS = 400_000  # a longer conversation is replaced by a summary
 
 
