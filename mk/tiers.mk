@@ -1,7 +1,10 @@
-.PHONY: test-tiers bench-tiers
+.PHONY: test-tiers bench-tiers bench-tiers-scale
 
 test-tiers: setup ## Test the tiers' clears and faults, on real servers and daemons
 	$(PY) -m pytest tests/tiers/slow $(ARGS)
 
 bench-tiers: setup ## Measure the tiers' compression, and their speed beside the bare disk and client
 	@$(PY) bench/tiers/speed.py $(ARGS)
+
+bench-tiers-scale: setup ## Measure the tiers' cost with long prompts, and with a million records
+	@$(PY) bench/tiers/scale.py $(ARGS)

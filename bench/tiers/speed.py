@@ -174,6 +174,9 @@ def main() -> None:
     parser.add_argument("--mib", type=int, default=512, help="data in each round")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-model", action="store_true", help="leave out real KV")
+    parser.add_argument(
+        "--tiers", nargs="+", choices=["disk", "remote"], default=["disk", "remote"]
+    )
     args = parser.parse_args()
     total = max(1, args.mib // 32) * 32 * MIB
     with (
@@ -185,19 +188,21 @@ def main() -> None:
         print("| incompressible chunks | | tier GB/s | bare GB/s | share |\n|---|---|---|---|---|")
         for size in (2 * MIB, 32 * MIB):
             chunks, outs = aligned(total, size), aligned(total, size)
-            ours, rivals = [], [[], []]
-            for _ in range(args.rounds):
-                ours.append(through_tier(disk, chunks)[0])
-                shutil.rmtree(folder / "tier")
-                for runs, threads in zip(rivals, (1, 4), strict=True):
-                    runs.append(bare_disk(folder, chunks, outs, threads))
-            report(f"disk, {size // MIB} MiB", total, ours, rivals)
-            ours, rivals = [], [[], []]
-            for _ in range(args.rounds):
-                ours.append(through_tier(remote, chunks)[0])
-                for runs, piece in zip(rivals, (size, MIB // 2), strict=True):
-                    runs.append(bare_client(client, chunks, piece))
-            report(f"remote, {size // MIB} MiB", total, ours, rivals)
+            if "disk" in args.tiers:
+                ours, rivals = [], [[], []]
+                for _ in range(args.rounds):
+                    ours.append(through_tier(disk, chunks)[0])
+                    shutil.rmtree(folder / "tier")
+                    for runs, threads in zip(rivals, (1, 4), strict=True):
+                        runs.append(bare_disk(folder, chunks, outs, threads))
+                report(f"disk, {size // MIB} MiB", total, ours, rivals)
+            if "remote" in args.tiers:
+                ours, rivals = [], [[], []]
+                for _ in range(args.rounds):
+                    ours.append(through_tier(remote, chunks)[0])
+                    for runs, piece in zip(rivals, (size, MIB // 2), strict=True):
+                        runs.append(bare_client(client, chunks, piece))
+                report(f"remote, {size // MIB} MiB", total, ours, rivals)
         if args.no_model:
             return
         kv = real_kv(2048)
