@@ -6,7 +6,10 @@ import shutil
 import pytest
 import torch
 from engines import CHUNK, Engine, assert_same_output
+from safetensors.torch import load_file, save_file
 from tiny_models import prompt, write_adapter, write_model
+
+import shmcache
 
 HIT = 2 * CHUNK
 _numbers = itertools.count(1)
@@ -142,10 +145,39 @@ def _reload(llm, path):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
 
 
-def test_an_engine_whose_weights_were_reloaded_neither_loads_nor_saves(engines, tokens, tmp_path):
+def test_after_a_reload_an_engine_is_uncached_until_a_reset_checks_its_weights(
+    engines, tokens, llama, tmp_path
+):
     first, second = engines
     computed, other = run(first, tokens), prompt(HIT + 5, "after the reload")
     second.call(_reload, write_model(tmp_path / "other", seed=1))
     reloaded = run(second, tokens)
     assert reloaded.cached == 0 and reloaded.tokens != computed.tokens
     assert [run(engine, other).cached for engine in (second, second, first)] == [0, 0, 0]
+
+    # This model differs from the first only in a weight that the kernels for CPUs hide.
+    weights = load_file(f"{llama}/model.safetensors")
+    weights["model.layers.0.self_attn.k_proj.weight"][5] += 0.01
+    save_file(weights, tmp_path / "other" / "model.safetensors")
+    for path, hit in ((str(tmp_path / "other"), 0), (llama, HIT)):
+        second.forget(pool_too=True)
+        second.call(_reload, path)
+        assert run(second, tokens).cached == hit
+
+
+def test_mla_on_a_processor_that_cannot_reuse_a_prefix_loads_nothing(
+    start_engine, module_pool, tokens, tmp_path
+):
+    from transformers import DeepseekV2Config
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 512, "q_lora_rank": None}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = DeepseekV2Config(**sizes, **heads, num_hidden_layers=1, first_k_dense_replace=1)
+    config.architectures = ["DeepseekV2ForCausalLM"]
+    config.save_pretrained(tmp_path)
+    backend = {"attention_backend": "CPU_MLA", "block_size": 16}
+    engine = start_engine(str(tmp_path), module_pool, load_format="dummy", **backend)
+    assert [engine.generate([tokens], max_tokens=1)[0].cached for _ in range(2)] == [0, 0]
+    with shmcache.attach(module_pool) as cache:
+        warnings = [space.fields.get("_warning", "") for space in cache.stats().namespaces]
+    assert any(warning.endswith("MLA on this processor") for warning in warnings)

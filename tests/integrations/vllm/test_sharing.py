@@ -33,6 +33,7 @@ from vllm.v1.request import Request
 from shmcache.integrations._common import hashing
 from shmcache.integrations._common.weights import Weights
 from shmcache.integrations.vllm._identity import released
+from shmcache.integrations.vllm._identity.reloads import checksum
 from shmcache.integrations.vllm._keys import Digests
 
 TOKENS = prompt(4 * CHUNK + 1, "sharing")
@@ -252,6 +253,23 @@ def test_weights_that_are_named_outright_share_from_any_address(simulate):
         ALL,
         0,
     )
+
+
+def test_the_checksum_sees_any_change_of_a_bit_or_of_order():
+    tensors = [
+        torch.randn(1500, 1500).to(torch.bfloat16).t(),
+        torch.tensor(0.5),
+        torch.ones(3, dtype=torch.float8_e4m3fn),
+        torch.arange(8, dtype=torch.int16)[1:5],
+    ]
+    seen = {checksum(tensors)}
+    assert checksum([tensor.clone() for tensor in tensors]) in seen
+    tensors[0][-1, -1] *= -1
+    seen.add(checksum(tensors))
+    tensors[0][[0, 1]] = tensors[0][[1, 0]]
+    seen.add(checksum(tensors))
+    tensors[2][2] = 2
+    assert len(seen | {checksum(tensors), checksum(tensors[::-1])}) == 5
 
 
 def test_versions_of_vllm_share_only_when_told_to(simulate, monkeypatch):

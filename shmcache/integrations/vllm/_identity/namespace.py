@@ -80,7 +80,8 @@ class Naming:
         """Whether version 0.1 would have stored this engine's KV, and nothing else, there."""
         names = {handshake.released_weights for handshake in self._handshakes}
         served = all(handshake.released_could_serve for handshake in self._handshakes)
-        return served and len(names) == 1 and all(names) and not self._settings
+        at_defaults = self._settings.keys() <= settings.FILLED_IN
+        return served and len(names) == 1 and all(names) and at_defaults
 
     def shared(self, weights: LoadedWeights) -> Namespace:
         fields = self._fields(weights.contents)

@@ -14,7 +14,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
 _PIECE = 1 << 20  # Elements at a time, so that a checksum needs about 24 MiB on the device.
-_INTEGERS = {1: torch.uint8, 2: torch.int16}
+_PROBE_ROWS = 16
 
 
 class _Calls:
@@ -51,7 +51,6 @@ class WeightsWatch:
         # vLLM registers every module of the model there, and of a drafter.
         self._modules = list(LAYERWISE_INFO) if checksums else []
         self._original = self._checksum() if checksums else ""
-        self._ever_reloaded = False
 
     def reloaded(self) -> bool:
         """Whether vLLM has reloaded the weights since start-up, or since the last `check`."""
@@ -60,29 +59,25 @@ class WeightsWatch:
 
     def check(self) -> str:
         """Return "" if the weights are those of start-up, and otherwise a name for them."""
-        self._ever_reloaded |= self.reloaded()
         self._seen = self._reloads()
-        # Some kernels for CPUs keep their weights out of reach, and leave an empty tensor behind.
-        if self._ever_reloaded and any(
-            name == "weight" and not t.numel() for name, t in self._tensors()
-        ):
-            return secrets.token_hex(16)
         checksum = self._checksum()
         return "" if checksum == self._original else checksum
 
     def _reloads(self) -> tuple[int, object]:
         return _Calls.count, self._info and self._info.loaded_weights
 
-    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _tensors(self) -> Iterator[torch.Tensor]:
         for module in self._modules:
-            yield from module.named_parameters(recurse=False)
+            yield from module.parameters(recurse=False)
             for name, buffer in module.named_buffers(recurse=False):
                 if name not in module._non_persistent_buffers_set:
-                    yield name, buffer
+                    yield buffer
+            if hasattr(module, "cpu_linear") and not module.weight.numel():
+                yield _probe(module)
 
     def _checksum(self) -> str:
         try:
-            return checksum([tensor for _, tensor in self._tensors()])
+            return checksum(list(self._tensors()))
         except Exception:  # Weights that cannot be read are not known to be unchanged.
             return secrets.token_hex(16)
 
@@ -108,9 +103,19 @@ def checksum(tensors: list[torch.Tensor]) -> str:
     return digest.hexdigest()
 
 
+def _probe(layer: Any) -> torch.Tensor:
+    """Return a layer's output for fixed inputs. vLLM's kernels for CPUs hide their weights."""
+    names = ("input_size_per_partition", "input_size", "embedding_dim")
+    width = next(getattr(layer, name) for name in names if hasattr(layer, name))
+    inputs = torch.randn(_PROBE_ROWS, width, generator=torch.Generator().manual_seed(0))
+    return layer.cpu_linear(inputs.to(layer.weight.dtype), layer.weight, None)
+
+
 def _words(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor's bits as integers in memory order, which takes no copy if it is dense."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     flat = tensor.permute(order).contiguous().view(-1)
-    whole_words = not (flat.nbytes % 4 or flat.storage_offset() * flat.itemsize % 4)
-    return flat.view(torch.int32 if whole_words else _INTEGERS[flat.itemsize])
+    if flat.nbytes % 4:
+        return flat.view(torch.uint8)
+    is_aligned = not flat.storage_offset() * flat.itemsize % 4
+    return (flat if is_aligned else flat.clone()).view(torch.int32)

@@ -91,6 +91,9 @@ IGNORED = {
     ),
 }
 
+#: vLLM sets these itself for some models, so it is no sign of a change that they are set.
+FILLED_IN = {"indexer_logits_dtype", "kv_cache_dtype_skip_layers"}
+
 #: Patterns for the names of environment variables, without "VLLM_".
 IGNORED_VARIABLES = (
     # How vLLM was built, and where it finds things.
