@@ -255,6 +255,13 @@ def test_weights_that_are_named_outright_share_from_any_address(simulate):
     )
 
 
+def test_a_reset_leaves_weights_of_another_name_alone(simulate):
+    first, second = (simulate(options={"weights_id": name}) for name in ("one", "two"))
+    first.run(TOKENS)
+    assert second.scheduler.reset_prefix_cache(reset_connector=True)
+    assert first.run(TOKENS) == ALL
+
+
 def test_the_checksum_sees_any_change_of_a_bit_or_of_order():
     tensors = [
         torch.randn(1500, 1500).to(torch.bfloat16).t(),

@@ -73,7 +73,9 @@ class Naming:
     def released(self) -> Namespace:
         """Return the namespace of version 0.1. Quotas go by its name even if it is not read."""
         first, workers = self._handshakes[0], [h.released_fields for h in self._handshakes]
-        fields = self._released_fields(first.released_weights or ("unknown",), workers)
+        # Engines that name different weights must not be linked, and so cleared, through it.
+        weights = first.released_weights or (f"named:{self._options.weights_id}",)
+        fields = self._released_fields(weights, workers)
         return Namespace(released.namespace_name(self._config, fields), self._model | fields)
 
     def may_read_released(self) -> bool:
