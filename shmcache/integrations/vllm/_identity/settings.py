@@ -134,6 +134,8 @@ def changed(config: VllmConfig) -> dict[str, Any]:
         found.pop("worker_cls", None)
     if parallel.decode_context_parallel_size > 1:
         found["cp_kv_cache_interleave_size"] = parallel.cp_kv_cache_interleave_size
+    else:  # vLLM 0.35 fills this in for every drafter.
+        found.pop("draft_decode_context_parallel_size", None)
     return found
 
 
