@@ -6,7 +6,6 @@ These are the steps that `Cache.put_prefix` takes in C, so eviction treats both 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
@@ -67,15 +66,10 @@ class PrefixStore:
     ) -> ReservedBatch:
         """Reserve one batch of up to `count` equal chunks, from position `first`."""
         kept = NULL if label is None else ffi.from_buffer(label)
-        return self._reserve(first, [(NULL, nbytes, 0, kept)] * min(count, MAX_BATCH))
-
-    def reserve_each(self, first: int, chunks: Sequence[tuple[int, bytes | None]]) -> ReservedBatch:
-        """As `reserve`, for chunks that each have their own size and label."""
-        values = [
-            (NULL, nbytes, 0, NULL if label is None else ffi.from_buffer(label))
-            for nbytes, label in chunks[:MAX_BATCH]
-        ]
-        return self._reserve(first, values)
+        count = min(count, MAX_BATCH)
+        self._require_within(first, count)
+        values = [(NULL, nbytes, 0, kept)] * count
+        return ReservedBatch(self._pool, self._client, self._state, first, values)
 
     def copy(self, values: Batch) -> int:
         """Store values in host memory from position `start` on, and return `count()`."""
@@ -87,10 +81,6 @@ class PrefixStore:
     def count(self) -> int:
         """How many leading keys are now present or being written. It is 0 after a clear."""
         return require_count(lib.shmc_store_count(self._client, self._state))
-
-    def _reserve(self, first: int, values: list[Fields]) -> ReservedBatch:
-        self._require_within(first, len(values))
-        return ReservedBatch(self._pool, self._client, self._state, first, values)
 
     def _require_within(self, first: int, count: int) -> None:
         if not self.start <= first <= self.length - count:
@@ -110,7 +100,7 @@ class ReservedBatch:
     def __init__(
         self, pool: Pool, client: Any, store: Any, first: int, values: list[Fields]
     ) -> None:
-        self._pool, self._client = pool, client
+        self._client = client
         count, taken = len(values), ffi.new("size_t *")
         #: An array of shmc_hold, with the hold for position `first + i` at index `i`.
         self.holds = holds = ffi.new(_HOLDS, count)
@@ -132,11 +122,6 @@ class ReservedBatch:
         #: The positions that must be written, and the address of each one's bytes.
         self.positions: list[int] = [first + i for i, offset in enumerate(offsets) if offset]
         self.addresses: list[int] = [base + offset for offset in offsets if offset]
-
-    def view(self, position: int) -> memoryview:
-        """The bytes for one of `positions`, to be written before the commit and never after."""
-        hold = self.holds[position - self.first]
-        return self._pool.writable[hold.offset : hold.offset + hold.nbytes]
 
     def commit(self, end: int | None = None) -> int:
         """Publish the chunks before position `end`, in order, and abort the others.

@@ -35,9 +35,14 @@ def test_two_open_batches_publish_their_bytes_in_order(cache):
 
 def test_chunks_may_differ_in_size_and_label(cache):
     keys = new_prompt(2)
-    batch = begin(cache, keys).reserve_each(0, [(3, None), (8, label_for_bytes(8, "int64", None))])
-    batch.view(0)[:], batch.view(1)[:] = b"abc", b"12345678"
-    assert batch.commit() == 2
+    store, chunks = (
+        begin(cache, keys),
+        [(b"abc", None), (b"12345678", label_for_bytes(8, "int64", None))],
+    )
+    for position, (data, label) in enumerate(chunks):
+        batch = store.reserve(position, 1, len(data), label)
+        ctypes.memmove(batch.addresses[0], data, len(data))
+        assert batch.commit() == position + 1
     with cache.pin(keys[0]) as plain, cache.pin(keys[1]) as typed:
         assert (plain.dtype, bytes(plain.data)) == (None, b"abc")
         assert (typed.dtype, bytes(typed.data)) == ("int64", b"12345678")
