@@ -7,6 +7,7 @@ start in the order of their requests, and only while the pool has room for all t
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -18,7 +19,7 @@ from shmcache._engine.groups import ShardGroup
 from shmcache._engine.search import PrefixSearch, Prompt
 from shmcache._engine.tiers import Prefetch, read_ahead_bytes, start_prefetch
 
-#: By default a read ends this long after it has fallen behind the engine's own prefill.
+#: By default a request stops waiting this long after its read has fallen behind a prefill.
 GRACE_SECONDS = 0.5
 #: By default no read lasts longer than this, and none waits longer for a queue that stands still.
 CAP_SECONDS = 10.0
@@ -43,6 +44,8 @@ class Read:
 
     def __init__(self, wanted: Sequence[Wanted], tiers: Collection[str], deadline: float) -> None:
         self.wanted, self.tiers, self.deadline = wanted, tiers, deadline
+        #: Until then, waiting for the running stage is faster than computing.
+        self.pays_until = math.inf
         self.done = False
         #: Whether it was given up while the tiers may have had more.
         self.too_late = False
@@ -80,7 +83,12 @@ class ReadAhead:
     def is_running(self, read: Read) -> bool:
         """Whether the request should go on waiting. Call it often, since it renews the pins."""
         with self._lock:
-            if self._timeout is not None and not read.done and time.monotonic() >= read.deadline:
+            now = time.monotonic()
+            if self._timeout is None and now >= read.pays_until:
+                # Only now is the read in the engine's way. What has arrived may still be of use.
+                for prefetch in read.prefetches:
+                    prefetch.extend(0)
+            elif self._timeout is not None and now >= read.deadline:
                 self._end(read, too_late=True)
             for prefetch in read.prefetches if read.done else ():
                 prefetch.poll()
@@ -154,17 +162,14 @@ class ReadAhead:
         for chain in keys.values():
             running.append(start_prefetch(cache, chain, timeout=timeout, tiers=read.tiers))
             read.prefetches.append(running[-1])
-        arrived, pays_until = 0, now + GRACE_SECONDS
+        arrived, read.pays_until = 0, now + GRACE_SECONDS
         while not all(prefetch.done for prefetch in running):
             yield
             # Each chunk buys the time that the engine would have taken to compute it.
             earlier, arrived = arrived, sum(prefetch.arrived for prefetch in running)
             chunk_seconds, now = self._chunk_tokens / self.tokens_per_second, time.monotonic()
-            pays_until += (arrived - earlier) / len(running) * chunk_seconds
-            pays_until = min(pays_until, now + GRACE_SECONDS + chunk_seconds)
-            if self._timeout is None and now >= pays_until:
-                for prefetch in running:
-                    prefetch.extend(0)
+            bought = (arrived - earlier) / len(running) * chunk_seconds
+            read.pays_until = min(read.pays_until + bought, now + GRACE_SECONDS + chunk_seconds)
         read.too_late |= any(prefetch.timed_out for prefetch in running)
 
     def _end(self, read: Read, *, too_late: bool = False) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1 import multi_connector
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -164,6 +165,9 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
         """A save holds its own blocks, so vLLM need never keep a request's."""
         return False, self._scheduler.finish(request) if self._scheduler else None
 
+    def take_events(self) -> Iterable[KVCacheEvent]:
+        return self._scheduler.events.take() if self._scheduler else ()
+
     def has_pending_block_frees(self) -> bool:
         """vLLM asks this before it preempts a request, so it is the moment to cancel saves."""
         return self._scheduler is not None and self._scheduler.make_room()
@@ -204,6 +208,11 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def handle_preemptions(self, kv_connector_metadata: ConnectorMetadata) -> None:
         self._handled = sys.exc_info()[1]
         self._worker_side.begin_step(kv_connector_metadata)
+
+    def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
+        """vLLM has zeroed the step's new blocks by now, and has yet to run the model."""
+        super().bind_connector_metadata(connector_metadata)
+        self._worker_side.before_forward(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker_side.start_loads(self._get_connector_metadata().loads)

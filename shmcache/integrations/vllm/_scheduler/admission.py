@@ -4,18 +4,23 @@ vLLM limits prefills by a number of requests and by a budget of tokens for each 
 neither limit to a request that waits for a load, so a burst of hits would fill the KV cache with
 requests that cannot run yet, and that cannot be preempted. Here a load counts against both limits
 as its prefill would have. A hit is thus admitted no later than a miss, and takes no more room.
+A request whose KV is saved at its end likewise keeps its place while that save holds its blocks.
 """
 
 from __future__ import annotations
 
 import sys
+import time
 
 from vllm.config import VllmConfig
 from vllm.v1.request import Request, RequestStatus
 
 from shmcache.integrations.vllm._groups.layout import Layout
 from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
+from shmcache.integrations.vllm._scheduler.state import Offer, Saving
 
+#: A waiting request gives a save this long to end, before it takes the save's place or blocks.
+SAVE_GRACE_SECONDS = 0.25
 #: An engine is nearly full if its running requests would fill it within so many tokens each.
 _NEARLY_FULL_TOKENS = 64
 
@@ -33,6 +38,8 @@ class Admission:
         self._admitted: dict[str, Request] = {}
         #: Requests that have been admitted for a load of ours, and have not begun to compute.
         self.loading: dict[str, Request] = {}
+        #: The saves of requests that have ended, each with the time at which it loses its place.
+        self._ending: list[tuple[Saving, float]] = []
         self._unpaid_tokens = 0
         #: Whether a running request is waiting, in this step, for held blocks to be freed.
         self.running_needs_room = False
@@ -40,13 +47,18 @@ class Admission:
     def running(self) -> list[Request]:
         return [r for r in self._admitted.values() if r.status == RequestStatus.RUNNING]
 
-    def check(self, request: Request, load_tokens: int) -> bool:
+    def check(self, request: Request, offer: Offer) -> bool:
         """Hold the request back, and return False, unless the limits allow it in now."""
-        if self.running_needs_room or (not self._loads_run_ahead and self._full(load_tokens)):
+        if self.running_needs_room or (not self._loads_run_ahead and self._full(offer.tokens)):
             self._blocks.reserve(request, sys.maxsize)
             return False
-        if load_tokens:  # Each running request may need its next blocks before the load ends.
-            self._blocks.reserve(request, len(self.running()) * len(self._layout.groups))
+        if offer.tokens and ((running := len(self.running())) or self.loading):
+            # The rest of the prompt must fit too, or the loaded blocks would lie idle. And each
+            # running request may need its next blocks before the load ends.
+            groups = self._layout.groups.values()
+            rest = request.num_tokens - offer.local_tokens - offer.tokens
+            own = sum(-(-rest // group.block_tokens) for group in groups if group.keeps_blocks)
+            self._blocks.reserve(request, own + running * len(groups))
         return True
 
     def admit(self, request: Request, load_tokens: int) -> None:
@@ -60,10 +72,14 @@ class Admission:
         self._admitted.pop(request.request_id, None)
         self.loading.pop(request.request_id, None)
 
+    def keep_place(self, saving: Saving) -> None:
+        self._ending.append((saving, time.monotonic() + SAVE_GRACE_SECONDS))
+
     def end_step(self, scheduled_tokens: int) -> None:
         """What the step left of its budget pays for the loads."""
         self._blocks.end_reservation()
         self.running_needs_room = False
+        self._ending = self._still_ending()
         unpaid = self._unpaid_tokens - (self._step_tokens - scheduled_tokens)
         self._unpaid_tokens = max(0, unpaid) if self._admitted else 0
 
@@ -85,4 +101,8 @@ class Admission:
     def _full(self, load_tokens: int) -> bool:
         if load_tokens and self._unpaid_tokens >= self._step_tokens:
             return True
-        return bool(self.loading) and len(self.running()) + len(self.loading) >= self._slots
+        uncounted = len(self.loading) + len(self._still_ending())
+        return uncounted > 0 and len(self.running()) + uncounted >= self._slots
+
+    def _still_ending(self) -> list[tuple[Saving, float]]:
+        return [(one, end) for one, end in self._ending if one.in_flight and time.monotonic() < end]

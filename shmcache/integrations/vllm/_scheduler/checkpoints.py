@@ -21,7 +21,7 @@ from vllm.v1.request import Request
 from shmcache._engine.search import PrefixSearch
 from shmcache.integrations.vllm._groups.layout import Layout
 from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
-from shmcache.integrations.vllm._scheduler.state import Offer, Saving
+from shmcache.integrations.vllm._scheduler.state import Match, Offer, RequestState, Saving
 
 #: vLLM offers a state as its group, its block, and the number of tokens that it has taken in.
 StateOffer = tuple[int, int, int]
@@ -38,17 +38,17 @@ class Checkpoints:
         attention = search.bytes_per_chunk(search.chunk_bytes) - states
         self._period = _ATTENTION_PER_PERIODIC_STATE * states / attention if attention else math.inf
 
-    def last_in_prompt(self, request: Request, known: int) -> int:
-        return min((int(request.num_prompt_tokens) - 1) // self._chunk, known)
+    def last_in_prompt(self, state: RequestState, target: Match) -> int:
+        tokens = min(int(state.request.num_prompt_tokens) - 1, state.controls.max_offload_tokens)
+        return min(tokens // self._chunk, target.digests.known())
 
-    def choose_stops(self, request: Request, offer: Offer) -> list[int]:
+    def choose_stops(self, state: RequestState, offer: Offer) -> list[int]:
         """Call this after a lookup, since vLLM then sizes the first step. Positions are tokens."""
         assert offer.target is not None
-        last = self.last_in_prompt(request, offer.target.digests.known()) * self._chunk
-        stops = {request.shared_prefix_boundary}
+        request, last = state.request, self.last_in_prompt(state, offer.target) * self._chunk
+        stops = {request.shared_prefix_boundary, last}
         if self._has_chain:
             stops.add(min(offer.target.chain * self._chunk, last))
-        stops.add(last)
         block = self._layout.block_tokens
         # vLLM keeps this state unasked, and some kernels export it without ending the step.
         stops.discard((request.num_prompt_tokens - 1) // block * block)
@@ -61,10 +61,10 @@ class Checkpoints:
         return ahead
 
     def accept(
-        self, request: Request, saving: Saving, offers: Sequence[StateOffer], end: int
+        self, state: RequestState, saving: Saving, offers: Sequence[StateOffer], end: int
     ) -> list[int]:
         """The positions up to `end` at which to save the offered states."""
-        last = self.last_in_prompt(request, saving.target.digests.known())
+        request, last = state.request, self.last_in_prompt(state, saving.target)
         accepted = []
         for tokens in sorted({tokens for _, _, tokens in offers if tokens % self._chunk == 0}):
             position = tokens // self._chunk

@@ -1,4 +1,4 @@
-"""Every call on vLLM's `KVCacheManager`.
+"""Holds, frees and reserves blocks in vLLM's `KVCacheManager`.
 
 vLLM has no hook before a reset of its prefix cache, nor one that holds a request back without
 letting later ones pass. For those two, this module wraps methods of the one manager that vLLM
@@ -23,6 +23,7 @@ class EngineBlocks:
     def __init__(self, manager: Any, before_reset: Callable[[], None]) -> None:
         self._manager, self._pool = manager, manager.block_pool
         self.group_managers = manager.coordinator.single_type_managers
+        self.prefix_caching = bool(manager.enable_caching)
         self._holds: Counter[int] = Counter()
         manager.reset_prefix_cache = functools.partial(
             self._reset, manager.reset_prefix_cache, before_reset

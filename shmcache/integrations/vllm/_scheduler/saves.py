@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from vllm.config import VllmConfig
+from vllm.v1.request import RequestStatus
 
 from shmcache._engine.groups import Rows
 from shmcache._engine.prefixes import Usage, has_room
@@ -49,7 +50,7 @@ class Saves:
 
     def after_lookup(self, state: RequestState, offer: Offer) -> None:
         if self._checkpoints and self._is_saved(state, offer):
-            offer.stops = self._checkpoints.choose_stops(state.request, offer)
+            offer.stops = self._checkpoints.choose_stops(state, offer)
 
     def begin(self, state: RequestState, offer: Offer, load_tokens: int) -> Saving | None:
         if (target := offer.target) is None or not self._is_saved(state, offer):
@@ -86,17 +87,24 @@ class Saves:
         if self._checkpoints and saving.stops:
             saving.stops = self._checkpoints.steer(request, saving.stops, end)
 
-    def finish(self, state: RequestState, usage: Usage, present: int) -> None:
-        """Save what is missing of a request that has ended. `present` is its chain in the pool."""
-        request, saving = state.request, state.saving
-        assert saving is not None
+    def finish(self, state: RequestState, saving: Saving, present: int) -> bool:
+        """Save what is missing of a request that has ended. `present` is its chain in the pool.
+
+        Returns whether that is more than its last chunk.
+        """
+        request = state.request
+        has_computed = saving.start_tokens is None and request.num_computed_tokens > 0
+        if not has_computed or request.status == RequestStatus.FINISHED_ERROR:
+            return False
         if saving.usage is Usage.IN_USE and not saving.in_flight:
-            saving.next_chunk |= dict.fromkeys(
-                self._kept, min(present, saving.next_chunk[self._kept[0]])
-            )
+            # Chunks that are in use are the first to be evicted, so some may have gone since.
+            for index in self._kept:
+                saving.next_chunk[index] = min(present, saving.next_chunk[index])
         # With asynchronous scheduling or drafts, a step is planned before its tokens are known.
         computed = request.num_computed_tokens - request.num_in_flight_tokens
-        self._save(state, saving, computed, (), usage)
+        before = dict(saving.next_chunk)
+        self._save(state, saving, computed, (), Usage.ended(state.finish_reason))
+        return any(saving.next_chunk[index] > before[index] + 1 for index in self._kept)
 
     def fell_short(self, save: Save, chunk: int) -> None:
         """Let the request's next save repair the prefix."""
@@ -121,9 +129,10 @@ class Saves:
         most = min(computed_tokens, state.controls.max_offload_tokens) // self._chunk
         end, positions = min(most, known, self._layout.shareable_chunks(request)), []
         if self._checkpoints:
-            positions = self._checkpoints.accept(request, saving, offers, end)
+            positions = self._checkpoints.accept(state, saving, offers, end)
             # Attention KV beyond the deepest checkpoint could never be part of a hit.
-            end = min(end, max(saving.checkpoint, self._checkpoints.last_in_prompt(request, known)))
+            last = self._checkpoints.last_in_prompt(state, saving.target)
+            end = min(end, max(saving.checkpoint, last))
         new, saving.planned = end - saving.planned, max(saving.planned, end)
         if saving.pool_epoch is None:
             reason = saving.target.attempt(lambda cache: "stale", "no_pool")

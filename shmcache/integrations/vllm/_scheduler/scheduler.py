@@ -10,14 +10,13 @@ Three rules keep it safe.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
 from shmcache._engine.prefixes import Usage
 from shmcache._engine.search import PrefixSearch
@@ -27,28 +26,23 @@ from shmcache.integrations.vllm._identity import SchedulerIdentity, Scopes
 from shmcache.integrations.vllm._messages import (
     ConnectorMetadata,
     HandshakeMetadata,
-    Job,
     WorkerMetadata,
 )
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
-from shmcache.integrations.vllm._scheduler.accounting import LEASE_SECONDS, Accounting
-from shmcache.integrations.vllm._scheduler.admission import Admission
+from shmcache.integrations.vllm._scheduler.accounting import Accounting
+from shmcache.integrations.vllm._scheduler.admission import SAVE_GRACE_SECONDS, Admission
 from shmcache.integrations.vllm._scheduler.controls import HAND_OVER_KEY, Controls, HandOver
 from shmcache.integrations.vllm._scheduler.endings import Endings
 from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
+from shmcache.integrations.vllm._scheduler.events import KVEvents
+from shmcache.integrations.vllm._scheduler.loads import Loads
 from shmcache.integrations.vllm._scheduler.lookups import Lookups
 from shmcache.integrations.vllm._scheduler.prefill_speed import PrefillSpeed
 from shmcache.integrations.vllm._scheduler.ranks import Ranks
 from shmcache.integrations.vllm._scheduler.saves import Saves
-from shmcache.integrations.vllm._scheduler.shared_loads import SharedLoads
 from shmcache.integrations.vllm._scheduler.state import Offer, RequestState
 from shmcache.integrations.vllm._scheduler.transfers import Load, Save, Transfers
-
-#: A request that waits for blocks gives a save this long to end, before the save is cancelled.
-_SAVE_GRACE_SECONDS = 0.25
-
-logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class SchedulerSide:
@@ -62,7 +56,7 @@ class SchedulerSide:
         handshakes: Sequence[HandshakeMetadata],
         counters: Counters,
     ) -> None:
-        self._counters, self._clears_on_reset = counters, options.clear_on_reset
+        self._clears_on_reset = options.clear_on_reset
         self._ranks = ranks = Ranks(config, options, handshakes)
         self.identity = SchedulerIdentity(
             config,
@@ -79,11 +73,13 @@ class SchedulerSide:
         self._transfers = transfers = Transfers(blocks, len(handshakes), counters)
         self._lookups = Lookups(config, options, self.identity, layout, search)
         self._saves = Saves(config, options, layout, search, blocks, transfers, counters)
-        self._shared = SharedLoads(layout, prefix_caching=manager.enable_caching)
         self._admission = Admission(config, layout, blocks)
-        self._accounting = Accounting(layout, search)
+        self._accounting = Accounting(self.identity, layout, search)
+        self._loads = Loads(layout, blocks, transfers, self._accounting, counters)
         self._endings = Endings(config, options, chunk_tokens)
         self._speed = PrefillSpeed(chunk_tokens, config.max_concurrent_batches)
+        loads = config.kv_transfer_config.is_kv_consumer
+        self.events = KVEvents(manager, self.identity, layout, search, loads=loads)
         self._states: dict[str, RequestState] = {}
         self._plan = ConnectorMetadata(roles=ranks.roles(self.identity.pool))
         self._waiting_needs_room = False
@@ -104,6 +100,7 @@ class SchedulerSide:
             # reservation against it, and holds back all behind it. Recomputing needs no such room.
             state.limit = 0
         state.offer = state.saving = None
+        self._admission.forget(request)  # If it had blocks, a preemption or a failure took them.
         if for_sibling:  # Another connector will load it, and must not be held up.
             state.offer = Offer(local_tokens)
             return 0
@@ -111,16 +108,16 @@ class SchedulerSide:
         if scopes is None or self._lookups.is_reading(state):
             return None
         offer = self._lookups.offer(state, scopes, local_tokens)
-        if self._shared.should_wait(state, offer):
+        if self._loads.shared.should_wait(state, offer):
             return None
         if self._lookups.wait_for_more(state, scopes, offer):
             return None
-        if 0 < offer.tokens < self.layout.block_tokens and (
-            state.leaders or self._admission.running()
-        ):  # In a busy engine, even the shortest load would make the request sit out a step.
+        is_trivial = 0 < offer.tokens < self.layout.block_tokens
+        if is_trivial and (state.leaders or self._admission.running()):
+            # In a busy engine, even the shortest load would make the request sit out a step.
             offer.tokens, offer.trivial_tokens = 0, offer.tokens
         self._saves.after_lookup(state, offer)
-        self._waiting_needs_room = self._admission.check(request, offer.tokens)
+        self._waiting_needs_room = self._admission.check(request, offer)
         state.offer = offer
         return offer.tokens
 
@@ -134,11 +131,10 @@ class SchedulerSide:
         state.offer, state.retrying = None, False
         state.saving = self._saves.begin(state, offer, load_tokens)
         self._accounting.admitted(state, offer, load_tokens)
+        self.events.notice(request, offer.target)
         if load_tokens:
             offer.tokens = load_tokens
-            load = Load(self._load_job(request, offer), state, offer)
-            self._transfers.add_load(load)
-            self._shared.add(load)
+            self._loads.start(state, offer)
         else:
             self._accounting.count(state, offer, 0)
             self._lookups.end_read(state)
@@ -148,10 +144,7 @@ class SchedulerSide:
 
     def finish(self, request: Request) -> dict[str, Any] | None:
         """Returns what a decode engine needs to know, if one will take over the request."""
-        for load in self._transfers.loads.values():
-            if load.state.request is request:
-                self._transfers.cancel(load)
-                self._shared.remove(load)
+        self._loads.cancel(request)
         self._admission.forget(request)
         self.identity.forget(request.request_id)
         if (state := self._states.pop(request.request_id, None)) is None:
@@ -160,10 +153,8 @@ class SchedulerSide:
         self._endings.end(state)
         if (saving := state.saving) is None:
             return None
-        present = self._mark_ended(state)
-        has_computed = saving.start_tokens is None and request.num_computed_tokens > 0
-        if has_computed and request.status != RequestStatus.FINISHED_ERROR:
-            self._saves.finish(state, Usage.ended(state.finish_reason), present)
+        if self._saves.finish(state, saving, present=self._accounting.ended(state, saving)):
+            self._admission.keep_place(saving)
         if not state.controls.do_remote_decode or saving.pool_epoch is None:
             return None
         pool, namespace = str(saving.pool_epoch.pool_id), saving.target.scope.namespace
@@ -174,12 +165,13 @@ class SchedulerSide:
     def plan(self, output: SchedulerOutput) -> ConnectorMetadata:
         plan, self._plan = self._plan, ConnectorMetadata()
         plan.identity = self.identity.query()
+        self.events.watch_for_reset()
         self._admission.end_step(output.total_num_scheduled_tokens)
         if (speed := self._speed.step(output.total_num_scheduled_tokens)) is not None:
             self._lookups.read_ahead.tokens_per_second = speed
         if self._waiting_needs_room:
             self._waiting_needs_room = False
-            self._transfers.make_room(older_than=_SAVE_GRACE_SECONDS)
+            self._transfers.make_room(older_than=SAVE_GRACE_SECONDS)
         block_state = output.kv_connector_block_state
         offers = block_state.boundary_state_offloads if block_state else {}
         at_risk, step = self._admission.near_preemption(), self.identity.step
@@ -193,9 +185,11 @@ class SchedulerSide:
 
     def update(self, report: WorkerMetadata | None) -> None:
         self.identity.update(report and report.identity)
+        self.events.watch_for_reset()
         for transfer in self._transfers.take_ended(report) if report else ():
             if isinstance(transfer, Load):
-                self._load_ended(transfer)
+                self._loads.ended(transfer)
+                self._lookups.end_read(transfer.state)
             else:
                 self._save_ended(transfer)
 
@@ -240,71 +234,21 @@ class SchedulerSide:
     def _scopes(self, request: Request, local_tokens: int) -> Scopes | None:
         return self.identity.scopes(request, local_tokens) if self._ranks.can_copy else Scopes()
 
-    def _load_job(self, request: Request, offer: Offer) -> Job:
-        source, layout = offer.source, self.layout
-        assert source is not None
-        tokens = offer.local_tokens + offer.tokens
-        end, rows = -(-tokens // layout.chunk_tokens), {}
-        for index, group in layout.groups.items():
-            group.prepare_load(request.request_id, request.num_tokens)
-            some = group.rows_to_load(self._blocks.ids(request, index), offer.local_tokens, end)
-            if some.chunks:
-                rows[index] = some
-        # vLLM may take less than was offered, and then need a window or state that was not stored.
-        whole = tokens == layout.hit_tokens(request, min(end, layout.loadable_chunks(request)))
-        servable = whole or all(
-            g.stored == g.span and not g.checkpointed for g in layout.groups.values()
-        )
-        pool_epoch = source.pool_epoch() if servable else None
-        return Job(request.request_id, source.scope, pool_epoch, source.digests.get(0, end), rows)
-
-    def _load_ended(self, load: Load) -> None:
-        state, request = load.state, load.state.request
-        self._shared.remove(load)
-        self._accounting.end_lease(load)
-        if load.abandoned:
-            return
-        if load.stopped_at is None:
-            self._counters.add("hit_tokens", load.offer.tokens)
-            self._accounting.count(state, load.offer, load.offer.tokens)
-            if not request.is_finished():
-                self._blocks.cache_loaded(request)
-        else:
-            state.limit, state.retrying = min(state.limit, load.stopped_at), True
-            self._admission.forget(request)
-        self._lookups.end_read(state)
-
     def _save_ended(self, save: Save) -> None:
         state = save.state
+        self.events.notice(state.request, save.saving.target)
         if save.stopped_at is not None:
             self._saves.fell_short(save, save.stopped_at)
         # The mark at the request's end came too early for the chunks of this save.
         too_early = save.job.usage is Usage.IN_USE or state.controls.do_remote_decode
-        if too_early and state.request.is_finished() and state.saving and not save.saving.in_flight:
-            self._mark_ended(state)
-
-    def _mark_ended(self, state: RequestState) -> int:
-        """Tell the pool that the request has ended. Returns how much of its chain is there."""
-        saving = state.saving
-        assert saving is not None
-        if state.controls.do_remote_decode:
-            end = saving.planned
-            return self._accounting.mark(saving.target, end, end, lease=LEASE_SECONDS)
-        if saving.usage is Usage.PLAIN:
-            return 0
-        end = self.layout.shareable_chunks(state.request)
-        return self._accounting.mark(saving.target, end, 0, usage=Usage.ended(state.finish_reason))
+        if too_early and state.request.is_finished() and not save.saving.in_flight:
+            self._accounting.ended(state, save.saving)
 
     def _before_local_reset(self) -> None:
         """vLLM preempts running requests for a reset, but cannot preempt one that has a load."""
         if self._admission.running():
             return  # The reset is going to fail in any case.
-        for load in self._transfers.loads.values():
-            if not load.abandoned:
-                load.abandoned = True
-                self._transfers.hold(load)
-                self._shared.remove(load)
-                self._blocks.restart(load.state.request)
+        self._loads.abandon_all()
         for request in list(self._admission.loading.values()):
             self._blocks.restart(request)
             self._admission.forget(request)

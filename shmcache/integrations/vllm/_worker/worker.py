@@ -1,7 +1,7 @@
 """A worker's side: one thread runs the loads, and another the saves.
 
-The two need no order between them, nor with the forward pass. The scheduler holds a save's blocks
-until every worker has reported its end, so no load or step is ever given one of them.
+The two need no order between them, nor with later steps. The scheduler holds a save's blocks until
+every worker has reported its end, so no load or step is ever given one of them.
 """
 
 from __future__ import annotations
@@ -56,7 +56,11 @@ class WorkerSide:
         kv_caches: Mapping[str, torch.Tensor],
         counters: Counters,
     ) -> None:
+        if (device := next(iter(kv_caches.values())).device.type) not in ("cpu", "cuda"):
+            raise refusal(config, f"KV on a device of the type {device}")
         self._config, self._kv_config = config, kv_config
+        # This outlives the KV tensors, since it remembers the weights that the engine began with.
+        self._identity = WorkerIdentity(config, options, kv_config, kv_caches)
         self._options, self._counters = options, counters
         self._rank = config.parallel_config.rank % config.parallel_config.world_size
         self._loads, self._saves = CopyQueue("shmcache-load"), CopyQueue("shmcache-save")
@@ -65,6 +69,7 @@ class WorkerSide:
         self._ended: deque[tuple[Job, bool, int | None]] = deque()
         self._report = WorkerMetadata()
         self._stored_groups: Collection[int] = ()
+        self._before_forward: Any = None
         self._is_remote = self._handshake_sent = False
         #: False while the engine sleeps, when the KV tensors have no memory.
         self.has_kv = True
@@ -77,7 +82,6 @@ class WorkerSide:
     def replace_kv(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         self.drain()
         self._copies.copier.close()
-        self._identity.close()
         self._open(kv_caches)
         self._clients.prepare(wait=True)
 
@@ -99,12 +103,21 @@ class WorkerSide:
         if self._identity.reloaded:
             self.drain()
 
+    def before_forward(self, plan: ConnectorMetadata) -> None:
+        """A load follows the work that is on the GPU by now, and overlaps this step's own."""
+        if plan.loads and self.has_kv:
+            self._before_forward = self._copies.copier.record_event()
+
     def start_loads(self, jobs: Sequence[Job]) -> None:
-        self._submit(jobs, self._loads, valid=True)
+        if jobs:
+            self._submit(jobs, self._loads, self._before_forward, valid=self.has_kv)
 
     def start_saves(self, jobs: Sequence[Job], *, computed: bool) -> None:
         """`computed` is False if the forward pass that should have made the KV has failed."""
-        self._submit(jobs, self._saves, valid=computed)
+        if jobs:
+            valid = computed and self.has_kv
+            after = self._copies.copier.record_event() if valid else None
+            self._submit(jobs, self._saves, after, valid=valid)
 
     def results(self) -> KVConnectorTransferResults:
         """Each job is reported exactly once, whether it worked, failed or was cancelled."""
@@ -150,8 +163,6 @@ class WorkerSide:
 
     def _open(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         config, kv_config = self._config, self._kv_config
-        if (device := next(iter(kv_caches.values())).device.type) not in ("cpu", "cuda"):
-            raise refusal(config, f"KV on a device of the type {device}")
         descriptions = describe_groups(config, kv_config)
         kvs = {}
         for index, description in enumerate(descriptions):
@@ -162,7 +173,6 @@ class WorkerSide:
                 shard = self._rank - self._rank % count_replicas(config, description, names)
                 layers = [group_kernel_blocks(tensor, kv_config.num_blocks) for tensor in tensors]
                 kvs[ShardGroup(shard, index)] = PagedKV(layers)
-        self._identity = WorkerIdentity(config, self._options, kv_config, kv_caches)
         self._copies = Copies(kvs, self._options, self._counters)
         copier = self._copies.copier
         if copier.failure:
@@ -192,12 +202,8 @@ class WorkerSide:
             self._clients.close()
             self._clients = self._connect(roles.pool, None)
 
-    def _submit(self, jobs: Sequence[Job], queue: CopyQueue, *, valid: bool) -> None:
-        if not jobs:
-            return
-        is_load, valid = queue is self._loads, valid and self.has_kv
-        after = self._copies.copier.record_event() if valid else None
-        tasks = []
+    def _submit(self, jobs: Sequence[Job], queue: CopyQueue, after: Any, *, valid: bool) -> None:
+        is_load, tasks = queue is self._loads, []
         for job in jobs:
             groups = job.rows.keys() if is_load else self._stored_groups
             if not groups:  # A replica of this rank stores its KV.
