@@ -89,6 +89,11 @@ def _locate(pages, positions):
 
 
 @dataclass(frozen=True)
+class Idle(Full):
+    """Full attention that computes and checks nothing, for benchmarks of the scheduler."""
+
+
+@dataclass(frozen=True)
 class Sink(Full):
     spec, manager = "SinkFullAttentionSpec", "SinkFullAttentionManager"
 

@@ -6,14 +6,14 @@ from tiny_models import VOCABULARY
 from vllm.v1.request import RequestStatus
 
 
-def drive(sim, requests, *, scale=1, losses=0.15):
+def drive(sim, requests, *, scale=1, losses=0.15, faults=True, params=lambda: None):
     """Prompts grow with `scale`, and a share `losses` of the loads lose a chunk."""
     rng, scheduler = sim.rng, sim.scheduler
     chats = deque([[1, 2, 3] * 6 * scale], maxlen=40)
 
     def lose_a_chunk(plan):
         for load in getattr(plan, "loads", ()):
-            if rng.random() < losses:
+            if faults and rng.random() < losses:
                 part = rng.choice(list(sim.side.search.chunk_bytes))
                 sim.cache.delete(rng.choice(part.keys(load.digests[-6:])))
 
@@ -29,18 +29,19 @@ def drive(sim, requests, *, scale=1, losses=0.15):
                 history[:kept] + fresh,
                 rng.choice([1, 2, 5, 12, 30]),
                 variant=salt,
+                params=params(),
                 priority=rng.randrange(3),
                 cache_salt="salt" if salt else None,
                 sampling={"skip_reading_prefix_cache": rng.random() < 0.03},
             )
         )
-        if rng.random() < 0.01:
+        if faults and rng.random() < 0.01:
             _reset(sim)
         for _ in range(5_000 if sim.late else 100_000):
             if len(scheduler.requests) < 8 and rng.random() < 0.7:
                 break
             sim.step()
-            if scheduler.requests and rng.random() < 0.02:
+            if faults and scheduler.requests and rng.random() < 0.02:
                 victim = rng.choice(list(scheduler.requests))
                 aborted = scheduler.finish_requests(victim, RequestStatus.FINISHED_ABORTED)
                 sim.counts["aborted"] += len(aborted)
@@ -51,11 +52,11 @@ def drive(sim, requests, *, scale=1, losses=0.15):
 
 def _reset(sim):
     choice = sim.rng.random()
-    if choice < 0.15 and sim.side:
+    if choice < 0.15:
         sim.cache.clear()
     elif choice < 0.3:
         sim.scheduler.reset_connector_cache()
-    elif sim.shape.pp == 1 and not sim.shape.async_scheduling and not hasattr(sim, "sibling"):
+    elif sim.shape.pp == 1 and not sim.shape.async_scheduling:
         # vLLM itself cannot reset while it has a step in flight.
         assert sim.scheduler.reset_prefix_cache(reset_running_requests=True)
 
@@ -67,7 +68,9 @@ def assert_nothing_is_left(sim):
     assert not scheduler.requests
     assert not scheduler.finished_recving_kv_req_ids | scheduler.failed_recving_kv_req_ids
     assert sim.free_blocks == sim.shape.blocks - 1
-    assert not (side._states or side._transfers or side._blocks._holds or side._shared._by_digest)
+    assert not (
+        side._states or side._transfers or side._blocks._holds or side._loads.shared._by_digest
+    )
     assert not (side._admission._admitted or side._admission.loading)
     assert not any(worker.side._tasks for worker in sim.workers)
     clients = sim.stats()["clients"]

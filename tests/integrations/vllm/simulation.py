@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import torch
 from engines import engine_arguments
-from simulated_groups import SINCE_0_35, Full, Pages, State, Work
+from simulated_groups import SINCE_0_35, Full, Idle, Pages, State, Work
 from tiny_models import VOCABULARY
 from vllm import EngineArgs, SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -51,6 +51,7 @@ class Shape:
     policy: str = "fcfs"
     blocks: int = 40
     block: int = BLOCK
+    width: int = 2  # A token takes so many words of 8 bytes in each layer.
     step_tokens: int = 37
     max_tokens: int = 256
     max_requests: int = 6
@@ -122,10 +123,10 @@ class Worker:
         self.shape, self.rank, self.place = shape, rank, divmod(rank, shape.tp)
         kv_config = shape.kv_config(self.place[0])
         # The groups overlay one memory, as in vLLM, so a stray block harms another group.
-        self.memory = torch.zeros(2, shape.blocks, 1, shape.block, 2, dtype=torch.int64)
+        self.memory = torch.zeros(2, shape.blocks, 1, shape.block, shape.width, dtype=torch.int64)
         self._groups = [i for i, g in enumerate(kv_config.kv_cache_groups) if g.layer_names]
         shard = rank - rank % max(kv_config.kv_tp_replicas, shape.replicas)
-        self._marks = np.arange(4).reshape(2, 1, 2) + 100 * shard
+        self._marks = np.arange(2 * shape.width).reshape(2, 1, -1) % 5 + 100 * shard
         self.connector = self.connect(config, kv_config)
         self.side = getattr(ours(self.connector), "_worker", None)
         self._queues = ()
@@ -165,7 +166,7 @@ class Worker:
         reply = KVConnectorOutput(
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
-            kv_connector_stats=ours(connector).get_kv_connector_stats(),
+            kv_connector_stats=connector.get_kv_connector_stats(),
             kv_connector_worker_meta=connector.build_connector_worker_meta(),
         )
         connector.clear_connector_metadata()
@@ -174,7 +175,7 @@ class Worker:
     def forward(self, work):
         memory, dcp = self.memory.numpy()[:, :, 0], self.shape.dcp
         for share in work:
-            for index in self._groups:
+            for index in self._groups if share.tables else ():
                 marks = self._marks + 10 * index
                 pages = Pages(memory, share.tables[index], marks, dcp, self.rank % dcp)
                 self.shape.groups[index].forward(pages, share)
@@ -183,6 +184,17 @@ class Worker:
     def _run_until(queue, tasks):
         while not all(task.done.is_set() for task in tasks):
             queue._run_next()
+
+
+class BareWorker(Worker):
+    """The worker of an engine that has no connector."""
+
+    def connect(self, config, kv_config):
+        return None
+
+    def step(self, output, plan, work):
+        self.forward(work)
+        return KVConnectorOutput()
 
 
 class Simulation:
@@ -286,6 +298,17 @@ class Simulation:
             del self.live[name]
             self._positions.pop(name, None)
 
+    def supply(self, rank, name, begin):
+        """Write a request's KV from `begin` on, as another connector's load does."""
+        request, manager = self.scheduler.requests[name], self.scheduler.kv_cache_manager
+        tables = [np.array(table) for table in manager.get_block_ids(name)]
+        work = Work(self.live[name][1], tables, begin, request.num_tokens, 0, request)
+        self.workers[rank].forward([work])
+
+    def steps(self, count, *, release):
+        for _ in range(count):
+            self.step(release=release)
+
     def drain(self):
         give_up = time.monotonic() + 60
         while self.scheduler.has_requests() or self._in_flight:
@@ -309,9 +332,10 @@ class Simulation:
                 connector.shutdown()
 
     def _count(self, stats):
-        data = stats.data if stats else {}
-        for name, amount in data.items():
-            self.counts.update({name: amount} if isinstance(amount, int | float) else {})
+        # A MultiConnector nests them.
+        stats = stats and stats.data.get("ShmCacheConnector", stats)
+        if stats and self.workers[0].side:
+            self.counts.update(stats.data)
 
     def _execute(self, output):
         assert not output.has_sync_kv_loads
@@ -323,7 +347,7 @@ class Simulation:
         counts["peak_blocks"] = max(counts["peak_blocks"], used)
         for name in output.preempted_req_ids:
             self._positions.pop(name, None)
-        work, sampled = [], []
+        work, sampled, idle = [], [], self.shape.groups == (Idle(),)
         for name, count in output.num_scheduled_tokens.items():
             request, (tokens, values) = self.scheduler.requests[name], self.live[name]
             begin = self._positions.get(name, request.num_computed_tokens - count)
@@ -331,7 +355,7 @@ class Simulation:
             end, rejected = begin + count, self.rng.randint(0, drafts)
             self._positions[name] = end - rejected
             counts["rejected_drafts"] += rejected
-            tables = [np.array(table) for table in manager.get_block_ids(name)]
+            tables = [] if idle else [np.array(table) for table in manager.get_block_ids(name)]
             work.append(Work(values, tables, begin, end, rejected, request))
             answer = tokens[end - drafts : end - rejected + 1]
             sampled.append([] if request.is_prefill_chunk else answer)

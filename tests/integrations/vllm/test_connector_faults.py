@@ -7,6 +7,7 @@ from tiny_models import prompt
 import shmcache
 from shmcache._engine import reports
 from shmcache._engine.groups import ShardGroup
+from shmcache.integrations.vllm._scheduler import accounting
 
 TOKENS = prompt(4 * CHUNK + 1, "hazards")
 ALL = 4 * CHUNK
@@ -142,6 +143,28 @@ def test_a_prefix_that_only_the_local_cache_serves_stays_in_the_pool(simulate):
     assert sim.counts["hit_tokens"] == 0
     assert sim.stats()["stores"] == 4 + 3 * 300  # It never had to be stored again.
     assert sim.run(TOKENS) == ALL
+
+
+def test_a_prefix_is_leased_until_its_load_has_ended_and_no_longer(simulate, monkeypatch):
+    def fill_the_pool():
+        with shmcache.attach(sim.side.identity.pool, namespace="neighbour") as hog:
+            pins = [hog.pin(str(key)) for key in range(999) if hog.put(str(key), b"x")]
+            left = sim.stats()["chunks"] - len(pins)
+            for pin in pins:
+                pin.release()
+            hog.clear()
+        return left
+
+    monkeypatch.setattr(accounting, "_LEASE_SECONDS", 25)
+    sim = simulate()
+    for _ in range(8):  # A mistake in rounding the lease's time would show in every other round.
+        sim.run(TOKENS)
+        assert sim.scheduler.reset_prefix_cache()
+        sim.add(TOKENS)
+        sim.step(release=0)
+        assert fill_the_pool() == 4
+        sim.drain()
+        assert fill_the_pool() == 0
 
 
 def test_a_full_pool_drops_stores(simulate, pool_name):

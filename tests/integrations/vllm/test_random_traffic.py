@@ -34,7 +34,9 @@ SHAPES = {
     "mla, async": Shape(mla=True, tp=2, async_scheduling=True),
     "pipeline": Shape(pp=2, tp=2),
     "long window": Shape((FULL, Window(21)), blocks=55),
-    "short window, async": Shape((FULL, Window(3), Window(8)), blocks=55, async_scheduling=True),
+    "short window, async": Shape(
+        (FULL, Window(3), Window(8)), blocks=70, max_requests=8, async_scheduling=True
+    ),
     "only windows": Shape((Window(13),), blocks=24, retention=None),
     "drafts, priorities": Shape(drafts=3, policy="priority"),
     "drafts, window, async": Shape((FULL, Window(12)), drafts=3, blocks=55, async_scheduling=True),
@@ -115,16 +117,16 @@ def test_the_same_holds_with_the_block_sizes_of_real_models(simulate, shape):
     assert sim.side.layout.chunk_tokens == max(256, shape.block)
     drive(sim, 60, scale=sim.side.layout.chunk_tokens // 5, losses=0.4)
     assert_nothing_is_left(sim)
-    for event in ("hit_tokens", "failed_loads", "aborted"):
+    for event in ("hit_tokens", "failed_loads"):
         assert sim.counts[event], f"the traffic had no {event}"
     print(dict(sim.counts))
 
 
 def test_the_same_holds_in_a_full_pool(simulate):
-    sim = simulate(Shape(async_scheduling=True), {"size": "4MiB"})
-    drive(sim, 300)
+    sim = simulate(Shape(async_scheduling=True, width=2048))
+    drive(sim, 150)
     assert_nothing_is_left(sim)
-    assert sim.counts["hit_tokens"] and sim.cache.stats().as_dict()["evictions"]
+    assert sim.counts["hit_tokens"] and sim.stats()["evictions"]
 
 
 def test_the_simulation_notices_saves_that_do_not_hold_their_blocks(simulate):

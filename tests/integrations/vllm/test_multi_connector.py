@@ -1,0 +1,148 @@
+"""The connector inside vLLM's real MultiConnector, beside a sibling that loads at once."""
+
+import logging
+from dataclasses import dataclass, field
+
+import pytest
+from simulated_groups import SINCE_0_35
+from simulated_traffic import assert_nothing_is_left, drive
+from simulation import CHUNK, Shape, ours
+from tiny_models import prompt
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+TOKENS = prompt(4 * CHUNK + 1, "siblings")
+ALL = 4 * CHUNK
+REMOTE = {"do_remote_prefill": True}
+
+
+class Handshake(base.KVConnectorHandshakeMetadata):
+    pass
+
+
+@dataclass
+class Plan(base.KVConnectorMetadata):
+    loads: dict = field(default_factory=dict)
+
+
+class Sibling(base.KVConnectorBase_V1, base.SupportsHMA):
+    """Like NIXL, it loads a whole prompt if told to, and accepts no handshake but its own."""
+
+    #: Fills a request's blocks on one worker. The tests set it.
+    fill = None
+
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._plan, self._loaded = Plan(), set()
+
+    def get_handshake_metadata(self):
+        return Handshake()
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata):
+        assert all(isinstance(one, Handshake) for one in metadata.values())
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        wanted = (request.kv_transfer_params or {}).get("do_remote_prefill")
+        return (request.num_tokens - num_computed_tokens, True) if wanted else (0, False)
+
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        if num_external_tokens:
+            request.kv_transfer_params["do_remote_prefill"] = False
+            self._plan.loads[request.request_id] = request.num_tokens - num_external_tokens
+
+    def build_connector_meta(self, scheduler_output):
+        plan, self._plan = self._plan, Plan()
+        return plan
+
+    def start_load_kv(self, forward_context, **kwargs):
+        for name, begin in self._get_connector_metadata().loads.items():
+            Sibling.fill(self._vllm_config.parallel_config.rank, name, begin)
+            self._loaded.add(name)
+
+    def get_finished(self, finished_req_ids):
+        loaded, self._loaded = self._loaded, set()
+        return None, loaded
+
+    def request_finished_all_groups(self, request, block_ids):
+        return False, None
+
+    def wait_for_layer_load(self, *args, **kwargs):
+        pass
+
+    save_kv_layer = wait_for_save = wait_for_layer_load
+
+
+@pytest.fixture(params=["first", "last"])
+def beside(request, simulate, monkeypatch):
+    def start(shape=None, role="kv_both"):
+        def change(config):
+            own = {"kv_connector": "ShmCacheConnector", "kv_role": "kv_both"}
+            own["kv_connector_extra_config"] = config.kv_transfer_config.kv_connector_extra_config
+            other = own | {"kv_connector": "Sibling", "kv_connector_module_path": __name__}
+            children = [own, other] if request.param == "first" else [other, own]
+            config.kv_transfer_config = KVTransferConfig(
+                kv_connector="MultiConnector",
+                kv_role=role,
+                kv_load_failure_policy="recompute",
+                kv_connector_extra_config={"connectors": children},
+            )
+
+        sim = simulate(shape, change=change)
+        monkeypatch.setattr(Sibling, "fill", sim.supply)
+        sim.run(prompt(3, "the handshakes may need a step"))
+        return sim
+
+    return start
+
+
+def test_it_shares_with_an_engine_that_has_no_sibling(beside, simulate, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    sim = beside(Shape(tp=2))
+    assert (sim.run(TOKENS), sim.run(TOKENS), simulate(Shape(tp=2)).run(TOKENS)) == (0, ALL, ALL)
+    assert "kv_load_failure_policy" not in caplog.text
+
+
+def test_a_remote_prefill_is_left_to_the_sibling_and_is_not_saved(beside):
+    sim = beside()
+    sim.run(TOKENS[: 2 * CHUNK + 1])
+    assert sim.run(TOKENS, 20, params=dict(REMOTE)) == 0
+    assert sim.stats()["chunks"] == 2
+
+
+def test_kv_that_a_sibling_supplies_unannounced_is_not_saved(beside):
+    sim = beside()
+    ours(sim.scheduler.connector)._has_siblings = False  # It now ignores do_remote_prefill.
+    sim.run(TOKENS, 20, params=dict(REMOTE))
+    assert sim.stats()["chunks"] == 0
+
+
+@pytest.mark.parametrize("holding", [True, False])
+def test_a_siblings_load_cannot_overwrite_what_a_save_has_yet_to_read(beside, holding):
+    sim = beside(Shape(prefix_caching=False, blocks=20))
+    if not holding:
+        sim.side._transfers.hold = lambda transfer: None
+    sim.add(TOKENS)
+    sim.step(release=0)
+    sim.add(prompt(len(TOKENS), "overwrites"), params=dict(REMOTE))
+    sim.step(release=0)
+    sim.drain()
+    if holding:
+        assert sim.run(TOKENS) == ALL
+    else:
+        with pytest.raises(AssertionError, match="wrong KV"):
+            sim.run(TOKENS)
+
+
+def test_random_traffic_reads_no_wrong_kv(beside):
+    sim = beside(Shape(tp=2, async_scheduling=True))
+    drive(sim, 150, params=lambda: dict(REMOTE) if sim.rng.random() < 0.3 else None)
+    assert_nothing_is_left(sim)
+    assert sim.counts["hit_tokens"]
+
+
+def test_loading_under_an_outer_role_that_does_not_load_is_refused(beside):
+    if SINCE_0_35:  # The children's roles now decide the engine's.
+        assert beside(role="kv_producer").run(TOKENS) == 0
+        return
+    with pytest.raises(ValueError, match="MultiConnector whose kv_role"):
+        beside(role="kv_producer")

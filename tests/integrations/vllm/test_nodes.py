@@ -1,0 +1,94 @@
+"""An engine whose ranks are on two nodes, each with a pool of its own."""
+
+import contextlib
+import copy
+
+import pytest
+from simulated_groups import Full, Window
+from simulated_traffic import assert_nothing_is_left, drive
+from simulation import CHUNK, Shape, Worker
+from tiny_models import prompt
+
+import shmcache
+
+TOKENS = prompt(4 * CHUNK + 1, "nodes")
+ALL = 4 * CHUNK
+
+
+@pytest.fixture
+def far_pool(pool_name):
+    with shmcache.create(f"{pool_name}-far", size="16MiB") as cache:
+        yield cache
+    with contextlib.suppress(shmcache.PoolNotFound):
+        shmcache.destroy(f"{pool_name}-far")
+
+
+@pytest.fixture
+def spread(far_pool, simulate, pool_name):
+    """Starts an engine with the second half of its ranks on the other pool."""
+
+    def worker(config, shape, rank):
+        if 2 * rank >= shape.tp * shape.pp:
+            config = copy.copy(config)
+            config.kv_transfer_config = copy.deepcopy(config.kv_transfer_config)
+            config.kv_transfer_config.kv_connector_extra_config["pool"] = f"{pool_name}-far"
+        return Worker(config, shape, rank)
+
+    return lambda shape, **more: simulate(shape, worker=worker, **more)
+
+
+def chunks_in(sim, far_pool):
+    return sim.stats()["chunks"], far_pool.stats().as_dict()["chunks"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "each"),
+    [(Shape(tp=4), 8), (Shape(pp=2), 4), (Shape(mla=True, tp=4), 4)],
+    ids=["tensor", "pipeline", "mla"],
+)
+def test_each_node_stores_what_its_own_ranks_need(spread, far_pool, shape, each):
+    sim = spread(shape)
+    assert (sim.run(TOKENS), spread(shape).run(TOKENS)) == (0, ALL)
+    assert chunks_in(sim, far_pool) == (each, each)
+
+
+def test_a_hit_needs_every_node_and_a_miss_on_one_is_repaired(spread, pool_name):
+    sim = spread(Shape(tp=2))
+    sim.run(TOKENS)
+    with shmcache.attach(f"{pool_name}-far", namespace=sim.side.identity.namespace) as far:
+        far.clear()
+    assert (sim.run(TOKENS), sim.counts["failed_loads"], sim.run(TOKENS)) == (0, 1, ALL)
+
+
+def test_a_reset_reaches_every_node_and_the_saves_in_flight(spread, far_pool):
+    sim = spread(Shape(tp=2))
+    sim.run(TOKENS)
+    sim.add(prompt(len(TOKENS), "in flight"))
+    sim.step(release=0)
+    assert sim.scheduler.reset_connector_cache()
+    sim.drain()
+    assert chunks_in(sim, far_pool) == (0, 0)
+    assert (sim.run(TOKENS), sim.run(TOKENS)) == (0, ALL)
+
+
+def test_a_reset_of_an_idle_engine_reaches_every_node(spread, far_pool):
+    sim = spread(Shape(tp=2))
+    sim.run(TOKENS)
+    assert sim.scheduler.reset_connector_cache()
+    sim.drain()
+    assert chunks_in(sim, far_pool) == (0, 0)
+
+
+def test_random_traffic_reads_no_wrong_kv(spread):
+    sim = spread(Shape((Full(), Window(12)), tp=2, blocks=60, async_scheduling=True))
+    drive(sim, 150)
+    assert_nothing_is_left(sim)
+    assert sim.counts["hit_tokens"]
+
+
+def test_a_policy_that_would_fail_requests_is_refused(spread):
+    def fail(config):
+        config.kv_transfer_config.kv_load_failure_policy = "fail"
+
+    with pytest.raises(ValueError, match=r"ranks on other nodes unless .*recompute"):
+        spread(Shape(tp=2), change=fail)

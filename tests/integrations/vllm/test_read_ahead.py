@@ -1,0 +1,158 @@
+"""Reads from the lower tiers: independent of the steps, within the pool's room, and bounded."""
+
+import contextlib
+import signal
+from types import SimpleNamespace
+
+import pytest
+from daemons import Daemon
+from simulated_groups import Full, State, Window
+from simulation import CHUNK, Shape
+from support import eventually
+from tiny_models import prompt
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import RequestStatus
+
+from shmcache._engine import read_ahead
+from shmcache._engine.groups import Group, ShardGroup
+from shmcache._engine.search import PrefixSearch
+from shmcache.integrations.vllm._scheduler import prefill_speed
+
+TOKENS = prompt(4 * CHUNK + 1, "tiers")
+ALL = 4 * CHUNK
+
+
+@pytest.fixture
+def cold(simulate, pool_name, tmp_path, monkeypatch):
+    """Gives an engine and its daemon, with some prompts on the disk and none in the pool."""
+    monkeypatch.setattr(read_ahead, "GRACE_SECONDS", 60)  # A loaded machine is slow.
+    monkeypatch.setattr(read_ahead, "CAP_SECONDS", 60)
+    flags = ["--rm", "--disk", tmp_path, "--disk-size", "128MiB"]
+
+    def start(shape, prompts, **options):
+        with Daemon(pool_name, *flags, size="16MiB"):
+            writer = simulate(shape, {"size": None})
+            for tokens in prompts:
+                writer.run(tokens)
+                eventually(lambda: not writer.cache.stats().tiers[0].backlog, 60)
+            writer.close()
+        daemon = stack.enter_context(Daemon(pool_name, *flags, size="16MiB"))
+        return simulate(shape, {"size": None} | options), daemon
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def test_every_group_comes_back_from_disk_with_no_further_step(cold):
+    shape = Shape((Full(), Window(12), State()), tp=2, blocks=70)
+    sim, _ = cold(shape, [TOKENS])
+    sim.add(TOKENS + prompt(20, "in no tier"))
+    sim.step()
+    (state,) = sim.side._states.values()
+    eventually(lambda: state.read.done, 60)
+    assert sim.stats()["chunks"] == 2 * (4 + 2 + 1)  # Of the window and the state, only the last.
+    sim.step(release=0)
+    sources = sim.scheduler.connector.get_external_cache_hit_sources(state.request, ALL)
+    assert sources == {CacheHitSource.DISK: ALL}
+    sim.drain()
+    assert sim.counts["hit_tokens"] == ALL
+    assert not any(client["pins"] for client in sim.stats()["clients"])
+
+
+def test_three_times_as_many_prompts_as_the_pool_holds_all_hit(cold):
+    prompts = [prompt(len(TOKENS), seed) for seed in range(24)]
+    sim, _ = cold(Shape(width=3584, blocks=64), prompts)  # A prompt takes 1.75 MiB.
+    for tokens in prompts:
+        sim.add(tokens, 3)
+    sim.drain()
+    assert sim.counts["hit_tokens"] == 24 * ALL, (sim.counts, sim.stats()["tokens"])
+
+
+def test_a_request_chooses_the_tiers_that_it_loads_from(cold):
+    sim, _ = cold(Shape(), [TOKENS])
+    unsaved = {"max_offload_tokens": 0}
+    for tiers in ([], [{"medium": "cpu"}], [{"medium": "STORAGE", "locality": "REMOTE"}]):
+        assert sim.run(TOKENS, params=unsaved | {"kv_load_tiers": tiers}) == 0
+    assert sim.run(TOKENS, params={"kv_load_tiers": [{"locality": "local"}]}) == ALL
+
+
+def test_a_stopped_daemon_delays_a_request_by_its_timeout_and_lets_others_pass(cold):
+    sim, daemon = cold(Shape(), [TOKENS], prefetch_timeout=60)
+    daemon.process.send_signal(signal.SIGSTOP)
+    sim.add(TOKENS)
+    sim.add(TOKENS[:3])
+    sim.add(prompt(len(TOKENS), "aborted"))
+    sim.steps(5, release=9)
+    assert sim.counts["length"] == 1
+    sim.scheduler.finish_requests("3", RequestStatus.FINISHED_ABORTED)
+    sim.side._states["1"].read.deadline = 0
+    sim.drain()
+    assert (sim.counts["length"], sim.counts["hit_tokens"]) == (2, 0)
+    assert sim.stats()["tokens"]["too_late"] == ALL
+    assert not sim.side._lookups.read_ahead._reserved
+
+
+def seconds_waited(monkeypatch, *, chunks, chunks_per_second, timeout=None, stall_after=1e9):
+    """How long an engine that computes ten chunks a second waits for a tier, on a false clock."""
+    clock = SimpleNamespace(now=0.0)
+
+    class Prefetch:
+        done = timed_out = False
+        sources = property(lambda _: {})
+
+        def __init__(self, cache, keys, timeout, tiers):
+            self.extend(timeout)
+
+        @property
+        def arrived(self):
+            count = min(chunks, int(min(clock.now, stall_after) * chunks_per_second))
+            self.timed_out = count < chunks and clock.now >= self.deadline
+            self.done = count == chunks or self.timed_out
+            return count
+
+        def extend(self, seconds):
+            self.deadline = clock.now + seconds
+
+        def close(self):
+            pass
+
+        poll = close
+
+    monkeypatch.setattr(read_ahead, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(read_ahead, "start_prefetch", Prefetch)
+    search = PrefixSearch({0: Group(16, 256)}, {ShardGroup(0, 0): 1})
+    search.chain = lambda *_: 0
+    reads = read_ahead.ReadAhead(search, 256, timeout)
+    reads.tokens_per_second, reads._thread_runs = 2560, True
+    digests = SimpleNamespace(get=lambda first, end: [b"x"] * (end - first))
+    read = reads.start([read_ahead.Wanted(None, digests, chunks, 0)], ["disk"])
+    while reads.is_running(read):
+        reads._advance_all()
+        clock.now += 0.01
+    return pytest.approx(clock.now, abs=0.1), read.too_late
+
+
+@pytest.mark.parametrize(
+    ("tier", "outcome"),
+    [
+        ({"chunks": 100, "chunks_per_second": 20}, (5, False)),
+        ({"chunks": 100, "chunks_per_second": 2}, (0.6, True)),
+        ({"chunks": 100, "chunks_per_second": 0}, (0.5, True)),
+        ({"chunks": 100, "chunks_per_second": 40, "stall_after": 2}, (2.6, True)),
+        ({"chunks": 999, "chunks_per_second": 20}, (10, True)),
+        ({"chunks": 100, "chunks_per_second": 20, "timeout": 1}, (1, True)),
+        ({"chunks": 100, "chunks_per_second": 0, "timeout": 20}, (20, True)),
+    ],
+    ids=["fast", "slow", "silent", "stalls", "capped", "short timeout", "long timeout"],
+)
+def test_a_request_waits_while_the_tier_is_faster_than_the_engine(monkeypatch, tier, outcome):
+    assert seconds_waited(monkeypatch, **tier) == outcome
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_engines_speed_is_measured_on_its_prefill_steps(monkeypatch, depth):
+    times = iter([0, 0, 2, 2.1][2 - depth :])
+    monkeypatch.setattr(prefill_speed, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    speed = prefill_speed.PrefillSpeed(256, depth)
+    figures = [speed.step(tokens) for tokens in [4096, 1, 1, 1][: depth + 2]]
+    assert figures == [None] * depth + [2048, None]
