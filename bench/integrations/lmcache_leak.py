@@ -88,7 +88,7 @@ def share(flags: list[bool]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Leak LMCache's lookup pins in a small cache.")
     parser.add_argument("--requests", type=int, default=240)
-    parser.add_argument("--interval", type=float, default=0.25, help="seconds between requests")
+    parser.add_argument("--interval", type=float, default=0.05, help="seconds between requests")
     parser.add_argument("--mib", type=int, default=256, help="the size of each cache")
     args = parser.parse_args()
     if not 8 <= args.requests < 1 << 15:
@@ -103,7 +103,6 @@ def main() -> None:
             args.mib, pin_timeout_sec=2, pin_check_interval_sec=1
         ),
         "shmcache, defaults": pool_backend(pool, size=args.mib << 20),
-        "shmcache, 0.2 s lease": pool_backend(pool, size=args.mib << 20, lease=0.2),
     }
     table = Table("backend", "requests/s", "stored", "hits", "hits, last quarter")
     # LMCache has one pin monitor for a whole process, so each backend gets its own process.
