@@ -26,6 +26,7 @@ _FORMAT_VERSION = 1
 # The scheduler sends no work while it loads weights, but what it sent before may run this late.
 _LATE_CALL_NANOSECONDS = 5 * 10**9
 _LOADED_FROM_ELSEWHERE = ("dummy", "remote", "remote_instance")
+_UNNAMED = Weights.unknown("it was given new weights without a new weight_version")
 
 
 class _Loaded(NamedTuple):
@@ -50,6 +51,10 @@ class ServerNamespace:
         self._settings = _settings.changed_settings() if self._loaded else {}
         # A backend can be attached to a server that read its files long ago.
         self._weights = self._identify_model(process_start())
+        if self._loaded and self._loaded.reloads:
+            launch = runtime_context.get_server_args()
+            if self._has_outlived_name(_Loaded(launch.model_path, 0, launch.weight_version)):
+                self._weights = _UNNAMED
         self._other_files = _identify_other_files(self._settings) if self._loaded else {}
         self._connection = self._connect()
 
@@ -67,14 +72,21 @@ class ServerNamespace:
         self._connection.close()
 
     def _updated_weights(self, before: _Loaded | None) -> Weights:
-        now, named = self._loaded, self._options.get("weights_id")
-        if before and now and (named or self._options.get("weights_version")):
-            # A weights_version goes with the path, so a new path makes a new name.
-            if now.version == before.version and (named or now.path == before.path):
-                return Weights.unknown("it was given new weights without a new weight_version")
-        elif before and now and now.reloads == before.reloads:
-            return self._weights
+        if before and self._loaded:
+            if self._has_outlived_name(before):
+                return _UNNAMED
+            if self._loaded.reloads == before.reloads and self._weights is not _UNNAMED:
+                return self._weights
         return self._identify_model(self._seen_at - _LATE_CALL_NANOSECONDS)
+
+    def _has_outlived_name(self, before: _Loaded) -> bool:
+        """Return whether the operator's name for the old weights would stand for the new too."""
+        now = self._loaded
+        if now is None or now.version != before.version:
+            return False
+        if self._options.get("weights_id"):
+            return True
+        return bool(self._options.get("weights_version")) and now.path == before.path
 
     def _model_path(self) -> str:
         # SGLang's `model_name` is the served name, which two different models may share.

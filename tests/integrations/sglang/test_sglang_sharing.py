@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from sglang_server import PAGE, prompt, same, save
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.runtime_context import get_context
 
-from shmcache.integrations.sglang import _namespace, _settings
+from shmcache.integrations.sglang import ShmCacheStorage, _namespace, _settings
 
 
 @pytest.fixture
@@ -146,6 +147,19 @@ def test_a_server_given_new_weights_leaves_the_old_kv_to_others(restart, tmp_pat
         assert same(server.prefetch(prompt(3)), new)
     with twin(model_path=folder(tmp_path / "a")) as server:
         assert same(server.prefetch(prompt(3)), old)
+
+
+def test_a_backend_attached_after_a_reload_does_not_take_the_old_name(start, pool):
+    with start(extra={"shmcache.weights_id": "x"}) as server:
+        save(server, 2)
+        keys, config = server.hashes(prompt(2)), server.controller.storage_config
+        counts = []
+        for _ in range(2):
+            with closing(ShmCacheStorage(config)) as late:
+                late.register_mem_pool_host(server.hosts["kv"])
+                counts.append(late.batch_exists(keys))
+            get_context().override("test", model_path="other/model")
+        assert counts == [2, 0]
 
 
 def back_up_with_the_release(pool_name, here, servers):
