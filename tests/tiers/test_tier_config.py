@@ -48,6 +48,7 @@ def test_bad_disk_is_refused(settings, cause):
         ("valkey://host?ssl_ca_certs=/dev/null", "valkeys://"),
         ("valkeys://host?ssl_keyfile=/dev/null", "needs ssl_certfile"),
         ("valkeys://host?ssl_ca_certs=/no/such", "cannot read ssl_ca_certs"),
+        ("valkeys://host?ssl_ca_certs=/dev/zero", "not a regular file"),
         ("valkey://host?password_file=/dev/null", "one line"),
         ("valkey://:hunter2@host?password_file=/dev/null", "Give one"),
     ],

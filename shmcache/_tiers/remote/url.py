@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -104,6 +105,8 @@ class RemoteUrl:
         if "ssl_keyfile" in self.tls_files and "ssl_certfile" not in self.tls_files:
             raise ValueError("the remote URL has ssl_keyfile, so it needs ssl_certfile too.")
         for name, path in self.tls_files.items():
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise ValueError(f"{name} {path!r} is not a regular file.")
             _read(name, path, 0)
 
 
