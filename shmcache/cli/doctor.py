@@ -48,7 +48,7 @@ def doctor(location: Location, as_json: bool, size: int | Share | None, gpu: boo
         report = {"pool": location.name, "ok": ok, "checks": list(map(asdict, findings))}
         print_json(report | ({"gpu_speeds": list(map(asdict, speeds))} if gpu else {}))
     else:
-        show(Group(_report(findings), *([Text(), _speeds(speeds)] if speeds else [])))
+        show(Group(_report(findings), Text(), _speeds(speeds)) if speeds else _report(findings))
     if not ok:
         raise SystemExit(1)
 
