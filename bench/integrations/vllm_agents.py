@@ -27,7 +27,6 @@ import shmcache
 CHUNK, CHUNK_KIB = 16, 16
 STEP_MS = 100
 CONVERSATIONS = 32
-POOLS_MIB = 16, 40
 ENGINE = Shape(
     (Idle(),),
     prefix_caching=False,
@@ -73,20 +72,21 @@ def predict(folder, share):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
-    requests = list(rows(parser.parse_args().requests, conversations=CONVERSATIONS))
+    parser.add_argument("--pool-mib", type=int, default=16, help="16 holds about 940 chunks")
+    arguments = parser.parse_args()
+    requests = list(rows(arguments.requests, conversations=CONVERSATIONS))
     unique = len({one for row in requests for one in row["hash_ids"]})
     pool = f"bench-agents-{os.getpid()}"
-    print("| room, in chunks | the connector | `replay` of its trace |\n|---|---|---|")
-    for mib in POOLS_MIB:
-        with tempfile.TemporaryDirectory() as folder:
-            model, traces = write_model(Path(folder, "llama")), f"{folder}/traces"
-            try:
-                shmcache.create(pool, size=mib << 20, min_chunk=CHUNK_KIB << 10).close()
-                measured, room = run(model, pool, traces, requests)
-            finally:
-                shmcache.destroy(pool)
-            predicted = predict(traces, room / unique)["shmcache"]
-            print(f"| {room:,} | {measured:.1%} | {predicted:.1%} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        model, traces = write_model(Path(folder, "llama")), f"{folder}/traces"
+        shmcache.create(pool, size=arguments.pool_mib << 20, min_chunk=CHUNK_KIB << 10).close()
+        try:
+            measured, room = run(model, pool, traces, requests)
+        finally:
+            shmcache.destroy(pool)
+        predicted = predict(traces, room / unique)["shmcache"]
+    print(f"With room for {room:,} of {unique:,} chunks, the connector hit {measured:.1%} of them.")
+    print(f"For its trace, `shmcache replay` predicts {predicted:.1%}.")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 from two_engines import MODEL, Server, daemon
 
-CHATS = 5  # odd, so that a chat changes engine at each turn
+CHATS = 5  # The number is odd, so that a chat changes engine at each turn.
 TURNS = 5
 USER_TOKENS, ANSWER_TOKENS = 280, 24
 KV_BYTES = 128 << 20

@@ -23,5 +23,5 @@ def register() -> None:
         KVConnectorFactory.register_connector(
             "ShmCacheConnector", f"{__name__}.connector", "ShmCacheConnector"
         )
-    except ValueError:  # the name is registered already
+    except ValueError:  # The name is registered already.
         return
