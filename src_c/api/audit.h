@@ -3,11 +3,11 @@
  * An audit holds the writer lock only in slices of about a millisecond, so that stores go on. The
  * invariants are therefore of two kinds:
  *
- *   local   Those between an entry and its neighbours, in check.c. Each is verified within one slice,
- *           so they are verified whatever others do between slices. They are the ones that keep
- *           two chunks from sharing bytes, and a key from leading to the wrong chunk.
- *   totals  Counts, and that no list has lost a member, in check_totals.c. They span the whole pool,
- *           so they are verified only if no other writer took the lock during the audit. */
+ *   local   Those between an entry and its neighbours, in check.c. Each is verified within one
+ * slice, so they are verified whatever others do between slices. They are the ones that keep two
+ * chunks from sharing bytes, and a key from leading to the wrong chunk. totals  Counts, and that no
+ * list has lost a member, in check_totals.c. They span the whole pool, so they are verified only if
+ * no other writer took the lock during the audit. */
 #ifndef SHMC_API_AUDIT_H
 #define SHMC_API_AUDIT_H
 
@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
     shmc_client *client;
     const shmc_pool *pool;
-    int status;       /* SHMC_OK until a fault is found or the lock is lost */
+    int status; /* SHMC_OK until a fault is found or the lock is lost */
     bool holds_lock;
     bool interrupted; /* another writer has had the lock since the audit began */
     uint32_t work;    /* done in this slice */

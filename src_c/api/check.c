@@ -64,7 +64,8 @@ static bool groups_agree(audit *a) {
                 id == SLAB_RING ? &pool->header->slabs[i] : &pool->namespaces[i].group;
             const leaf_ring *ring = &group->ring;
             if (ring->leaves ? !is_leaf_of(a, ring->hand, ring, id) : ring->hand != NONE)
-                return audit_fail(a, "the hand of a ring rests on entry %u, not a leaf", ring->hand);
+                return audit_fail(a, "the hand of a ring rests on entry %u, not a leaf",
+                                  ring->hand);
             sums[id].chunks += group->chunks;
             sums[id].leaves += ring->leaves;
             sums[id].pages += group->pages;
@@ -108,9 +109,11 @@ static bool gap_is_listed(audit *a, uint32_t number) {
         return true;
     a->gaps++;
     list_links gap = entry_at(a->pool, number)->gap;
-    bool follows = gap.prev ? bin_of(a, gap.prev) == bin && entry_at(a->pool, gap.prev)->gap.next == number
-                            : a->pool->header->gap_bins[bin] == number;
-    bool leads = !gap.next || (bin_of(a, gap.next) == bin && entry_at(a->pool, gap.next)->gap.prev == number);
+    bool follows =
+        gap.prev ? bin_of(a, gap.prev) == bin && entry_at(a->pool, gap.prev)->gap.next == number
+                 : a->pool->header->gap_bins[bin] == number;
+    bool leads = !gap.next ||
+                 (bin_of(a, gap.next) == bin && entry_at(a->pool, gap.next)->gap.prev == number);
     return (follows && leads) || audit_fail(a, "the list of gaps is broken at entry %u", number);
 }
 
@@ -214,7 +217,12 @@ static int run_audit(shmc_client *client, char *problem, size_t size) {
         lock_release(client);
         return SHMC_SYSTEM;
     }
-    *a = (audit){.client = client, .pool = client->pool, .holds_lock = true, .problem = problem, .problem_size = size, .used = used};
+    *a = (audit){.client = client,
+                 .pool = client->pool,
+                 .holds_lock = true,
+                 .problem = problem,
+                 .problem_size = size,
+                 .used = used};
     if (header_is_sane(a) && groups_agree(a) && entries_are_sound(a) && index_has_no_stray_slot(a))
         audit_totals(a);
     if (a->holds_lock)
