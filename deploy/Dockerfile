@@ -8,7 +8,7 @@ RUN --mount=type=bind,target=/src,rw python3 -m pip install --no-cache-dir /src
 
 FROM python:3.12-bookworm AS build
 RUN --mount=type=bind,target=/src,rw \
-    python -m venv /opt/shmcache && /opt/shmcache/bin/pip install --no-cache-dir "/src[valkey]"
+    python -m venv /opt/shmcache && /opt/shmcache/bin/pip install --no-cache-dir /src
 
 FROM python:3.12-slim-bookworm AS daemon
 COPY --from=build /opt/shmcache /opt/shmcache

@@ -31,7 +31,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: shmcache
-          image: registry.example.com/shmcache:0.1.0
+          image: registry.example.com/shmcache:0.2.0
           args: [daemon, --size=64GiB, --group=10001, "--metrics=0.0.0.0:9464"]
           env:
             - {name: SHMCACHE_POOL, value: /pool/shmcache.default}

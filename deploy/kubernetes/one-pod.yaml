@@ -26,7 +26,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: shmcache
-          image: registry.example.com/shmcache:0.1.0
+          image: registry.example.com/shmcache:0.2.0
           restartPolicy: Always  # a sidecar
           args: [daemon, --size=64GiB, "--metrics=0.0.0.0:9464"]
           env:
@@ -50,7 +50,7 @@ spec:
             - {name: pool, mountPath: /pool}
       containers:
         - name: vllm
-          image: registry.example.com/vllm-shmcache:0.1.0
+          image: registry.example.com/vllm-shmcache:0.2.0
           command: [vllm, serve, Qwen/Qwen3-8B]
           args:
             - --kv-transfer-config
