@@ -185,7 +185,7 @@ typedef struct {
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];
-    _Atomic char description[SHMC_NAMESPACE_NOTES];
+    _Atomic char description[SHMC_NAMESPACE_DESCRIPTION];
 } namespace_slot;
 
 /* ---- The header ---- */

@@ -30,7 +30,7 @@ enum {
     SHMC_MAX_QUOTAS = 32,
     SHMC_CLIENT_NAME = 64, /* the three text sizes count the final NUL */
     SHMC_NAMESPACE_NAME = 256,
-    SHMC_NAMESPACE_NOTES = 2048,
+    SHMC_NAMESPACE_DESCRIPTION = 2048,
     SHMC_LABEL = 40,
     SHMC_LABEL_DTYPE = 16,
     SHMC_KEY = 32,

@@ -72,7 +72,7 @@ def epoch(client: Any) -> int:
 
 
 def describe(client: Any, notes: bytes) -> None:
-    if len(notes) >= lib.SHMC_NAMESPACE_NOTES:
+    if len(notes) >= lib.SHMC_NAMESPACE_DESCRIPTION:
         raise ValueError(f"the fields take {len(notes)} bytes as JSON, but 2047 is the most")
     require_ok(lib.shmc_describe(client, notes))
 

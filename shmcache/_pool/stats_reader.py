@@ -40,7 +40,7 @@ def _name(raw: Any) -> str:
 
 def _fields(description: Any) -> dict[str, str]:
     try:
-        fields = json.loads(text_of(description, lib.SHMC_NAMESPACE_NOTES) or "{}")
+        fields = json.loads(text_of(description, lib.SHMC_NAMESPACE_DESCRIPTION) or "{}")
     except (ValueError, RecursionError):
         return {}  # a client is writing them at this moment
     return {key: str(value) for key, value in fields.items()} if isinstance(fields, dict) else {}

@@ -139,7 +139,7 @@ static namespace_slot *reclaim_slot(const shmc_pool *pool) {
 static void assign_name(const shmc_pool *pool, namespace_slot *ns, const char *name) {
     atomic_fetch_add(&ns->epoch, 1); /* the last name's chunks must not show under this one */
     text_store(ns->name, name, SHMC_NAMESPACE_NAME);
-    text_store(ns->description, "", SHMC_NAMESPACE_NOTES);
+    text_store(ns->description, "", SHMC_NAMESPACE_DESCRIPTION);
     for (size_t i = 0; i < STRIPES; i++) {
         STORE(ns->stripes[i].hits, 0);
         STORE(ns->stripes[i].misses, 0);
@@ -175,7 +175,7 @@ int shmc_describe(shmc_client *client, const char *description) {
     int status = client_ready(client);
     if (status != SHMC_OK)
         return status;
-    text_store(client->ns->description, description, SHMC_NAMESPACE_NOTES);
+    text_store(client->ns->description, description, SHMC_NAMESPACE_DESCRIPTION);
     /* The description may name aliases, which a quota's pattern may match. */
     if (LOAD(client->pool->header->quota_count)) {
         bool locked = lock_acquire(client); /* which only orders this with a change of the quotas */

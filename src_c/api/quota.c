@@ -51,7 +51,7 @@ static bool glob_matches(const char *pattern, const char *name) {
 }
 
 bool quota_matches(const quota_rule *rule, const namespace_slot *ns) {
-    char pattern[SHMC_NAMESPACE_NAME], text[SHMC_NAMESPACE_NOTES];
+    char pattern[SHMC_NAMESPACE_NAME], text[SHMC_NAMESPACE_DESCRIPTION];
     text_load(pattern, rule->pattern, sizeof pattern);
     text_load(text, ns->name, SHMC_NAMESPACE_NAME);
     if (glob_matches(pattern, text))
