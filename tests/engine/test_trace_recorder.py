@@ -27,8 +27,11 @@ def test_a_row_has_times_lengths_and_one_id_for_each_chunk(tmp_path):
     row, aborted = rows_of(tmp_path / "new", REQUEST, REQUEST._replace(finish_reason=None))
     assert len(set(row.pop("hash_ids"))) == 2
     assert row == {
-        **{"timestamp": 1_000_000, "duration_ms": 2500, "finish_reason": "tool_calls"},
-        **{"block_tokens": 256, "input_length": 600},
+        "timestamp": 1_000_000,
+        "duration_ms": 2500,
+        "finish_reason": "tool_calls",
+        "block_tokens": 256,
+        "input_length": 600,
     }
     assert "finish_reason" not in aborted
 
