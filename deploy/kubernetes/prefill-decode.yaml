@@ -26,7 +26,7 @@ spec:
       containers:
         - &engine
           name: prefill
-          image: registry.example.com/vllm-shmcache:0.1.0
+          image: registry.example.com/vllm-shmcache:0.2.0
           command: [vllm, serve, Qwen/Qwen3-8B, --host=127.0.0.1, --port=8001]
           args:
             # Both engines are kv_both: as a kv_producer, this one would reuse nothing.

@@ -38,7 +38,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: vllm
-          image: registry.example.com/vllm-shmcache:0.1.0
+          image: registry.example.com/vllm-shmcache:0.2.0
           command: [vllm, serve, Qwen/Qwen3-8B]
           args:
             - --kv-transfer-config
