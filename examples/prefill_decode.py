@@ -11,6 +11,7 @@ stops and removes.
 
 import argparse
 import os
+import re
 import signal
 import sys
 
@@ -23,13 +24,18 @@ PROMPT = (
 
 
 def run(model, pool):
-    """Returns the answer through the router, and the prefill engine's own answer."""
+    """Returns the routed answer, one engine's own, and the tokens that the decode engine loaded."""
     with daemon(pool, "256MiB"), Server(model, pool) as prefill, Server(model, pool) as decode:
         prefill.wait()
         decode.wait()
         flags = "--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url
         with router(*flags) as url:
-            return complete(url, PROMPT), prefill.complete(PROMPT), decode.get("/metrics")
+            routed, direct = complete(url, PROMPT), prefill.complete(PROMPT)
+        # A routed answer does not count these as cached tokens, so this asks the decode engine.
+        loaded = re.search(
+            r"^vllm:shmcache_hit_tokens_total{.*} (.*)$", decode.get("/metrics"), re.M
+        )
+        return routed, direct, int(float(loaded[1]))
 
 
 def main():
@@ -38,9 +44,9 @@ def main():
     model = parser.parse_args().model
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the engines are stopped
     print("Starting a daemon, two engines and a router, which takes a minute or two", flush=True)
-    routed, direct, _ = run(model, f"example-{os.getpid()}")
+    routed, direct, loaded = run(model, f"example-{os.getpid()}")
     print(
-        f"The decode engine took {routed.cached_tokens} of {len(routed.prompt_tokens)} prompt "
+        f"The decode engine took {loaded} of {len(routed.prompt_tokens)} prompt "
         f"tokens from the pool, and wrote {routed.text!r}."
     )
     if routed.tokens != direct.tokens:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 import threading
 
 import numpy as np
@@ -45,6 +46,15 @@ def test_the_size_of_a_page_chooses_the_method_and_the_check_leaves_no_trace(pag
     assert all(torch.equal(layer.cpu(), old) for layer, old in zip(layers, before, strict=True))
     taken = torch.cuda.memory_allocated() - memory
     assert taken == 0 if method == "batch" else 8 * MIB <= taken <= 8 * MIB + 4096
+
+
+def test_the_batch_copy_of_cuda_12_has_another_signature(cache, gpu, monkeypatch):
+    if stand_in := sys.modules.get("stand_in"):
+        stand_in.configure(driver_version=12080)
+    monkeypatch.setattr(gpu.driver, "_version", 12080)  # A newer driver still has the old call.
+    engine = new_engine("batch")
+    assert engine.save(cache, KEYS, TABLE).copied == 4
+    assert [cache.get(key) for key in KEYS] == chunks_of(engine.buffers)
 
 
 @pytest.mark.parametrize("method", ["batch", "kernel"])

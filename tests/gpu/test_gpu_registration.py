@@ -61,7 +61,7 @@ def test_a_copy_that_is_not_cut_at_the_steps_is_refused(cache, engines, monkeypa
     monkeypatch.setattr(HostRange, "split", lambda self, *copies: copies)
     with pytest.raises(DeviceError, match="INVALID_VALUE"):
         engines[1].save(cache, KEYS, TABLE)
-    if stand_in := sys.modules.get("cuda_stand_in"):
+    if stand_in := sys.modules.get("stand_in"):
         stand_in.take_violations()
 
 
