@@ -59,10 +59,8 @@ def engine_arguments(model, pool=None, options=None, **overrides):
     from vllm.config import KVTransferConfig
 
     transfer = pool and KVTransferConfig(**transfer_config(pool, **options or {}))
-    # A size in bytes would turn off the KV cache that vLLM uses on a GPU by default.
-    memory = {"kv_cache_memory_bytes": 32 << 20}
-    if ON_GPU:
-        memory = {"gpu_memory_utilization": 0.01, "num_gpu_blocks_override": 64}
+    # On a GPU, a fixed size would turn off the extensible KV cache, which is vLLM's default.
+    memory = {"gpu_memory_utilization": 0.005} if ON_GPU else {"kv_cache_memory_bytes": 32 << 20}
     return {
         "model": model,
         "kv_transfer_config": transfer,

@@ -1,0 +1,194 @@
+"""What a 32K-token save and load cost the engine's own thread, beside vLLM's OffloadingConnector.
+
+Run it with `make bench-gpu-worker`. Each connector runs in vLLM's real scheduler and GPU worker on
+the stand-in for CUDA, with the KV shape of a real model. The forward pass is left out and no bytes
+move, so what remains is processor time. The engine waits after each step until the copies have
+ended, so that a slow machine adds no steps. Times are medians.
+
+A real driver also spends about 0.5 microseconds on each copy of a batch, on the calling thread.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import logging
+import multiprocessing
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import stand_in
+
+import shmcache
+
+#: The layers and KV heads of one rank. A head has 128 dimensions.
+MODELS = {"Llama 8B": (32, 8), "Llama 70B TP8": (80, 1)}
+CONNECTORS = ("ShmCacheConnector", "OffloadingConnector")
+TOKENS = 32768
+STEP_TOKENS = 8192
+STEP_SECONDS = 0.3
+DEVICE_BYTES = 80 << 30
+DEVICE_WORK = ("cuMemcpyAsync", "cuMemcpyBatchAsync", "cuLaunchKernel", "python_kernels")
+
+
+class Stopwatch:
+    """Adds up the processor time that the calling thread spends inside connectors."""
+
+    def __init__(self):
+        self.seconds = Counter()
+        self._running = False
+
+    def watch(self, connector, side):
+        for name in dir(connector):
+            if not name.startswith("_") and callable(getattr(type(connector), name, None)):
+                setattr(
+                    connector, name, functools.partial(self._time, side, getattr(connector, name))
+                )
+
+    def _time(self, side, method, *args, **kwargs):
+        if self._running:
+            return method(*args, **kwargs)
+        self._running, began = True, time.thread_time()
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self.seconds[side] += time.thread_time() - began
+            self._running = False
+
+
+def write_config(folder, layers, heads):
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 512}
+    config |= {"hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 2 * TOKENS}
+    config |= {"num_hidden_layers": layers, "head_dim": 128}
+    config |= {"num_attention_heads": heads, "num_key_value_heads": heads}
+    Path(folder, "config.json").write_text(json.dumps(config))
+
+
+def step_without_model(runner, scheduler, scheduled, *_, **__):
+    """Makes a step's calls to the connector, and samples one token at the end of a prompt."""
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    names = list(scheduled.num_scheduled_tokens)
+    requests = [scheduler.requests[name] for name in names]
+    return ModelRunnerOutput(
+        req_ids=names,
+        sampled_token_ids=[[1] * (r.num_computed_tokens >= r.num_tokens) for r in requests],
+        kv_connector_output=runner.kv_connector.no_forward(scheduled).kv_connector_output,
+    )
+
+
+def start_engine(folder, transfer, kv_dtype, kv_bytes):
+    """Returns the engine, and a stopwatch on both sides of its connector."""
+    from vllm import LLM
+    from vllm.config import KVTransferConfig
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    GPUModelRunner.profile_run = lambda *_, **__: None
+    llm = LLM(
+        folder,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        async_scheduling=False,
+        dtype="bfloat16",
+        kv_cache_dtype=kv_dtype,
+        max_model_len=TOKENS + 256,
+        max_num_batched_tokens=STEP_TOKENS,
+        max_num_seqs=1,
+        gpu_memory_utilization=(kv_bytes + (256 << 20)) / DEVICE_BYTES,
+        kv_transfer_config=KVTransferConfig(
+            kv_role="kv_both", kv_load_failure_policy="recompute", **transfer
+        ),
+    )
+    stand_in.configure(move_bytes=False)
+    core = llm.llm_engine.engine_core.engine_core
+    runner = core.model_executor.driver_worker.model_runner
+    runner.execute_model = functools.partial(step_without_model, runner, core.scheduler)
+    stopwatch = Stopwatch()
+    stopwatch.watch(core.scheduler.connector, "scheduler")
+    stopwatch.watch(runner.kv_connector.kv_connector, "worker")
+    return llm, stopwatch
+
+
+def serve(llm, stopwatch, tokens, expected_hit):
+    from vllm import SamplingParams
+
+    engine, outputs = llm.llm_engine, []
+    engine.add_request("one", {"prompt_token_ids": tokens}, SamplingParams(max_tokens=1))
+    stopwatch.seconds.clear()
+    elsewhere = time.process_time() - time.thread_time()
+    with stand_in.counting() as calls:
+        while engine.engine_core.engine_core.scheduler.has_requests():
+            outputs += engine.step()
+            time.sleep(STEP_SECONDS)
+    elsewhere = time.process_time() - time.thread_time() - elsewhere
+    assert outputs[-1].num_cached_tokens == expected_hit, outputs[-1].num_cached_tokens
+    return {
+        "scheduler ms": stopwatch.seconds["scheduler"] * 1e3,
+        "worker ms": stopwatch.seconds["worker"] * 1e3,
+        "both ms": stopwatch.seconds.total() * 1e3,
+        "other threads ms": elsewhere * 1e3,
+        "device calls": sum(calls[name] for name in DEVICE_WORK),
+        "copies in batches": calls["batched_copies"],
+    }
+
+
+def measure(connector, layers, heads, kv_dtype, repeats):
+    """Runs in a process of its own, and returns the figures of each save and each load."""
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
+    logging.getLogger("shmcache").setLevel(logging.ERROR)  # it warns of every reset
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the pool is removed
+    size = TOKENS * layers * heads * 2 * 128 * (1 if kv_dtype == "fp8" else 2) * 9 // 8
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        write_config(folder, layers, heads)
+        settings = {"cpu_bytes_to_use": size}
+        if connector == "ShmCacheConnector":
+            settings = {"pool": f"bench-{os.getpid()}"}
+            shmcache.create(settings["pool"], size=size).close()
+            stack.callback(shmcache.destroy, settings["pool"])
+        transfer = {"kv_connector": connector, "kv_connector_extra_config": settings}
+        llm, stopwatch = start_engine(folder, transfer, kv_dtype, size)
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        runs = {"save": [], "load": []}
+        for seed in range(1 + repeats):
+            tokens = random.Random(seed).choices(range(512), k=TOKENS + 1)
+            for kind, hit in [("save", 0), ("load", TOKENS)]:
+                assert llm.reset_prefix_cache(reset_connector=not hit)
+                runs[kind].append(serve(llm, stopwatch, tokens, hit))
+        return {kind: figures[1:] for kind, figures in runs.items()}  # the first run warms up
+
+
+def print_row(cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", choices=MODELS, action="append")
+    parser.add_argument("--kv-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    for number, (model, connector) in enumerate(product(arguments.model or MODELS, CONNECTORS)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            job = (connector, *MODELS[model], arguments.kv_dtype, arguments.repeats)
+            results = process.submit(measure, *job).result()
+        columns = list(results["save"][0])
+        if not number:
+            print_row(["model", "connector", "copy", *columns])
+            print_row(["---"] * (3 + len(columns)))
+        for kind, runs in results.items():
+            medians = [round(statistics.median(run[name] for run in runs), 1) for name in columns]
+            print_row([model, connector, kind, *medians])
+
+
+if __name__ == "__main__":
+    main()
