@@ -79,7 +79,6 @@ def _stub_image_processors():
 def _add_recurrent_kernels():
     """The CPU build has gated delta-net only for AVX-512 with bfloat16, so this is it in torch."""
     from vllm import _custom_ops as ops
-    from vllm.model_executor.layers.mamba.abstract import MambaBase
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
@@ -88,8 +87,9 @@ def _add_recurrent_kernels():
     ops.fused_gdn_gating_cpu = _gates
     ops.chunk_gated_delta_rule_cpu = _prefill
     ops.fused_sigmoid_gating_delta_rule_update_cpu = _decode
-    # Mamba2 declares that its kernel exports a state from inside a prefill. The CPU's does not.
-    MambaMixer2.get_kv_cache_spec = MambaBase.get_kv_cache_spec
+    # In vLLM 0.33, Mamba2 says that it exports states from inside a prefill. The CPU's does not.
+    if "get_kv_cache_spec" in vars(MambaMixer2):
+        del MambaMixer2.get_kv_cache_spec
 
 
 def _gates(A_log, a, b, dt_bias):

@@ -18,7 +18,7 @@ def twin(llama, module_pool):
 
 
 @pytest.fixture(scope="module")
-def keeper(llama, module_pool):
+def preserving(llama, module_pool):
     """An engine whose resets leave the pool alone."""
     with Engine(llama, module_pool, {"clear_on_reset": False}) as engine:
         yield engine
@@ -40,31 +40,31 @@ def _sleep(llm, scale_weights=1):
     llm.wake_up()
 
 
-def test_by_default_sleep_clears_the_namespace_and_says_who_asked(twin, keeper, module_pool):
-    keeper.generate([tokens := new_prompt(LENGTH)])
+def test_by_default_sleep_clears_the_namespace_and_says_who_asked(twin, preserving, module_pool):
+    preserving.generate([tokens := new_prompt(LENGTH)])
     twin.call(_sleep)
     assert twin.generate([tokens])[0].cached == 0
     with shmcache.attach(module_pool) as cache:
         clear = cache.stats().recent_clears[-1]
     assert clear.pid == twin.pid
     assert "vllm" in clear.client
-    assert shares(twin, keeper)
+    assert shares(twin, preserving)
 
 
-def test_without_clear_on_reset_an_engine_wakes_to_a_warm_pool(twin, keeper):
+def test_without_clear_on_reset_an_engine_wakes_to_a_warm_pool(twin, preserving):
     expected = twin.generate([tokens := new_prompt(LENGTH)])
-    keeper.call(_sleep)
-    results = keeper.generate([tokens])
+    preserving.call(_sleep)
+    results = preserving.generate([tokens])
     assert results[0].cached == HIT
     assert_same_output(results, expected)
-    assert shares(keeper, twin)
+    assert shares(preserving, twin)
 
 
-def test_weights_that_changed_in_sleep_share_nothing_until_they_are_restored(twin, keeper):
-    keeper.call(_sleep, 2)
-    assert (shares(twin, keeper), shares(keeper, twin)) == (False, False)
-    keeper.call(_sleep, 0.5)
-    assert (shares(twin, keeper), shares(keeper, twin)) == (True, True)
+def test_weights_that_changed_in_sleep_share_nothing_until_they_are_restored(twin, preserving):
+    preserving.call(_sleep, 2)
+    assert (shares(twin, preserving), shares(preserving, twin)) == (False, False)
+    preserving.call(_sleep, 0.5)
+    assert (shares(twin, preserving), shares(preserving, twin)) == (True, True)
 
 
 async def _pause_under_load(llm, prompts):
