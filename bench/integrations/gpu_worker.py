@@ -125,18 +125,15 @@ def serve(llm, stopwatch, tokens, expected_hit):
     engine, outputs = llm.llm_engine, []
     engine.add_request("one", {"prompt_token_ids": tokens}, SamplingParams(max_tokens=1))
     stopwatch.seconds.clear()
-    elsewhere = time.process_time() - time.thread_time()
     with stand_in.counting() as calls:
         while engine.engine_core.engine_core.scheduler.has_requests():
             outputs += engine.step()
             time.sleep(STEP_SECONDS)
-    elsewhere = time.process_time() - time.thread_time() - elsewhere
     assert outputs[-1].num_cached_tokens == expected_hit, outputs[-1].num_cached_tokens
     return {
         "scheduler ms": stopwatch.seconds["scheduler"] * 1e3,
         "worker ms": stopwatch.seconds["worker"] * 1e3,
         "both ms": stopwatch.seconds.total() * 1e3,
-        "other threads ms": elsewhere * 1e3,
         "device calls": sum(calls[name] for name in DEVICE_WORK),
         "copies in batches": calls["batched_copies"],
     }
