@@ -6,13 +6,14 @@ import json
 import random
 import re
 import threading
+import urllib.request
 import uuid
 
 import pytest
 import zmq
 from dynamo.llm import SelectionService
 from router import router
-from serving import Server, complete
+from serving import Server
 from support import eventually
 
 import shmcache
@@ -21,8 +22,17 @@ MODEL = "distilbert/distilgpt2"
 BLOCK_TOKENS = 128
 
 
-def prompt(seed, tokens=520):
+def prompt(seed, tokens=260):
     return random.Random(seed).choices(range(1000, 9000), k=tokens)
+
+
+def cached_tokens(url, tokens):
+    """A plain request: the router gives no credit for one that asks for `return_token_ids`."""
+    body = json.dumps({"prompt": tokens, "max_tokens": 2}).encode()
+    request = urllib.request.Request(f"{url}/v1/completions", body)
+    request.add_header("Content-Type", "application/json")
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return json.load(response)["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 @contextlib.contextmanager
@@ -47,7 +57,7 @@ def relay(source):
 
 
 class Node:
-    """An engine with room for ten blocks, and a pool of its own."""
+    """An engine with room for four blocks, and a pool of its own."""
 
     def __init__(self, stack, folder):
         self.pool = f"test-{uuid.uuid4().hex[:12]}"
@@ -56,15 +66,15 @@ class Node:
         source = f"ipc://{folder}/{self.pool}"
         self.events = stack.enter_context(relay(source))
         events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": source}
-        flags = ["--max-model-len=1024", "--kv-events-config", json.dumps(events)]
-        self.server = stack.enter_context(Server(MODEL, self.pool, kv_bytes=48 << 20, flags=flags))
+        flags = ["--max-model-len=384", "--kv-events-config", json.dumps(events)]
+        self.server = stack.enter_context(Server(MODEL, self.pool, kv_bytes=23 << 20, flags=flags))
 
     def leave_only_in_pool(self, tokens):
         """Serve a prompt, and then enough others to push it out of the engine's own cache."""
         chunks = self.admin.stats().chunks
         self.server.complete(tokens, 1)
         eventually(lambda: self.admin.stats().chunks >= chunks + len(tokens) // 256, 120)
-        for _ in range(3):
+        for _ in range(2):
             self.server.complete(prompt(random.random()), 1)
 
     def loaded_tokens(self):
@@ -90,8 +100,8 @@ def test_vllm_router_sends_each_prompt_to_the_engine_whose_pool_holds_it(nodes):
     with router(*flags) as url:
         for seed, node in enumerate(owners):
             node.leave_only_in_pool(prompt(seed))
-        assert [complete(url, prompt(seed), 2).cached_tokens for seed in range(4)] == [512] * 4
-    assert [node.loaded_tokens() for node in nodes] == [1024, 1024]
+        assert [cached_tokens(url, prompt(seed)) for seed in range(4)] == [256] * 4
+    assert [node.loaded_tokens() for node in nodes] == [512, 512]
 
 
 def test_dynamo_scores_what_the_pool_holds_until_it_is_cleared(nodes):
@@ -115,7 +125,7 @@ def test_dynamo_scores_what_the_pool_holds_until_it_is_cleared(nodes):
             await service.upsert_worker(worker | {"kv_events_endpoint": node.events})
         nodes[1].server.complete(prompt("time to subscribe"), 1)
         nodes[1].leave_only_in_pool(prompt("dynamo"))
-        await reaches(service, [(0, 0), (0, 4)])
+        await reaches(service, [(0, 0), (0, 2)])
         nodes[1].admin._pool.clear()
         await reaches(service, [(0, 0), (0, 0)])
 
