@@ -93,6 +93,14 @@ def start_engine(folder, transfer, kv_dtype, kv_bytes):
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     GPUModelRunner.profile_run = lambda *_, **__: None
+
+    def skip_kernels(*args, run=GPUModelRunner._dummy_run, **kwargs):
+        stand_in.configure(move_bytes=False)
+        result = run(*args, **kwargs)
+        stand_in.reset()  # the connector's self-check needs real copies
+        return result
+
+    GPUModelRunner._dummy_run = skip_kernels
     llm = LLM(
         folder,
         load_format="dummy",
