@@ -51,8 +51,14 @@ def rope_limit(config: PreTrainedConfig) -> float:
 
 
 def caps_attention_scores(model: PreTrainedModel) -> bool:
-    """Return whether the model's cap on attention scores applies. The default kernel ignores it."""
+    """Return whether the model's kernel caps attention scores, where its default one would not.
+
+    The default kernel, SDPA, ignores the cap. Newer releases of transformers refuse it for such a
+    model, so that every kernel agrees.
+    """
     kernel = getattr(model.config, "_attn_implementation", "sdpa")
+    if not getattr(model, "_supports_sdpa", True):
+        return False
     return bool(getattr(model.config, "attn_logit_softcapping", None)) and kernel != "sdpa"
 
 

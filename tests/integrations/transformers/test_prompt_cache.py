@@ -80,7 +80,9 @@ def test_kv_of_a_kernel_that_ignores_the_softcap_is_a_miss(connect, pool):
     settings = {**ARCHITECTURES["gemma2"], "attn_logit_softcapping": 0.5}
     default, eager = (tiny("gemma2", **settings) for _ in range(2))
     eager.set_attn_implementation("eager")
-    assert [serve(connect(model), model, prompt(20)) for model in (default, eager)] == [0, 0]
+    # transformers 5.19 defaults to a kernel that ignores the cap, and 5.27 to the eager one.
+    hit = {"sdpa": 0, "eager": 16}[default.config._attn_implementation]
+    assert [serve(connect(model), model, prompt(20)) for model in (default, eager)] == [0, hit]
 
 
 def test_weights_version_stands_for_the_weights(connect, pool):
