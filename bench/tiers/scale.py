@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from speed import MIB, node, server
+from speed import MIB, drain, node, server
 
 import shmcache
 from shmcache._tiers.disk.index import ROOT, Stored
@@ -27,11 +27,6 @@ def cpu_seconds(pid: int) -> float:
 def private_bytes(pid: int) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(re.findall(r"RssAnon:\s*(\d+)", status)[0]) << 10
-
-
-def drain(cache: shmcache.Cache) -> None:
-    while cache.stats().tiers[0].backlog:
-        time.sleep(0.005)
 
 
 def one_more_chunk(flags: Sequence[str], ancestors: int, count: int) -> float:

@@ -28,6 +28,7 @@ import numpy as np
 import valkey
 
 import shmcache
+from shmcache._pool.native import lib
 
 MIB = 1 << 20
 POOL = f"bench-tiers-{os.getpid()}"
@@ -57,6 +58,14 @@ def node(size: int, flags: Sequence[str]) -> Iterator[tuple[shmcache.Cache, Any]
             daemon.terminate()
 
 
+def drain(cache: shmcache.Cache) -> None:
+    """Waits for the one tier's backlog. Polling `stats` would take processor time from the tier."""
+    handle = cache._pool.handle
+    tier = lib.shmc_tier_enabled(handle).bit_length() - 1
+    while lib.shmc_tier_backlog(handle, tier):
+        time.sleep(0.002)
+
+
 def through_tier(flags: Sequence[str], values: Sequence[Any]) -> tuple[Seconds, int]:
     """Writes `values` as one prefix and reads them into a new pool. Also, the bytes written."""
     keys = shmcache.prefix_keys(range(len(values)), 1, salt=os.urandom(8))
@@ -67,9 +76,9 @@ def through_tier(flags: Sequence[str], values: Sequence[Any]) -> tuple[Seconds, 
         cache.put_prefix(keys, values)
         start = time.perf_counter()
         daemon.send_signal(signal.SIGCONT)
-        while (tier := cache.stats().tiers[0]).backlog:
-            time.sleep(0.005)
+        drain(cache)
         write = time.perf_counter() - start
+        tier = cache.stats().tiers[0]
     with node(size, flags) as (cache, _):
         read = timed(lambda: cache.prefetch(keys, timeout=120).result())
         for key, value in zip(keys, values, strict=True):
