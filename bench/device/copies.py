@@ -148,6 +148,15 @@ def report_busy(name, case, repeats):
         )
 
 
+@contextlib.contextmanager
+def without_bytes():
+    import stand_in
+
+    stand_in.configure(move_bytes=False)
+    yield
+    stand_in.reset()
+
+
 def header(*columns):
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 
@@ -156,9 +165,10 @@ def measure(cache, options):
     def each_case(report):
         for parts in itertools.product(MODELS, LAYOUTS, DTYPES):
             case = Case(cache, *parts, options)
-            if options.verify:
-                case.verify()
-            report(", ".join(parts), case, options.repeats)
+            with without_bytes() if options.no_bytes else contextlib.nullcontext():
+                if not options.no_bytes:
+                    case.verify()
+                report(", ".join(parts), case, options.repeats)
             case.copier.close()
 
     print(f"{torch.cuda.get_device_name(0)}, torch {torch.__version__}, {options.tokens} tokens")
@@ -178,7 +188,11 @@ def main():
     parser.add_argument("--method", default="auto")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--busy", action="store_true", help="also measure beside matrix products")
-    parser.add_argument("--no-verify", dest="verify", action="store_false")
+    parser.add_argument(
+        "--no-bytes",
+        action="store_true",
+        help="on the stand-in for CUDA, move no bytes: only the processor time and the calls count",
+    )
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("error: this benchmark needs a CUDA GPU, and a build of torch that sees it")
