@@ -41,16 +41,15 @@ class Gpu:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Make this GPU the thread's own, and keep the thread out of others' graph captures."""
-        if self.driver is None:
+        mode = self.driver.enter() if self.driver else 0
+        try:
             # A new thread starts on GPU 0, where any call would make a context of hundreds of MiB.
+            # torch remembers that GPU apart from the driver's context, so both must be set.
             with torch.cuda.device(self.device):
                 yield
-            return
-        mode = self.driver.enter()
-        try:
-            yield
         finally:
-            self.driver.leave(mode)
+            if self.driver:
+                self.driver.leave(mode)
 
     def take_stream(self) -> torch.cuda.Stream:
         """A stream that nothing else uses, until it is given back."""

@@ -1,6 +1,8 @@
 """`put`, `get_into` and the calls on a prefix take tensors on a GPU."""
 
 import json
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -148,3 +150,27 @@ def test_doctor_proves_and_measures_each_method(pool_name, monkeypatch, broken):
     chosen = [speed["method"] for speed in report["gpu_speeds"] if speed["chosen"]]
     assert chosen == ["batch" if broken else "kernel"] * 3 + ["batch"]
     assert len(report["gpu_speeds"]) == 1 + 4 * (3 - broken)
+
+
+def test_copies_on_a_second_gpu_make_no_context_on_the_first(cache, pool_name):
+    """A context takes hundreds of MiB, which the engine on that GPU may not have."""
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs a CUDA GPU besides the first")
+    script = f"""
+import threading, numpy, torch, shmcache
+from shmcache._transfer.copier import open_copier
+from shmcache._transfer.pages import PagedKV
+cache, layer = shmcache.attach({pool_name!r}), torch.rand(4, 1000).to("cuda:1")
+assert cache.put("key", layer.t()) and cache.get_into("key", layer.t())
+copier = open_copier([PagedKV([layer])])
+events = [copier.record_event()]
+def work():
+    events.clear()  # Destroying an event makes torch remember GPU 0 as this thread's own.
+    copier.save(cache, 0, [b"chunk"], numpy.array([[1]]))
+thread = threading.Thread(target=work)
+thread.start()
+thread.join()
+print(b"chunk" in cache, torch._C._cuda_hasPrimaryContext(0), torch.cuda.current_device())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300, cwd="/")
+    assert done.stdout == b"True False 0\n", done.stderr
