@@ -45,6 +45,7 @@ class ServerSync:
         self._due = threading.Event()
         self._changed = threading.Condition()
         self._checked_at = -math.inf  # When the request that gave the current lease was sent.
+        self._wait_until: float | None = None  # When reads stop waiting for an ended lease.
         self._exchanged_at = -math.inf  # When the last exchange to end had begun.
         self._checkers = ThreadPoolExecutor(_MAX_CHECKS, "shmcache-tier-check")
         self._checks: list[Future[None]] = []
@@ -82,7 +83,7 @@ class ServerSync:
             with self._changed:
                 self._remote.snapshot, self._exchanged_at = snapshot, began
                 if snapshot:
-                    self._checked_at = max(self._checked_at, began)
+                    self._renew(began)
                 self._changed.notify_all()
 
     def _exchange(self) -> Snapshot:
@@ -140,9 +141,15 @@ class ServerSync:
             self.wake()
             return
         with self._changed:
-            self._checked_at = max(self._checked_at, sent)
+            self._renew(sent)
             self._changed.notify_all()
         self._note_latency(time.monotonic() - sent)
+
+    def _renew(self, sent: float) -> None:
+        """Takes the lease that the reply to a request gives. The caller holds `_changed`."""
+        self._checked_at = max(self._checked_at, sent)
+        if time.monotonic() - sent < TIMEOUT_SECONDS:
+            self._wait_until = None
 
     def _note_latency(self, seconds: float) -> None:
         self._slow_checks = self._slow_checks + 1 if seconds >= _SLOW_SECONDS else 0
@@ -167,13 +174,22 @@ class ServerSync:
     def wait_until_trusted(self, asked_at: float) -> None:
         """Returns once the table has each clear that returned before `asked_at`.
 
-        It also returns once this node counts as cut off, so it waits for one timeout at most.
+        It also returns once this node counts as cut off. The timeout runs from the first call that
+        finds the lease ended, since the lease may have ended because this daemon was stopped. Later
+        calls share that timeout until the server answers in time again, so a server that is too
+        slow does not hold up every read.
         """
+
+        def may_read() -> bool:
+            return self._checked_at + TRUST_SECONDS > asked_at or not self._remote.available
+
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._checked_at + TRUST_SECONDS > asked_at or not self._remote.available,
-                self._checked_at + TRUST_SECONDS + TIMEOUT_SECONDS - time.monotonic(),
-            )
+            if may_read():
+                return
+            if self._wait_until is None:
+                self._wait_until = time.monotonic() + TIMEOUT_SECONDS
+                self.wake()
+            self._changed.wait_for(may_read, self._wait_until - time.monotonic())
 
     def wait_for_exchange(self) -> None:
         """Has the table exchanged, and waits for that."""

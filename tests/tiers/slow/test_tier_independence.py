@@ -1,9 +1,11 @@
 """One tier never holds up another, and a clear holds all the same."""
 
+import signal
 import threading
+import time
 
 import pytest
-from tier_nodes import KIB, prefix
+from tier_nodes import KIB, DaemonNode, prefix
 from tier_servers import SlowProxy, eventually
 
 from shmcache._tiers import server_sync
@@ -94,3 +96,37 @@ def test_disk_waits_for_the_table_once_its_lease_has_ended(boot, serve, tmp_path
     monkeypatch.setattr(server_sync, "TIMEOUT_SECONDS", 30)
     clearer.cache.clear()
     assert node.fetch(keys, [None] * 4) == 0
+
+
+def test_daemon_that_was_stopped_waits_for_the_table_before_it_serves_its_disk(
+    boot, serve, slow, tmp_path
+):
+    server = serve()
+    proxy = slow(server)
+    clearer = boot(remote=server.url)
+    node = boot(DaemonNode, disk=tmp_path / "disk", remote=proxy.url)
+    keys, values = prefix(1)
+    node.store(keys, values)
+    node.reboot().process.send_signal(signal.SIGSTOP)
+    clearer.cache.clear()
+    time.sleep(server_sync.TIMEOUT_SECONDS + 0.2)  # The clear has waited for the lease to end.
+    proxy.delay = 0.2  # So the disk would win a race against the server.
+    future = node.cache.prefetch(keys, timeout=20)
+    node.process.send_signal(signal.SIGCONT)
+    assert future.result() == 0
+    assert node.tier("disk")["hits"] == 0
+
+
+def test_disk_hits_share_one_wait_for_a_table_that_is_late(boot, serve, tmp_path, monkeypatch):
+    node = boot(disk=tmp_path / "disk", remote=serve().url)
+    prompts = [prefix(seed, 2, KIB) for seed in range(40)]
+    for prompt in prompts:
+        node.cache.put_prefix(*prompt)
+    sync = node.reboot()._running._sync
+    renew = sync._renew
+    # Every reply counts as having taken 3 s, as if the server sent it a byte at a time.
+    monkeypatch.setattr(sync, "_renew", lambda sent: renew(sent - 3))
+    time.sleep(server_sync.TRUST_SECONDS)
+    began = time.monotonic()
+    assert [node.fetch(*prompt) for prompt in prompts] == [2] * 40
+    assert time.monotonic() - began < 20 * server_sync.TIMEOUT_SECONDS
