@@ -75,6 +75,12 @@ class TierArea:
         """Whether the last daemon to start had this tier, even if it has stopped since."""
         return bool(lib.shmc_tier_enabled(self._handle) >> tier & 1)
 
+    def had_folder(self, folder: Path) -> bool:
+        """Whether `folder` is the last disk tier that a daemon of this pool had."""
+        name = ffi.new("char[]", lib.SHMC_TIER_PATH)
+        lib.shmc_tier_folder(self._handle, name)
+        return bool(ffi.string(name) == os.fsencode(folder))
+
     def wake(self) -> None:
         """Ends the waits of `next_request` and `wait_for_clear`."""
         for doorbell in (lib.SHMC_TIER_ASKED, lib.SHMC_TIER_CLEARED):

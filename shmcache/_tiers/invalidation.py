@@ -63,10 +63,20 @@ class Clears:
         if disk:
             with self._lock, self._changing():
                 area.empty(self._table.merge(disk.folder.stamps))
-        # The client that left one of these in the pool may have left a file for it too.
-        self._applied_files = self.take_pending()
+        pending = self.take_pending()
+        # The client that left one of these in the pool may have left a file for it too, if the
+        # pool knew the directory. Otherwise the file is another clear, from an earlier pool.
+        self._applied_files = set(pending if disk and area.had_folder(disk.folder.path) else ())
         self._shared = has_remote
         self.check_disk()
+        local = {s for s in pending if self._table.shared_of(s) < self._table.of(s)}
+        if has_remote and local:
+            log.warning(
+                "a clear of %s was made before this pool had a remote tier, so it has not reached "
+                "the server, and a prefetch can load that KV from there. To remove it from the "
+                "server and from every node, clear again now.",
+                self.describe(local),
+            )
 
     def keyspace(self, namespace: str, tier: int) -> Keyspace:
         """Where `namespace` is in the tier now."""

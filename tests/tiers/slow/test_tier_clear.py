@@ -71,6 +71,42 @@ def test_clear_while_no_daemon_runs_outlives_the_pool(boot, serve, tmp_path):
     assert is_cleared(boot(remote=url))
 
 
+def clear_before_the_daemon_starts(node):
+    """Reboots the node, and clears its new pool before the tiers are on."""
+    node.power_off()
+    config, node.config = node.config, TierConfig()
+    node.boot().cache.clear()
+    node.config = config
+    node.start()
+
+
+def test_clear_from_before_a_reboot_reaches_the_fleet_though_the_new_pool_is_cleared_too(
+    boot, serve, tmp_path, caplog
+):
+    url = serve().url
+    node = boot(disk=tmp_path / "disk", remote=url)
+    node.store(*OLD)
+    node.stop()
+    node.cache.clear()
+    clear_before_the_daemon_starts(node)
+    assert is_cleared(node)
+    assert is_cleared(boot(remote=url))
+    assert "clear again" not in caplog.text
+
+
+def test_clear_before_the_first_daemon_of_a_pool_warns_that_the_server_was_spared(
+    boot, serve, caplog
+):
+    node = boot(remote=serve().url)
+    node.store(*OLD)
+    clear_before_the_daemon_starts(node)
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "the namespace 'model'" in warning
+    assert "clear again" in warning
+    node.cache.clear()
+    assert is_cleared(node)
+
+
 def test_clear_that_reached_no_tier_yet_warns(boot, serve, caplog):
     node = boot(remote=serve().url)
     node.cache.clear()
