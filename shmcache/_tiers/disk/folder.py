@@ -5,6 +5,7 @@
     DIR/records-ID/                  one file for each record
     DIR/cleared-SCOPE                empty; left by a client that cleared while no daemon ran
     DIR/stamp-SCOPE-VALUE-PUBLISHED  empty; a row of the table, while `marks` cannot be written
+    DIR/marks.base                   the rest of the table during that time; `marks` is then empty
 
 Records are good only with the table that they are named after. If the table is lost or damaged,
 nobody knows what was cleared, and all of them are given up. Other files in DIR are left alone.
@@ -49,6 +50,7 @@ class DiskFolder:
         self.stamps: dict[int, Stamp] = {}
         self.was_damaged = False
         self._table_path = path / "marks"
+        self._base_path = path / "marks.base"
         self._needs_write = True
         try:
             self._lock = DirectoryLock(path)
@@ -88,7 +90,7 @@ class DiskFolder:
                 raise
             self._write_row_files(stamps)
         else:
-            for path in self._named("stamp", 3).values():
+            for path in (self._base_path, *self._named("stamp", 3).values()):
                 path.unlink(missing_ok=True)
         finally:
             self._lock.sync()
@@ -108,19 +110,23 @@ class DiskFolder:
 
     def _write_row_files(self, stamps: Mapping[int, Stamp]) -> None:
         """Stores the changed rows in files' names, which takes no free block and no descriptor."""
-        for scope, stamp in stamps.items():
-            old = self.stamps.get(scope, Stamp())
-            if stamp == old:
-                continue
-            try:
-                with contextlib.suppress(FileExistsError):
-                    os.mknod(self._row_file(scope, stamp), stat.S_IFREG | 0o600)
-            except OSError:
-                if any(s.value > self.stamps.get(k, Stamp()).value for k, s in stamps.items()):
-                    # A table that lacks a clear would bring cleared KV back after a reboot.
-                    self._table_path.unlink(missing_ok=True)
-                raise
-            self._row_file(scope, old).unlink(missing_ok=True)
+        has_clear = any(s.value > self.stamps.get(k, Stamp()).value for k, s in stamps.items())
+        try:
+            if has_clear and self._table_path.stat().st_size:
+                # Version 0.1 ignores these files. An empty `marks` has it give up the records.
+                self._table_path.replace(self._base_path)
+                os.mknod(self._table_path, stat.S_IFREG | 0o600)
+            for scope, stamp in stamps.items():
+                old = self.stamps.get(scope, Stamp())
+                if stamp != old:
+                    with contextlib.suppress(FileExistsError):
+                        os.mknod(self._row_file(scope, stamp), stat.S_IFREG | 0o600)
+                    self._row_file(scope, old).unlink(missing_ok=True)
+        except OSError:
+            if has_clear:
+                # A table that lacks a clear would bring cleared KV back after a reboot.
+                self._table_path.unlink(missing_ok=True)
+            raise
 
     def _row_file(self, scope: int, stamp: Stamp) -> Path:
         return self.path / f"stamp-{scope:016x}-{stamp.value:016x}-{stamp.published:016x}"
@@ -147,8 +153,8 @@ class DiskFolder:
         """Reads the table, and returns its ID, which is a new one if there is no table."""
         try:
             raw = b""
-            with contextlib.suppress(FileNotFoundError), self._table_path.open("rb") as file:
-                raw = file.read(MAX_TABLE_BYTES)
+            with contextlib.suppress(FileNotFoundError):
+                raw = _read_table(self._table_path) or _read_table(self._base_path)
             row_files, has_records = self._named("stamp", 3), bool(self._named("records"))
         except OSError as error:
             # The table may be whole, so the records must not be given up.
@@ -177,3 +183,8 @@ class DiskFolder:
                 "Give --disk a directory of its own."
             )
         return secrets.randbits(64)
+
+
+def _read_table(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_TABLE_BYTES)

@@ -1,11 +1,15 @@
 """Daemons and clients of the release and of today share one server, one disk and one pool."""
 
+import errno
+import os
+
 import pytest
 from compatibility import released
-from tier_nodes import KIB, DaemonNode, prefix
+from tier_nodes import KIB, DaemonNode, prefix, records
 from tier_servers import eventually
 
 from shmcache._engine import tiers
+from shmcache._tiers.disk.folder import DiskFolder
 
 
 @pytest.mark.parametrize("one_tier", ["remote", "cluster"], indirect=True)
@@ -31,6 +35,29 @@ def test_released_daemon_opens_a_disk_that_was_cleared_today(boot, tmp_path):
     node.power_off()
     old = boot(DaemonNode, wrapper=released.prefix(), disk=tmp_path)
     assert (old.fetch(prefix(1)[0], [None] * 4), old.fetch(*prefix(2))) == (0, 4)
+
+
+def test_released_daemon_serves_nothing_that_was_cleared_while_the_disk_was_full(
+    boot, tmp_path, monkeypatch
+):
+    def no_space(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    node = boot(disk=tmp_path)
+    node.store(*prefix(1))
+    saved = {path: path.read_bytes() for path in records(tmp_path)}
+    with monkeypatch.context() as patch:
+        patch.setattr(DiskFolder, "_write_table", no_space)
+        node.cache.clear()
+        node.power_off()
+    for path, raw in saved.items():  # As if the power had failed before they were deleted.
+        path.write_bytes(raw)
+    old = boot(DaemonNode, wrapper=released.prefix(), disk=tmp_path)
+    assert old.fetch(prefix(1)[0], [None] * 4) == 0
+    old.store(*prefix(2))
+    old.power_off()
+    assert node.boot().fetch(prefix(1)[0], [None] * 4) == 0
+    assert not [*tmp_path.glob("stamp-*"), *tmp_path.glob("marks.*")]
 
 
 def test_read_ahead_works_against_a_released_daemon(boot, tmp_path):
