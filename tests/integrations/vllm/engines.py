@@ -22,8 +22,6 @@ import pytest
 from prometheus_client import REGISTRY
 from tiny_models import new_prompt
 
-from shmcache._transfer.host import HostTransfer
-
 BLOCK = 32
 CHUNK = 64
 _TIMEOUT = 600
@@ -237,6 +235,9 @@ async def ask(llm, tokens, max_tokens=6, **kwargs):
 
 
 def lose_second_chunk_of_next_load(llm):
+    # The released package, which also imports this file, has no such module.
+    from shmcache._transfer.host import HostTransfer
+
     load = HostTransfer.load
 
     def lose(self, cache, keys, *rest):
