@@ -1,6 +1,6 @@
 PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shmcache
-# Any torch will do. Without a GPU, point pip at a CPU build: see docs/development.md.
+# Any torch will do. Without a GPU, point pip at a CPU build: see docs/internals/development.md.
 TORCH ?= torch==2.13.0
 VENV := .venv
 PY := $(VENV)/bin/python

@@ -18,5 +18,5 @@ check-deploy: setup $(CHECKERS)/.installed ## Check deploy/ with each ecosystem'
 bench-memory: setup ## Account for the memory of a 16 GiB pool under eight clients
 	$(PY) bench/pool/memory.py $(ARGS)
 
-stats-picture: setup ## Draw docs/stats.svg
+stats-picture: setup ## Draw docs/reference/stats.svg
 	$(PY) tools/stats_picture.py

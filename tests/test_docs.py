@@ -13,10 +13,13 @@ from pages import code_blocks
 from shmcache.cli import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["../README.md", *sorted(page.name for page in (ROOT / "docs").glob("*.md"))]
+PAGES = [
+    "../README.md",
+    *sorted(str(page.relative_to(ROOT / "docs")) for page in (ROOT / "docs").rglob("*.md")),
+]
 
 
-@pytest.mark.parametrize("page", ["../README.md", "api.md"])
+@pytest.mark.parametrize("page", ["../README.md", "reference/api.md"])
 def test_python_examples_run(page, pool_name):
     examples = code_blocks(page, "python")
     assert examples

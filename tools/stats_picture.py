@@ -1,4 +1,4 @@
-"""Draws docs/stats.svg: real `shmcache stats` output, for a pool under made-up chat traffic."""
+"""Draws the picture of real `shmcache stats` output in the docs, under made-up chat traffic."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ from shmcache._engine import reports
 COMMAND = [sys.executable, "-m", "shmcache"]
 POOL = "picture"
 CHUNK_TOKENS = 256
-PICTURE = Path(__file__).parent.parent / "docs" / "stats.svg"
+PICTURE = Path(__file__).parent.parent / "docs/reference/stats.svg"
 # Name, namespace, KV dtype, bytes in a chunk, and requests in each round.
 ENGINES = [
     ("engine-a", "chat-model/6f1c09be", "bfloat16", 2 << 20, 2),

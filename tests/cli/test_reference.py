@@ -23,13 +23,13 @@ def words_in_code(page):
 def test_flags_are_listed(name):
     options = main.get_command(click.Context(main), name).params
     flags = {option.opts[0] for option in options if isinstance(option, click.Option)}
-    assert flags <= words_in_code("size.md" if name == "size" else "cli.md")
+    assert flags <= words_in_code("operating/sizing.md" if name == "size" else "reference/cli.md")
 
 
 def test_keys_of_stats_are_listed():
     records = filter(dataclasses.is_dataclass, vars(stats).values())
     keys = {field.name for record in records for field in dataclasses.fields(record)}
-    assert keys <= words_in_code("cli.md")
+    assert keys <= words_in_code("reference/cli.md")
 
 
 def test_metrics_are_listed(cache):
@@ -37,4 +37,4 @@ def test_metrics_are_listed(cache):
         family.name.removeprefix("shmcache_") + ("_total" if family.type == "counter" else "")
         for family in metrics_of(cache.stats())
     }
-    assert names <= words_in_code("operations.md")
+    assert names <= words_in_code("operating/pool.md")

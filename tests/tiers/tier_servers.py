@@ -157,7 +157,7 @@ def _in_background(function, *arguments):
 
 
 def add_documented_user(server, *more_rights):
-    manual = (Path(__file__).parents[2] / "docs/tiers.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/operating/tiers.md").read_text()
     (command,) = (line for line in manual.splitlines() if line.startswith("ACL SETUSER kv"))
     server.client.execute_command(*command.replace("PASSWORD", "pw").split(), *more_rights)
 

@@ -51,7 +51,7 @@ def _enclosing_config() -> KVTransferConfig | None:
 
 
 class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
-    """Shares KV through a shmcache pool. Name it in `--kv-transfer-config`; see docs/vllm.md."""
+    """Shares KV through a shmcache pool. Name it in `--kv-transfer-config`."""
 
     _cache_hit_source = CacheHitSource.HOST
 

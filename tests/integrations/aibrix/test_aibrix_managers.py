@@ -24,7 +24,10 @@ PREFIX = "AIBRIX_KV_CACHE_OL_"
 
 def manager(dtype=torch.bfloat16, heads=(0, 1), head_size=64, **variables):
     """A manager with the variables in the manual. Without a GPU, its memory cannot be pinned."""
-    lines = [line.split(" #")[0].split() for line in code_blocks("aibrix.md", "sh")[0].splitlines()]
+    lines = [
+        line.split(" #")[0].split()
+        for line in code_blocks("engines/aibrix.md", "sh")[0].splitlines()
+    ]
     manual = dict(words[1].split("=") for words in lines if words[:1] == ["export"])
     manual |= {PREFIX + name: value for name, value in variables.items()}
     tensors = kvcache.KVCacheTensorSpec(list(heads), [0, 1, 2, 3], head_size)
@@ -71,7 +74,7 @@ def pool(pool_name):
 
 
 def other_process(model):
-    exec(code_blocks("aibrix.md", "python")[0].replace("/models/llama-3.1-8b", model), {})
+    exec(code_blocks("engines/aibrix.md", "python")[0].replace("/models/llama-3.1-8b", model), {})
     with manager() as cache:
         put(cache, tokens(3, first=1600))
         return reused(cache, tokens(50))

@@ -11,7 +11,7 @@ CHUNK_BYTES = 2 * 4 * CHUNK * 128 * 2
 
 
 def configure(pool, options=None, **settings):
-    manual = yaml.safe_load(code_blocks("lmcache.md", "yaml")[0])
+    manual = yaml.safe_load(code_blocks("engines/lmcache.md", "yaml")[0])
     options = {"pool": pool, "weights_version": "1", **(options or {})}
     manual["extra_config"] |= {f"shmcache.{name}": value for name, value in options.items()}
     small = {"max_local_cpu_size": 16 / 1024}

@@ -42,7 +42,7 @@ def test_engines_in_two_processes_reuse_each_others_kv(
 ):
     config_file = tmp_path / "lmcache.yaml"
     config_file.write_text(
-        code_blocks("lmcache.md", "yaml")[0] + '  shmcache.weights_version: "1"\n'
+        code_blocks("engines/lmcache.md", "yaml")[0] + '  shmcache.weights_version: "1"\n'
     )
     monkeypatch.setenv("SHMCACHE_POOL", pool_name)
     engine = start()

@@ -75,7 +75,7 @@ class Engine:
 
 @contextmanager
 def running_server(pool_name, log):
-    words = shlex.split(code_blocks("lmcache.md", "sh")[0].replace("\\\n", ""))
+    words = shlex.split(code_blocks("engines/lmcache.md", "sh")[0].replace("\\\n", ""))
     adapter = json.loads(words[words.index("--l2-adapter") + 1])
     adapter["adapter_params"]["pool"] = pool_name
     port, memory = network.free_port(), f"{pool_name}-{log.name}"

@@ -42,7 +42,7 @@ Controller = assembler.HybridCacheController
 
 def manual_arguments():
     """The launch command in the manual, read by SGLang's own parser."""
-    words = shlex.split(code_blocks("sglang.md", "sh")[0].replace("\\\n", ""))
+    words = shlex.split(code_blocks("engines/sglang.md", "sh")[0].replace("\\\n", ""))
     parser = ArgumentParser()
     ServerArgs.add_cli_args(parser)
     return parser.parse_args(words[words.index("sglang.launch_server") + 1 :])

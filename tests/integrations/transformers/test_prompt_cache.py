@@ -209,7 +209,9 @@ def test_the_example_in_the_manual_reuses_its_prompt(pool, pool_name, monkeypatc
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
     first, second = {}, {}
     for run in (first, second):
-        exec(code_blocks("transformers.md", "python")[0].replace("cache=", f"{CACHE}="), run)
+        exec(
+            code_blocks("engines/transformers.md", "python")[0].replace("cache=", f"{CACHE}="), run
+        )
     assert (first["reused"], second["reused"]) == (0, 512)
     assert torch.equal(first["output"], second["output"])
 
