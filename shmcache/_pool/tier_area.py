@@ -67,9 +67,12 @@ class TierArea:
         self._clear_doorbell = 0
 
     def switch_on(self, tiers: Iterable[int], folder: Path | None) -> None:
-        """Enables these tiers, and disables all others."""
+        """Enables these tiers, and disables all others. A new disk is owed the pool's chunks."""
+        disk_is_new = folder and not (self.is_enabled(DISK) and self.had_folder(folder))
         mask = sum(1 << tier for tier in tiers)
         lib.shmc_tier_switch(self._handle, mask, os.fsencode(folder or ""))
+        if disk_is_new:
+            lib.shmc_tier_begin_backfill(self._handle)
 
     def is_enabled(self, tier: int) -> bool:
         """Whether the last daemon to start had this tier, even if it has stopped since."""
@@ -109,6 +112,17 @@ class TierArea:
 
     def advance(self, tier: int, count: int) -> None:
         lib.shmc_tier_advance(self._handle, tier, count)
+
+    # The backfill of chunks that are older than the disk tier
+
+    def next_older_chunks(self, most: int) -> list[int]:
+        handles = ffi.new("uint64_t[]", most)
+        return list(handles[0 : lib.shmc_tier_backfill_next(self._handle, handles, most)])
+
+    def pass_older_chunks(self, handles: list[int]) -> None:
+        """Moves past these handles, which must be the leading ones of `next_older_chunks`."""
+        if handles:
+            lib.shmc_tier_backfill_advance(self._handle, handles, len(handles))
 
     # The queue of requests
 

@@ -2,7 +2,8 @@
 
 A chunk is useless in a tier without its ancestors, and a popular head is stored in the pool once
 and then only hit. So the writer *renews* the ancestors of each new chunk and each chunk that is
-hit: it marks their records as used, and writes again those that the tier has lost.
+hit: it marks their records as used, and writes again those that the tier has lost. A disk
+that is added to a pool in use is *backfilled* by renewing every chunk once.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shmcache._pool.tier_area import TierArea
+from shmcache._pool.tier_area import DISK, TierArea
 from shmcache._pool.tier_chunks import Chunk, Chunks, Outgoing
 from shmcache._tiers.base import Tier
 from shmcache._tiers.hits import HandleQueue, Hits
@@ -74,14 +75,31 @@ class Writer:
         self._retry_at, self._retry_pause = 0.0, _RETRY_SECONDS
 
     def step(self, out_of_time: Callable[[], bool]) -> bool:
-        """Writes one batch. False if there was no new chunk, or the tier is not available."""
+        """Writes one batch. False if there was no chunk to write, or the tier is not available."""
         self._tier.prepare()
         # Hits go first, so that the new chunks do not evict what has just been used.
         if self._tier.available:
             self._renew_hits(out_of_time)
         if self._tier.available and self._failed and time.monotonic() >= self._retry_at:
             self._retry(out_of_time)
-        return self._tier.available and self._write_commits(out_of_time)
+        backfilled = self._tier.counters.tier == DISK and self._backfill(out_of_time)
+        return (self._tier.available and self._write_commits(out_of_time)) or backfilled
+
+    def _backfill(self, out_of_time: Callable[[], bool]) -> bool:
+        handles = self._area.next_older_chunks(_BATCH)
+        if not handles:
+            return False
+        batch = _Batch(self._chunks, out_of_time)
+        try:
+            self._write(batch, handles)
+        finally:
+            self._end(batch)
+            if not out_of_time():  # Otherwise the pool's next daemon takes this batch again.
+                handles = handles[: batch.plan.taken]
+                left_out = batch.refused.union(batch.unwritten).intersection(handles)
+                self._tier.counters.add("skipped", len(left_out))
+                self._area.pass_older_chunks(handles)
+        return True
 
     def _renew_hits(self, out_of_time: Callable[[], bool]) -> None:
         tier, now = self._tier, time.monotonic()

@@ -10,6 +10,7 @@
 
 #include "sync/liveness.h"
 
+enum { DISK };
 static const char *const NAMES[SHMC_TIERS] = {"disk", "remote"};
 
 size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t capacity) {
@@ -19,6 +20,7 @@ size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t c
             continue;
         /* The backlog is read first. Once it reads 0, the counts below include the last batch. */
         uint64_t backlog = shmc_tier_backlog(pool, tier);
+        uint64_t older = tier == DISK ? shmc_tier_backfill_left(pool) : 0;
         const _Atomic uint64_t *counts = pool->tier->tiers[tier].counts;
         tiers[found] = (shmc_tier_figures){
             .hits = LOAD(counts[SHMC_TIER_HITS]),
@@ -26,7 +28,7 @@ size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t c
             .read_bytes = LOAD(counts[SHMC_TIER_READ_BYTES]),
             .written_bytes = LOAD(counts[SHMC_TIER_WRITTEN_BYTES]),
             .stored_bytes = LOAD(counts[SHMC_TIER_STORED_BYTES]),
-            .backlog = MIN(backlog, TIER_RING),
+            .backlog = MIN(backlog, TIER_RING) + older,
             /* What the ring has overwritten counts as skipped before the daemon notices. */
             .skipped = LOAD(counts[SHMC_TIER_SKIPPED]) + backlog - MIN(backlog, TIER_RING),
             .errors = LOAD(counts[SHMC_TIER_ERRORS]),

@@ -80,6 +80,17 @@ int shmc_tier_is_current(const shmc_pool *pool, uint64_t handle);
 /* From now on, this client's commits count as chunks that came from a tier. */
 void shmc_tier_become_loader(shmc_client *client);
 
+/* ---- Chunks that are older than the disk tier (tier/backfill.c) ---- */
+
+/* Call it once the tier is on, so that each chunk is either walked or in the ring. */
+void shmc_tier_begin_backfill(shmc_pool *pool);
+/* About how many chunks the backfill has yet to deal with. */
+uint64_t shmc_tier_backfill_left(const shmc_pool *pool);
+/* Copies the handles of the next chunks, and returns how many. If there is none, it is over. */
+size_t shmc_tier_backfill_next(shmc_pool *pool, uint64_t *handles, size_t capacity);
+/* Moves past the first `count` of those handles, of which there must be at least one. */
+void shmc_tier_backfill_advance(shmc_pool *pool, const uint64_t *handles, size_t count);
+
 /* ---- Hits (tier/hits.c) ---- */
 
 /* Copies the handles of chunks that were hit since the last call, and returns how many. Of a prefix
