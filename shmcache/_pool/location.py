@@ -11,9 +11,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import posix_ipc
-
-from shmcache._pool.ownership import open_path, open_shared_memory
+from shmcache._pool.ownership import open_path
 from shmcache.errors import PoolInvalid, PoolNotFound, ShmCacheError
 
 #: A pool's name, or the path of its file. None stands for `$SHMCACHE_POOL`, or "default".
@@ -68,7 +66,7 @@ class Location:
     def _open_trusted(self, create: bool, group: int | None) -> Any:
         try:
             fd = self._open_or_create(group) if create else self._open(0)
-        except (OSError, ValueError, posix_ipc.Error) as error:
+        except (OSError, ValueError) as error:
             raise self._explain(error, create) from None
         if problem := self.objection(os.fstat(fd[0])):
             with fd:
@@ -80,10 +78,10 @@ class Location:
         while True:
             try:
                 return self._open(0)
-            except (FileNotFoundError, posix_ipc.ExistentialError):
+            except FileNotFoundError:
                 try:
                     fd = self._open(os.O_CREAT | os.O_EXCL)
-                except (FileExistsError, posix_ipc.ExistentialError):
+                except FileExistsError:
                     if os.path.isdir(self.directory):
                         continue
                     raise
@@ -96,14 +94,12 @@ class Location:
             return fd
 
     def _open(self, flags: int) -> Any:
-        if "/" in self.name:
-            return open_path(self.path, flags | os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
-        return open_shared_memory(f"/shmcache.{self.name}", flags)
+        return open_path(self.path, flags | os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
 
     def _explain(self, error: Exception, create: bool) -> ShmCacheError:
         if (file := self.look()) and (problem := self.objection(file)):
             return PoolInvalid(problem)
-        if not isinstance(error, FileNotFoundError | posix_ipc.ExistentialError):
+        if not isinstance(error, FileNotFoundError):
             reason = error.strerror if isinstance(error, OSError) else error
             return PoolInvalid(
                 f"cannot open {self.path}: {reason}.\n"

@@ -11,23 +11,17 @@ from __future__ import annotations
 import functools
 import operator
 import os
-from collections.abc import Iterator
 from typing import Any
-
-import posix_ipc
 
 from shmcache._pool.native import ffi, lib, require_ok
 
 
 def open_path(path: str | bytes, flags: int, mode: int = 0o600) -> Any:
     """Return a cell whose item 0 is the descriptor from `os.open`."""
-    return _own_descriptor(map(os.open, [path], [flags], [mode]))
-
-
-def open_shared_memory(name: str, flags: int, mode: int = 0o600) -> Any:
-    """Return a cell whose item 0 is the descriptor from `shm_open`."""
-    opening = map(posix_ipc.SharedMemory, [name], [flags], [mode])
-    return _own_descriptor(map(operator.attrgetter("fd"), opening))
+    cell = ffi.gc(ffi.new("int *", -1), lib.shmc_drop_descriptor)
+    # Both maps are lazy and call only C functions, so the file opens as the cell is filled.
+    next(map(cell.__setitem__, [0], map(os.open, [path], [flags], [mode])))
+    return cell
 
 
 def pool_cell() -> Any:
@@ -60,10 +54,3 @@ class MappedFile:
 
     def close(self) -> None:
         self.cell = None
-
-
-def _own_descriptor(opening: Iterator[int]) -> Any:
-    """`opening` is lazy, and consists of C functions. It opens the file as the cell is filled."""
-    cell = ffi.gc(ffi.new("int *", -1), lib.shmc_drop_descriptor)
-    next(map(cell.__setitem__, [0], opening))
-    return cell
