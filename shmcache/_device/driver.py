@@ -22,6 +22,7 @@ _CAPTURE_MODE_RELAXED = 2
 _STREAM_NON_BLOCKING = 1
 _REGISTER_PORTABLE = 1  # The memory counts as registered for every GPU of the process.
 _ACCESS_IN_STREAM_ORDER = 1
+_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY = 91
 
 
 class DeviceError(ShmCacheError):
@@ -44,11 +45,15 @@ class Driver:
         self._call("cuDriverGetVersion", byref(version))
         self._call("cuDeviceGet", byref(device), index)
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)  # torch uses it too.
-        self._version = version.value
+        self._version, attribute = version.value, _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY
+        self._call("cuDeviceGetAttribute", byref(same_addresses := c_int()), attribute, device)
+        self._same_addresses = bool(same_addresses.value)
 
     @property
     def has_batch_copy(self) -> bool:
-        return self._version >= 12080
+        # Where the GPU has its own addresses for registered memory, as under WSL 2, a batch copy
+        # does not translate ours. It faults, which would end the engine even in a self-check.
+        return self._version >= 12080 and self._same_addresses
 
     def enter(self) -> int:
         """Let this thread call the GPU without breaking another thread's graph capture.

@@ -82,7 +82,10 @@ class Stream:
         driver = self.gpu.driver
         if batched:
             if not (driver and driver.has_batch_copy):
-                raise DeviceError("batch copies need NVIDIA's driver for CUDA 12.8 or later")
+                raise DeviceError(
+                    "batch copies need NVIDIA's driver for CUDA 12.8 or later, and a GPU that "
+                    "reaches pinned memory by the host's addresses, which under WSL 2 it does not"
+                )
             for first in range(0, len(lengths), MAX_BATCH_COPIES):
                 part = slice(first, first + MAX_BATCH_COPIES)
                 driver.copy_batch(targets[part], sources[part], lengths[part], self.handle)

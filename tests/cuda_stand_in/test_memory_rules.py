@@ -77,6 +77,16 @@ def test_unregistering_under_a_queued_copy_faults_the_device_for_good(cuda):
     assert "before its copy ran" in violation
 
 
+def test_only_a_plain_copy_translates_the_address_of_registered_memory(cuda):
+    stand_in.configure(host_pointers=False)
+    ends, stream = (cuda.device_memory(), cuda.host_memory()), cuda.stream()
+    plain(cuda, *ends, PAGE, stream)
+    cuda.finish(stream)
+    batched(cuda, *ends, PAGE, stream)
+    with refused("ILLEGAL_ADDRESS"):
+        cuda.finish(stream)
+
+
 def test_unmapping_registered_memory_is_a_violation(cuda):
     with mmap.mmap(-1, PAGE) as mapping:
         cuda.register(ctypes.addressof(ctypes.c_char.from_buffer(mapping)))

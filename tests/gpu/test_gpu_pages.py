@@ -57,6 +57,20 @@ def test_the_batch_copy_of_cuda_12_has_another_signature(cache, gpu, monkeypatch
     assert [cache.get(key) for key in KEYS] == chunks_of(engine.buffers)
 
 
+def test_no_batch_copy_is_tried_where_it_would_fault(cache, gpu, monkeypatch):
+    """Under WSL 2 the GPU has its own addresses for registered memory."""
+    if stand_in := sys.modules.get("stand_in"):
+        stand_in.configure(host_pointers=False)
+        monkeypatch.setattr(gpu, "driver", Driver(0))
+    else:
+        monkeypatch.setattr(gpu.driver, "_same_addresses", False)
+    layers, kv = kv_with(2, MIB // 4, blocks=12)
+    copier = open_copier([kv])
+    copier.prepare(cache, wait=True)
+    assert (copier.method, copier.save(cache, 0, KEYS, TABLE).copied) == ("kernel", 4)
+    assert [cache.get(key) for key in KEYS] == chunks_of(layers)
+
+
 @pytest.mark.parametrize("method", ["batch", "kernel"])
 def test_the_calls_on_the_device_do_not_grow_with_the_layers(cache, method, monkeypatch):
     def calls_for(layers):

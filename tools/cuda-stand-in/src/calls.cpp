@@ -63,6 +63,8 @@ bool apply_setting(const std::string &key, const std::string &value) {
         settings.memory_bytes = number << 20;
     else if (key == "driver_version")
         settings.driver_version = number;
+    else if (key == "host_pointers")
+        settings.host_pointers = number;
     else if (key == "move_bytes")
         settings.move_bytes = number;
     else if (key == "hold")

@@ -27,6 +27,8 @@ struct Copy {
         return target_kind == Memory::pageable || source_kind == Memory::pageable;
     }
 
+    bool registered() const { return locate(target, 1).registered || locate(source, 1).registered; }
+
     void read_source_now() {
         if (settings.move_bytes)
             early = std::make_shared<std::string>((const char *)source, size);
@@ -40,11 +42,11 @@ void require_unchanged(uintptr_t address, size_t size, Memory kind) {
     throw CUDA_ERROR_ILLEGAL_ADDRESS;
 }
 
-Point enqueue_copies(CUstream handle, std::vector<Copy> copies) {
+Point enqueue_copies(CUstream handle, std::vector<Copy> copies, Damage damage) {
     auto stream = find_stream(handle);
     if (!settings.move_bytes)
         return enqueue(stream, nullptr);
-    return enqueue(stream, [copies = std::move(copies), damage = damage()]() mutable {
+    return enqueue(stream, [copies = std::move(copies), damage]() mutable {
         require(damage != Damage::fault, CUDA_ERROR_ILLEGAL_ADDRESS);
         std::shuffle(copies.begin(), copies.end(), generator);
         for (const Copy &copy : copies) {
@@ -70,7 +72,7 @@ void copy_async(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream ha
                   (copy.target_kind != Memory::device && copy.source_kind != Memory::device);
     if (copy.source_kind == Memory::pageable && !blocks)
         copy.read_source_now();
-    Point end = enqueue_copies(handle, {copy});
+    Point end = enqueue_copies(handle, {copy}, damage());
     if (blocks)
         wait(end);
 }
@@ -96,6 +98,7 @@ void copy_batch(int since_version, CUdeviceptr *targets, CUdeviceptr *sources, s
         CUmemcpySrcAccessOrder order = attributes[set].srcAccessOrder;
         require(sizes[i] && order >= CU_MEMCPY_SRC_ACCESS_ORDER_STREAM &&
                 order <= CU_MEMCPY_SRC_ACCESS_ORDER_ANY);
+        require(attributes[set].flags <= CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE);
         Copy &copy = copies.emplace_back(targets[i], sources[i], sizes[i]);
         // "Any order" lets the driver read early or late. Early is the worse for device memory,
         // which earlier work may still write, and late is the worse for the host's.
@@ -105,7 +108,9 @@ void copy_batch(int since_version, CUdeviceptr *targets, CUdeviceptr *sources, s
     }
     count("batched_copies", number);
     bool blocks = std::ranges::any_of(copies, &Copy::pageable);
-    Point end = enqueue_copies(handle, std::move(copies));
+    // Unlike a plain copy, a batch gives the host's addresses to the device as they are.
+    bool faults = !settings.host_pointers && std::ranges::any_of(copies, &Copy::registered);
+    Point end = enqueue_copies(handle, std::move(copies), faults ? Damage::fault : damage());
     if (blocks)
         wait(end);
 }

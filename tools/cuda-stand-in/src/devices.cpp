@@ -53,6 +53,8 @@ int attribute_value(CUdevice_attribute attribute) {
         {CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, 0},
         {CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, 0},
     };
+    if (attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)
+        return settings.host_pointers;
     auto found = values.find(attribute);
     return found == values.end() ? 1 : found->second;
 }
@@ -164,6 +166,7 @@ CUresult cuCtxGetDevice(CUdevice *device) {
 
 CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
     return call(__func__, [&] {
+        current_device();
         if (least)
             *least = 0;
         if (greatest)

@@ -31,6 +31,7 @@ struct Settings {
     int devices = 2;
     size_t memory_bytes = size_t{80} << 30;
     int driver_version = 13000;
+    bool host_pointers = true; // registered memory has the same addresses on the device
     bool move_bytes = true;
     bool hold = false;
 };
