@@ -13,7 +13,6 @@ import contextlib
 import functools
 import json
 import logging
-import multiprocessing
 import os
 import random
 import signal
@@ -22,7 +21,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
 
@@ -32,10 +30,16 @@ import shmcache
 
 #: The layers and KV heads of one rank. A head has 128 dimensions.
 MODELS = {"Llama 8B": (32, 8), "Llama 70B TP8": (80, 1)}
+#: vLLM 0.35 gives each layer a storage of its own. With these settings it keeps one, as 0.33 does.
+LAYOUTS = {
+    "0.33": {"enable_extensible_kv_cache": False, "block_size": 16},
+    "0.35": {"block_size": 64},
+}
+DTYPES = {"bf16": "auto", "fp8": "fp8"}
 CONNECTORS = ("ShmCacheConnector", "OffloadingConnector")
 TOKENS = 32768
 STEP_TOKENS = 8192
-STEP_SECONDS = 0.3
+STEP_SECONDS = 0.1
 DEVICE_BYTES = 80 << 30
 DEVICE_WORK = ("cuMemcpyAsync", "cuMemcpyBatchAsync", "cuLaunchKernel", "python_kernels")
 
@@ -86,21 +90,15 @@ def step_without_model(runner, scheduler, scheduled, *_, **__):
     )
 
 
-def start_engine(folder, transfer, kv_dtype, kv_bytes):
+def start_engine(folder, transfer, layout, kv_dtype, kv_bytes):
     """Returns the engine, and a stopwatch on both sides of its connector."""
     from vllm import LLM
     from vllm.config import KVTransferConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     GPUModelRunner.profile_run = lambda *_, **__: None
-
-    def skip_kernels(*args, run=GPUModelRunner._dummy_run, **kwargs):
-        stand_in.configure(move_bytes=False)
-        result = run(*args, **kwargs)
-        stand_in.reset()  # the connector's self-check needs real copies
-        return result
-
-    GPUModelRunner._dummy_run = skip_kernels
+    GPUModelRunner._dummy_run = lambda *_, **__: (None, ())  # Nothing reads its hidden states.
+    stand_in.reset()  # The connector's self-check needs real copies.
     llm = LLM(
         folder,
         load_format="dummy",
@@ -108,7 +106,7 @@ def start_engine(folder, transfer, kv_dtype, kv_bytes):
         enforce_eager=True,
         async_scheduling=False,
         dtype="bfloat16",
-        kv_cache_dtype=kv_dtype,
+        kv_cache_dtype=DTYPES[kv_dtype],
         max_model_len=TOKENS + 256,
         max_num_batched_tokens=STEP_TOKENS,
         max_num_seqs=1,
@@ -116,6 +114,7 @@ def start_engine(folder, transfer, kv_dtype, kv_bytes):
         kv_transfer_config=KVTransferConfig(
             kv_role="kv_both", kv_load_failure_policy="recompute", **transfer
         ),
+        **LAYOUTS[layout],
     )
     stand_in.configure(move_bytes=False)
     core = llm.llm_engine.engine_core.engine_core
@@ -147,11 +146,9 @@ def serve(llm, stopwatch, tokens, expected_hit):
     }
 
 
-def measure(connector, layers, heads, kv_dtype, repeats):
-    """Runs in a process of its own, and returns the figures of each save and each load."""
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
-    logging.getLogger("shmcache").setLevel(logging.ERROR)  # it warns of every reset
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the pool is removed
+def measure(model, layout, kv_dtype, connector, repeats):
+    """Starts an engine, and returns the figures of each save and each load."""
+    layers, heads = MODELS[model]
     size = TOKENS * layers * heads * 2 * 128 * (1 if kv_dtype == "fp8" else 2) * 9 // 8
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         write_config(folder, layers, heads)
@@ -161,7 +158,7 @@ def measure(connector, layers, heads, kv_dtype, repeats):
             shmcache.create(settings["pool"], size=size).close()
             stack.callback(shmcache.destroy, settings["pool"])
         transfer = {"kv_connector": connector, "kv_connector_extra_config": settings}
-        llm, stopwatch = start_engine(folder, transfer, kv_dtype, size)
+        llm, stopwatch = start_engine(folder, transfer, layout, kv_dtype, size)
         stack.callback(llm.llm_engine.engine_core.shutdown)
         runs = {"save": [], "load": []}
         for seed in range(1 + repeats):
@@ -169,6 +166,7 @@ def measure(connector, layers, heads, kv_dtype, repeats):
             for kind, hit in [("save", 0), ("load", TOKENS)]:
                 assert llm.reset_prefix_cache(reset_connector=not hit)
                 runs[kind].append(serve(llm, stopwatch, tokens, hit))
+        assert not stand_in.take_violations(), "the stand-in could not run this connector properly"
         return {kind: figures[1:] for kind, figures in runs.items()}  # the first run warms up
 
 
@@ -179,20 +177,28 @@ def print_row(cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", choices=MODELS, action="append")
-    parser.add_argument("--kv-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--layout", choices=LAYOUTS, action="append")
+    parser.add_argument("--kv-dtype", choices=DTYPES, action="append")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    for number, (model, connector) in enumerate(product(arguments.model or MODELS, CONNECTORS)):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            job = (connector, *MODELS[model], arguments.kv_dtype, arguments.repeats)
-            results = process.submit(measure, *job).result()
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
+    logging.getLogger("shmcache").setLevel(logging.ERROR)  # It warns of every reset.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # The pool is then removed.
+    cases = product(
+        arguments.model or MODELS,
+        arguments.layout or LAYOUTS,
+        arguments.kv_dtype or DTYPES,
+        CONNECTORS,
+    )
+    for number, case in enumerate(cases):
+        results = measure(*case, arguments.repeats)
         columns = list(results["save"][0])
         if not number:
-            print_row(["model", "connector", "copy", *columns])
-            print_row(["---"] * (3 + len(columns)))
+            print_row(["model", "layout", "dtype", "connector", "copy", *columns])
+            print_row(["---"] * (5 + len(columns)))
         for kind, runs in results.items():
             medians = [round(statistics.median(run[name] for run in runs), 1) for name in columns]
-            print_row([model, connector, kind, *medians])
+            print_row([*case, kind, *medians])
 
 
 if __name__ == "__main__":

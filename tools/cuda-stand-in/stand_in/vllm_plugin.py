@@ -5,7 +5,19 @@ def platform_name() -> str:
     return "stand_in.vllm_platform.StandInPlatform"
 
 
-def skip_warm_up() -> None:
+def adapt() -> None:
+    _use_our_runtime()
+    _skip_warm_up()
+
+
+def _use_our_runtime() -> None:
+    """torch also loads NVIDIA's libcudart, and vLLM would call whichever is mapped lower."""
+    from vllm.distributed.device_communicators import cuda_wrapper
+
+    cuda_wrapper.find_loaded_library = lambda _: "libcudart.so.13"
+
+
+def _skip_warm_up() -> None:
     """Warm-up compiles and tunes kernels, which here would only interpret them for minutes."""
     from vllm.v1.worker import gpu_worker
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
