@@ -107,7 +107,8 @@ class Engine:
     """Starts in the background. `pool=None` means no connector; `options` are the connector's.
 
     The engine is an `LLM` with its core in the same process. With `served` it is an `AsyncLLM`
-    with its cores in other processes, as in `vllm serve`, and only `call` works.
+    with its cores in other processes, as in `vllm serve`, and only `call` works. `before_start` is
+    an importable function, which is called in the engine's process.
     """
 
     def __init__(self, model, pool=None, options=None, *, served=False, env=None, **overrides):
@@ -172,6 +173,7 @@ def _serve(pipe, served, env, model, pool, options, overrides):
     loop = asyncio.new_event_loop()
     try:
         engine_patches.apply()
+        overrides.pop("before_start", lambda: None)()
         llm, shut_down = _start(served, engine_arguments(model, pool, options, **overrides))
     except Exception:
         pipe.send((traceback.format_exc(), None))

@@ -15,6 +15,10 @@ class StandInPlatform(NonNvmlCudaPlatform):
         vllm_config.attention_config.backend = AttentionBackendEnum.TRITON_ATTN
 
     @classmethod
+    def is_arch_support_pdl(cls) -> bool:
+        return False  # Triton's interpreter has no programmatic dependent launch.
+
+    @classmethod
     def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
         from vllm.config.kernel import IrOpPriorityConfig  # vllm.config imports the platform
 

@@ -5,25 +5,32 @@ of its own for each layer. The oracle is transformers on the CPU.
 """
 
 import pytest
-import stand_in
-import torch
-from engines import CHUNK, Engine, Result, assert_same_output, core_of
+from engines import CHUNK, Engine, assert_same_output
+from gpu_workers import (
+    NEW_TOKENS,
+    SMALL,
+    Oracle,
+    check_interruption,
+    control,
+    sleep_and_wake,
+    storages,
+)
 from tiny_models import new_prompt
-from transformers import AutoModelForCausalLM
 
 import shmcache
 
-NEW_TOKENS = 2  # Triton's interpreter takes most of a second for each step
 LENGTH = 2 * CHUNK + 5
 
 
 @pytest.fixture(scope="module")
 def workers(llama, module_pool):
     """The first copies by kernel. The second has a broken kernel, which its self-check finds."""
-    small = {"max_model_len": 256, "max_num_batched_tokens": 256}
-    with Engine(llama, module_pool, **small) as first, pytest.MonkeyPatch.context() as patch:
+    with (
+        Engine(llama, module_pool, enable_sleep_mode=True, **SMALL) as first,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setenv("CUDA_STAND_IN", "seed=1 corrupt=cuLaunchKernel")
-        with Engine(llama, module_pool, **small) as second:
+        with Engine(llama, module_pool, **SMALL) as second:
             patch.undo()
             yield first, second
 
@@ -31,35 +38,16 @@ def workers(llama, module_pool):
 @pytest.fixture(autouse=True)
 def rules_hold(workers):
     yield
-    assert [worker.call(_control, "take_violations") for worker in workers] == [[], []]
+    assert [worker.call(control, "take_violations") for worker in workers] == [[], []]
 
 
 @pytest.fixture(scope="module")
 def oracle(llama):
-    model = AutoModelForCausalLM.from_pretrained(llama)
-
-    def generate(prompt):
-        result = Result([], [], 0)
-        for _ in range(NEW_TOKENS):
-            best = model(torch.tensor([prompt + result.tokens])).logits[0, -1].log_softmax(0).max(0)
-            result.tokens.append(best.indices.item())
-            result.logprobs.append(best.values.item())
-        return [result]
-
-    return generate
-
-
-def _control(llm, name, *args, **kwargs):
-    return getattr(stand_in, name)(*args, **kwargs)
-
-
-def _storages(llm):
-    layers = core_of(llm).model_executor.driver_worker.model_runner.kv_caches
-    return len({layer.untyped_storage().data_ptr() for layer in layers})
+    return Oracle(llama)
 
 
 def test_each_worker_pins_the_pool_and_proves_a_method_before_it_serves(workers, module_pool):
-    assert [worker.call(_storages) for worker in workers] == [2, 2]
+    assert [worker.call(storages) for worker in workers] == [2, 2]
     with shmcache.attach(module_pool) as cache:
         clients = [client for client in cache.stats().clients if client.device_registered_bytes]
     assert [client.device_registered_bytes for client in clients] == [128 << 20] * 2
@@ -70,9 +58,9 @@ def test_each_worker_pins_the_pool_and_proves_a_method_before_it_serves(workers,
 def test_one_worker_loads_what_the_other_computed(workers, oracle, writer):
     tokens, reader = new_prompt(LENGTH), workers[1 - writer]
     computed = workers[writer].generate([tokens], NEW_TOKENS)
-    before = reader.call(_control, "counts")
+    before = reader.call(control, "counts")
     loaded = reader.generate([tokens], NEW_TOKENS)
-    calls = reader.call(_control, "counts") - before
+    calls = reader.call(control, "counts") - before
     assert (computed[0].cached, loaded[0].cached) == (0, 2 * CHUNK)
     assert_same_output(computed + loaded, 2 * oracle(tokens))
     # One call moves both chunks of both layers.
@@ -81,9 +69,13 @@ def test_one_worker_loads_what_the_other_computed(workers, oracle, writer):
 
 def test_a_load_that_the_driver_refuses_is_recomputed(workers, oracle):
     workers[1].generate([tokens := new_prompt(CHUNK + 5)], 1)
-    workers[0].call(_control, "fail", "cuLaunchKernel")
+    workers[0].call(control, "fail", "cuLaunchKernel")
     results = workers[0].generate([tokens], NEW_TOKENS)
-    workers[0].call(_control, "reset")
+    workers[0].call(control, "reset")
     assert_same_output(results, oracle(tokens))
     assert results[0].cached == 0
     assert workers[0].metrics()["error"]
+
+
+def test_a_worker_sleeps_with_a_save_in_flight_and_copies_again_when_it_wakes(workers, oracle):
+    check_interruption(workers[0], oracle, sleep_and_wake)
