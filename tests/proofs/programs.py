@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -120,3 +121,15 @@ def run(*command, **options):
     done = attempt(*command, **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def assert_sabotage_is_caught(stepper, folder, file, right, wrong, scenario, mode):
+    """Replaces `right` by `wrong` in a copy of one file of src_c, and steps `scenario` with it."""
+    source = (SOURCES / file).read_text()
+    assert source.count(right) == 1
+    broken = folder / Path(file).name
+    broken.write_text(source.replace(right, wrong))
+    # This build has no assertions, which would hide whether the stepping itself notices.
+    done = attempt(build(stepper, "plain", broken), scenario, mode, needs="ptrace")
+    assert done.returncode == 1, done.stderr
+    assert re.search(rf"broken: .*\n  {scenario}, after \d+ instructions", done.stderr), done.stderr

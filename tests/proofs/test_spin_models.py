@@ -1,11 +1,17 @@
-"""Spin searches every interleaving of two small models, and of their broken variants."""
+"""Spin searches every interleaving of four small models, and of their broken variants."""
 
 import re
 
 import pytest
 from programs import HERE, call, need
 
-MODELS = ["pins.pml", "lock.pml"]
+# Each model, and a number of states that its search must exceed if it is not cut short.
+MODELS = {
+    "pins.pml": 100_000,
+    "lock.pml": 100_000,
+    "tier_queue.pml": 10_000,
+    "tier_ring.pml": 10_000,
+}
 
 
 def faults_of(model):
@@ -29,7 +35,7 @@ def test_model_holds_in_every_state(model, tmp_path, tally):
     output = search(tmp_path, model)
     assert "errors: 0" in output and "Search not completed" not in output, output
     states = int(float(re.search(r"(\S+) states, stored", output)[1]))
-    assert states > 100_000
+    assert states > MODELS[model]
     tally(model, {"states": states, "broken variants": len(faults_of(model))})
 
 

@@ -4,7 +4,7 @@ import os
 import re
 
 import pytest
-from programs import HERE, SOURCES, attempt, build, run
+from programs import HERE, assert_sabotage_is_caught, build, run
 
 SCENARIOS = re.findall(r'^    \{"([a-z-]+)",', (HERE / "scenarios.c").read_text(), re.MULTILINE)
 STALLS = "all-stalls" if os.environ.get("PROOFS_ALL_STALLS") else "stalls"
@@ -97,12 +97,4 @@ SABOTAGE = {
 
 @pytest.mark.parametrize("sabotage", SABOTAGE)
 def test_stepping_catches_a_pool_that_is_broken_on_purpose(sabotage, tmp_path):
-    name, right, wrong, scenario, mode = SABOTAGE[sabotage]
-    source = (SOURCES / name).read_text()
-    assert source.count(right) == 1
-    broken = tmp_path / (SOURCES / name).name
-    broken.write_text(source.replace(right, wrong))
-    # Without assertions, which would hide whether the stepping itself notices.
-    done = attempt(build("stepper", "plain", broken), scenario, mode, needs="ptrace")
-    assert done.returncode == 1
-    assert re.search(rf"broken: .*\n  {scenario}, after \d+ instructions", done.stderr)
+    assert_sabotage_is_caught("stepper", tmp_path, *SABOTAGE[sabotage])
