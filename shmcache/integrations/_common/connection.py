@@ -22,6 +22,7 @@ FAULTS = (shmcache.ShmCacheError, OSError)
 
 _POLL_SECONDS = 0.25
 _CREATE_RETRY_SECONDS = 30.0  # A failed creation may have touched gigabytes.
+_CLOSE_SECONDS = 2.0  # The longest that `close` waits for an attempt to attach.
 _LOGGER = logging.getLogger("shmcache")
 
 
@@ -94,7 +95,7 @@ class ReconnectingCache:
                     self.pool,
                 )
         except Exception as fault:  # Whatever it is, the engine and this thread must go on.
-            if str(fault) != self._last_fault:
+            if str(fault) != self._last_fault and not self._closed:
                 self._logger.warning(
                     "shmcache: %s runs uncached for now: %s", self._name, str(fault)
                 )
@@ -102,10 +103,16 @@ class ReconnectingCache:
         finally:
             self._refreshing.release()
         if self._closed:
-            self.close()
+            self._detach()
 
     def close(self) -> None:
+        """Detach, and wait a moment for a thread that is attaching, since it may make the pool."""
         self._closed = True
+        if self._refreshing.acquire(timeout=_CLOSE_SECONDS):
+            self._refreshing.release()
+        self._detach()
+
+    def _detach(self) -> None:
         cache, self._cache = self._cache, None
         if cache is not None:
             cache.close()
@@ -123,7 +130,7 @@ class ReconnectingCache:
         try:
             return self._open()
         except shmcache.PoolNotFound:
-            if self._size is None:
+            if self._size is None or self._closed:
                 raise
         if time.monotonic() < self._create_after:
             raise shmcache.PoolNotFound(self._last_fault)

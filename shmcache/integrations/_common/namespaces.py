@@ -104,6 +104,9 @@ class EngineNamespaces:
                 if self._current:
                     self._current.clear_reason, self._owed_reason = self._owed_reason, ""
             self._warning = warning
+        if self._closed:  # Another thread has closed the members, and may have missed the new one.
+            self.close()
+            return
         self._survey()
         self._watch_in_this_process()
 

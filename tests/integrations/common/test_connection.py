@@ -8,6 +8,7 @@ import pytest
 from support import eventually
 
 import shmcache
+from shmcache.integrations._common import connection as reconnecting
 from shmcache.integrations._common.connection import ReconnectingCache
 
 
@@ -93,3 +94,38 @@ def test_a_forgotten_connection_ends_its_thread(pool_name):
     (thread,) = set(threading.enumerate()) - before
     del connection
     eventually(lambda: not thread.is_alive())
+
+
+def test_a_connection_that_is_closed_while_it_attaches_makes_no_pool(pool_name, monkeypatch):
+    connection = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
+    attach, attaching = shmcache.attach, threading.Event()
+
+    def attach_after_the_close(*arguments, **options):
+        attaching.set()
+        eventually(lambda: connection._closed)
+        return attach(*arguments, **options)
+
+    monkeypatch.setattr(shmcache, "attach", attach_after_the_close)
+    shmcache.destroy(pool_name)
+    assert attaching.wait(10)
+    connection.close()
+    eventually(lambda: not connection._refreshing.locked())
+    assert not Path(f"/dev/shm/shmcache.{pool_name}").exists()
+
+
+def test_close_waits_for_a_pool_that_is_being_made(pool_name, monkeypatch):
+    monkeypatch.setattr(reconnecting, "_CLOSE_SECONDS", 60)
+    connection = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
+    create, creating = shmcache.create, threading.Event()
+
+    def create_after_the_close(*arguments, **options):
+        creating.set()
+        eventually(lambda: connection._closed)
+        return create(*arguments, **options)
+
+    monkeypatch.setattr(shmcache, "create", create_after_the_close)
+    shmcache.destroy(pool_name)
+    assert creating.wait(10)
+    connection.close()
+    with shmcache.attach(pool_name) as other:
+        eventually(lambda: len(other.stats().clients) == 1)

@@ -1,6 +1,7 @@
 """An upgraded engine writes a namespace named by content, and still uses the released one."""
 
 import contextlib
+import logging
 from concurrent.futures import Future
 
 import pytest
@@ -11,6 +12,7 @@ from support import MIB, chain, eventually
 import shmcache
 from shmcache.integrations._common import description
 from shmcache.integrations._common.backend import Connection
+from shmcache.integrations._common.namespaces import EngineNamespaces, Namespace
 from shmcache.integrations._common.weights import Weights, named_weights
 
 KEYS = chain("prompt", 3)
@@ -172,3 +174,18 @@ def test_a_description_always_fits_and_begins_with_the_aliases(cache):
     fields = description.merged(ours, {"_aliases": "a,b,c,d"})
     cache.describe(fields)
     assert next(iter(fields.items())) == ("_aliases", "e,a,b,c")
+
+
+def test_a_namespace_that_is_joined_during_the_close_is_left_again(cache, pool_name, monkeypatch):
+    namespaces = EngineNamespaces(
+        pool_name, "engine", released=None, read_released=False, size=None, logger=logging.root
+    )
+    connect = namespaces._connect
+
+    def close_then_connect(*arguments):
+        namespaces.close()
+        return connect(*arguments)
+
+    monkeypatch.setattr(namespaces, "_connect", close_then_connect)
+    namespaces.use(Namespace("late", {}))
+    assert "engine" not in [client.name for client in cache.stats().clients]

@@ -58,6 +58,8 @@ class SchedulerSide:
     ) -> None:
         self._clears_on_reset = options.clear_on_reset
         self._ranks = ranks = Ranks(config, options, handshakes)
+        # This refuses a bad `trace_dir`, and so comes before the connection to the pool.
+        self._endings = Endings(config, options, chunk_tokens)
         self.identity = SchedulerIdentity(
             config,
             options,
@@ -76,7 +78,6 @@ class SchedulerSide:
         self._admission = Admission(config, layout, blocks)
         self._accounting = Accounting(self.identity, layout, search)
         self._loads = Loads(layout, blocks, transfers, self._accounting, counters)
-        self._endings = Endings(config, options, chunk_tokens)
         self._speed = PrefillSpeed(chunk_tokens, config.max_concurrent_batches)
         loads = config.kv_transfer_config.is_kv_consumer
         self.events = KVEvents(manager, self.identity, layout, search, loads=loads)
