@@ -54,7 +54,7 @@ def is_as_downloaded(snapshot: Path, file: File) -> bool:
 
 
 def _folder(repository: str, cache_dir: str | None) -> Path:
-    from huggingface_hub import constants  # Every engine has this package, but the core does not.
+    from huggingface_hub import constants  # Most engines have this package, but the core does not.
 
     name = "--".join(["models", *repository.split("/")])
     return Path(cache_dir or constants.HF_HUB_CACHE, name)

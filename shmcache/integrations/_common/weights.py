@@ -109,6 +109,9 @@ def identify_weights(
         copy = stamp_of(files)[:16]
     except UnknownWeights as reason:
         return Weights.unknown(str(reason))
+    except ImportError:
+        cause = f"finding {model} in the Hub's cache needs huggingface_hub; {_NAME_THEM}"
+        return Weights.unknown(cause, out_of_reach=True)
     except UNREADABLE as error:
         return Weights.unknown(f"its files cannot be read ({error})")
     if known and copy in known and not adapter:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import threading
 import time
 from pathlib import Path
@@ -253,3 +254,11 @@ def test_the_released_digest_is_the_one_that_the_release_computes(tmp_path, hub,
     roots = model, model / SHARD, hub("a", os.urandom(2 * MIB))
     cases = [(root, limit) for root in roots for limit in (0, frozen.MODEL_READ_LIMIT)]
     assert [frozen.released_digest(*case) for case in cases] == released.call(in_the_release, cases)
+
+
+@pytest.mark.parametrize("revision", [None, "a" * 40], ids=["branch", "commit"])
+def test_a_hub_name_is_unknown_where_the_hubs_package_is_missing(monkeypatch, revision):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    weights = identify_weights("someone/model", revision=revision, loaded_after=None)
+    with pytest.raises(UnknownWeights, match=r"needs huggingface_hub; name them .* weights_id"):
+        weights.content()
