@@ -178,7 +178,7 @@ def is_pool_file(fd: int) -> bool:
 def _damaged(location: Location, problem: str) -> PoolInvalid:
     return PoolInvalid(
         f"the pool '{location.name}' is damaged: {problem}.\n"
-        f"  Remove it and start again: shmcache destroy --pool {location.name}"
+        f"  Remove it and start again: shmcache destroy {location.flag}"
     )
 
 

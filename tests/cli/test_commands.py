@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -261,3 +262,12 @@ def test_empty_file_is_removed_only_if_its_name_is_ours(pool_name, tmp_path):
     assert foreign.read_bytes() == b""
     assert invoke("destroy", "--pool", pool_name).exit_code == 0
     assert not ours.exists()
+
+
+def test_the_command_that_removes_a_damaged_pool_can_be_pasted(tmp_path):
+    path = tmp_path / "a pool"
+    shmcache.create(path, size="16MiB").close()
+    os.truncate(path, 8 << 20)
+    with pytest.raises(shmcache.PoolInvalid, match="is damaged") as error:
+        shmcache.attach(path)
+    assert shlex.split(str(error.value).rpartition(": ")[2])[2:] == ["--pool", str(path)]
