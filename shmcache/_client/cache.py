@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 
 from shmcache._client import copies
-from shmcache._pool import calls, prefix_usage, reports, tier_requests
+from shmcache._pool import calls, prefix_usage, tier_requests
 from shmcache._pool.chunk import Pin, Reservation, attachment_of
 from shmcache._pool.extension import ClientBase
 from shmcache._pool.keys import Key, list_keys, pack_keys
@@ -326,9 +326,6 @@ class Cache(ClientBase):
         return copies.put_prefix(
             self._pool, self._client, list_keys(keys), values, start, since, usage
         )
-
-    def _note_device(self, registered_bytes: int, failures: int) -> None:
-        reports.note_device(self._client, registered_bytes, failures, "batch")
 
 
 def _checked_epoch(epoch: int) -> int:

@@ -25,7 +25,6 @@ LIBRARY_PATH = str(_native.__file__)
 
 NULL = ffi.NULL
 OK: int = lib.SHMC_OK
-MISS: int = lib.SHMC_MISS
 MAX_CHUNK: int = lib.SHMC_MAX_CHUNK
 ANY_EPOCH: int = lib.SHMC_ANY_EPOCH
 

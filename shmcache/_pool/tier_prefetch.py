@@ -59,7 +59,6 @@ class Prefetch:
     Attributes:
         done: Whether reading has ended, for whatever reason.
         timed_out: Whether the deadline ended it while the tiers may have had more.
-        last_arrival: The `time.monotonic()` at which a chunk last arrived, or of the start.
     """
 
     def __init__(
@@ -96,7 +95,7 @@ class Prefetch:
         self._source_of: dict[int, str] = {}  # The tier that served each position.
         self._present = self._present_at_start = self._count_present()
         self.done = self.timed_out = False
-        self.last_arrival = self._renewed = time.monotonic()
+        self._renewed = time.monotonic()
 
     def start(self) -> Prefetch:
         """Sends the first request, and leaves the rest to the pool's watcher thread."""
@@ -189,13 +188,11 @@ class Prefetch:
 
     def _note_arrivals(self) -> None:
         present, now = self._count_present(), time.monotonic()
-        if present > self._present:
-            self.last_arrival = now
-            if self._tiers:
-                reply = self._reply()
-                remote_from = self._window.start + reply.before_remote if reply else present
-                for position in range(self._present, present):
-                    self._source_of[position] = self._tiers[0 if position < remote_from else -1]
+        if present > self._present and self._tiers:
+            reply = self._reply()
+            remote_from = self._window.start + reply.before_remote if reply else present
+            for position in range(self._present, present):
+                self._source_of[position] = self._tiers[0 if position < remote_from else -1]
         self._present = present
         if self._pins is not None and now - self._renewed >= _RENEW_SECONDS:
             self._renewed = now

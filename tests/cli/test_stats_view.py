@@ -14,6 +14,7 @@ from support import MIB, eventually
 import shmcache
 from shmcache._daemon.metrics import metrics_of
 from shmcache._engine import reports
+from shmcache._pool.reports import note_device
 from shmcache._pool.stats import TierStats
 from shmcache.cli.stats_view import Earlier, view
 
@@ -75,7 +76,7 @@ def test_field_that_keeps_two_engines_apart_is_named(cache, pool_name):
 
 
 def test_failed_cuda_registration_is_shown(cache, pool_name):
-    cache._note_device(32 * MIB, 1)
+    note_device(cache._client, 32 * MIB, 1, "batch")
     assert "could not register all of the pool with CUDA" in " ".join(shown(pool_name).split())
 
 

@@ -13,7 +13,7 @@ from support import KIB, MIB, chain
 
 from shmcache import Spans
 from shmcache._pool import copy_threads
-from shmcache._pool.native import MISS, NULL, OK, lib
+from shmcache._pool.native import NULL, OK, lib
 from shmcache._util import procfs
 
 GUARD = 0xA5
@@ -145,7 +145,7 @@ def test_a_buffer_gets_the_right_bytes_whether_it_is_new_or_reused(cache, nbytes
 
 def test_a_loop_that_this_cpu_lacks_cannot_be_forced():
     for name in {"avx2", "avx512", "nonsense"} - set(loops_of_this_cpu()):
-        assert lib.shmc_force_copy_loop(name.encode()) == MISS
+        assert lib.shmc_force_copy_loop(name.encode()) == lib.SHMC_MISS
 
 
 PRELUDE = """

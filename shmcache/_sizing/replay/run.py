@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
-from shmcache._client.cache import Cache
 from shmcache._pool import replay as native
 from shmcache._pool.replay import Traffic
 from shmcache._sizing.replay.trace import Trace
@@ -28,11 +27,6 @@ class Outcome:
     arc: float
     optimum: float
     private: float | None = None
-
-
-def stand_in_pool(chunks: int) -> Cache:
-    """A client of a private pool with room for exactly this many empty chunks."""
-    return Cache(native.nameless_pool(chunks), "replay")
 
 
 def pool_hits(trace: Trace, capacity: int, stop: threading.Event | None = None) -> int:

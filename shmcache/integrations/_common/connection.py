@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TypeVar
 
 import shmcache
@@ -45,7 +45,6 @@ class ReconnectingCache:
         namespace: str | None,
         name: str,
         size: int | str | None = None,
-        fields: Mapping[str, str] | None = None,
         logger: logging.Logger = _LOGGER,
     ) -> None:
         if namespace is not None:
@@ -53,7 +52,7 @@ class ReconnectingCache:
         check_copy_threads()
         self.pool, self.namespace = pool_name(pool), namespace
         self._size = None if size is None else parse_pool_size(size)
-        self._name, self._fields, self._logger = name, fields, logger
+        self._name, self._logger = name, logger
         self._warned: set[object] = set()
         self._last_fault = ""
         self._create_after = 0.0
@@ -142,10 +141,7 @@ class ReconnectingCache:
     def _open(self) -> shmcache.Cache:
         if self.namespace is None:
             return attach_without_namespace(self.pool, self._name)
-        cache = shmcache.attach(self.pool, namespace=self.namespace, name=self._name)
-        if self._fields:
-            cache.describe(self._fields)
-        return cache
+        return shmcache.attach(self.pool, namespace=self.namespace, name=self._name)
 
 
 def warn_once(logger: logging.Logger, warned: set[object], kind: object, message: str) -> None:

@@ -19,14 +19,13 @@ def is_mapped(pool_name):
 def test_a_connection_attaches_when_the_pool_appears_and_complains_once_until_then(
     pool_name, caplog
 ):
-    connection = ReconnectingCache(pool_name, "model", "engine", fields={"dtype": "float32"})
+    connection = ReconnectingCache(pool_name, "model", "engine")
     connection.refresh()
     assert connection.cache() is None
     assert caplog.text.count("runs uncached") == 1
     with shmcache.create(pool_name, size="16MiB", namespace="model") as other:
         assert eventually(connection.cache).put("key", b"value")
         assert other.get("key") == b"value"
-        assert other.stats().as_dict()["namespaces"][0]["fields"] == {"dtype": "float32"}
     connection.close()
     connection.refresh()
     assert connection.cache() is None

@@ -1,10 +1,10 @@
 """An engine finds, marks and counts a prefix in separate calls."""
 
 import pytest
+from stand_in import stand_in_pool
 from traffic import new_prompt, serve
 
 from shmcache._engine import prefixes
-from shmcache._sizing.replay.run import stand_in_pool
 
 
 def lookup_counts(cache):

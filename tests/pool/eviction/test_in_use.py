@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from compatibility import released
 from daemons import Daemon
+from stand_in import stand_in_pool
 from support import chain
 from traffic import new_prompt, serve
 
 import shmcache
-from shmcache._sizing.replay.run import pool_hits, stand_in_pool
+from shmcache._sizing.replay.run import pool_hits
 from shmcache._sizing.replay.trace import read_trace
 
 agent_trace = runpy.run_path(str(Path(__file__).parents[3] / "bench/eviction/agent_trace.py"))

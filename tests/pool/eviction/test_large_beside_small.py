@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 from compatibility import released
+from stand_in import stand_in_pool
 from support import KIB, MIB, chain
 from traffic import claim, new_prompt, stranded
 
 import shmcache
 from shmcache import PutResult
-from shmcache._sizing.replay.run import stand_in_pool
 
 SMALL = 64 * KIB
 

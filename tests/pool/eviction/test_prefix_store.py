@@ -3,13 +3,13 @@
 import ctypes
 
 import pytest
+from stand_in import stand_in_pool
 from traffic import new_prompt
 
 from shmcache import CacheClosed, PutResult
 from shmcache._pool.keys import pack_keys
 from shmcache._pool.prefix_store import MAX_BATCH, PrefixStore
 from shmcache._pool.tensor_meta import label_for_bytes
-from shmcache._sizing.replay.run import stand_in_pool
 
 
 def begin(cache, keys, **options):

@@ -3,10 +3,10 @@
 import random
 
 import pytest
+from stand_in import stand_in_pool
 from traffic import claim, new_prompt, serve, stranded
 
 from shmcache import PutResult
-from shmcache._sizing.replay.run import stand_in_pool
 
 
 @pytest.mark.parametrize("crowded", [False, True])

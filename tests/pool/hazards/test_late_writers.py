@@ -9,12 +9,13 @@ from support import chain, eventually
 
 import shmcache
 from shmcache import PutResult
+from shmcache._pool.reports import note_device
 
 
 def writer(pool, key, parent=None, uses_device=False):
     cache = shmcache.attach(pool, name="writer")
     if uses_device:
-        cache._note_device(CHUNK, 0)
+        note_device(cache._client, CHUNK, 0, "batch")
     reservation = cache.reserve(key, CHUNK, parent=parent)
     reservation.data[: CHUNK // 2] = payload(key, CHUNK // 2)
     yield
