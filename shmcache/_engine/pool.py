@@ -4,29 +4,13 @@ from __future__ import annotations
 
 from shmcache._client.cache import Cache
 from shmcache._pool.copy_threads import configure_copy_threads
-from shmcache._pool.keys import Key
 from shmcache._pool.location import Location, PoolArgument
 from shmcache._pool.mapping import encode_namespace
-from shmcache._pool.tier_prefetch import served_tiers
-
-__all__ = [
-    "Key",
-    "check_copy_threads",
-    "check_namespace",
-    "has_tiers",
-    "pool_id",
-    "pool_name",
-]
 
 
 def pool_id(cache: Cache) -> int:
     """Return a number that differs for every pool ever made, even under the same name."""
     return cache._pool.id
-
-
-def has_tiers(cache: Cache) -> bool:
-    """Return whether a daemon serves a disk or a remote tier for this pool right now."""
-    return bool(served_tiers(cache._pool))
 
 
 def pool_name(pool: PoolArgument) -> str:

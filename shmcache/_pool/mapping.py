@@ -10,7 +10,18 @@ from typing import Any
 
 from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.location import Location
-from shmcache._pool.native import NULL, OK, error_for, ffi, lib, milliseconds, require_ok, text_of
+from shmcache._pool.native import (
+    NULL,
+    OK,
+    address_of,
+    error_for,
+    ffi,
+    lib,
+    milliseconds,
+    require_count,
+    require_ok,
+    text_of,
+)
 from shmcache._pool.ownership import client_cell, keeping, pool_cell
 from shmcache._pool.stats import Stats
 from shmcache._pool.stats_reader import read_stats
@@ -46,7 +57,7 @@ class Pool:
         self.id: int = lib.shmc_id(handle)
         self.size: int = lib.shmc_size(handle)
         base = keeping(ffi.cast("char *", lib.shmc_base(handle)), handle)
-        self.address = int(ffi.cast("uintptr_t", base))
+        self.address = address_of(base)
         self.writable = memoryview(ffi.buffer(base, self.size))
         self.readable = self.writable.toreadonly()
         self._cursor = ffi.new("uint32_t *")
@@ -123,11 +134,11 @@ class Pool:
         give_up = time.monotonic() + seconds
         cursor = self._cursor if client is None else ffi.new("uint32_t *")
         while True:
-            status = lib.shmc_sweep(client or self.admin_client, cursor, _SWEEP_STRIDE)
-            if status < 0:
-                raise error_for(status)
+            status = require_count(
+                lib.shmc_sweep(client or self.admin_client, cursor, _SWEEP_STRIDE)
+            )
             if status != OK or not cursor[0] or time.monotonic() > give_up:
-                return bool(status == OK)
+                return status == OK
 
     def claim_daemon(self) -> None:
         """Be the pool's daemon for as long as this object lives, or raise `PoolBusy`."""

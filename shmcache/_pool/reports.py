@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shmcache._pool.keys import RECORD, Key, pack_keys
-from shmcache._pool.native import error_for, ffi, lib, require_ok
+from shmcache._pool.native import ffi, lib, require_count, require_ok
 
 _METHOD_BYTES = 8
 
@@ -29,7 +29,4 @@ def add_tokens(client: Any, counts: Sequence[int]) -> None:
 
 def count_evicted(client: Any, keys: Sequence[Key]) -> int:
     packed = pack_keys(keys)
-    count: int = lib.shmc_count_evicted(client, packed, len(packed) // RECORD)
-    if count < 0:
-        raise error_for(count)
-    return count
+    return require_count(lib.shmc_count_evicted(client, packed, len(packed) // RECORD))

@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from shmcache._pool.keys import RECORD
-from shmcache._pool.native import error_for, ffi, lib
+from shmcache._pool.native import ffi, lib, require_count, require_ok
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,7 @@ def served_tiers(pool: MappedPool) -> tuple[str, ...]:
 
 def namespace_capacity(client: Any) -> int:
     """The most bytes that the client's namespace can hold: the pool's capacity, or its quota."""
-    if (capacity := int(lib.shmc_tier_capacity(client))) < 0:
-        raise error_for(capacity)
-    return capacity
+    return require_count(lib.shmc_tier_capacity(client))
 
 
 class Prefetch:
@@ -74,8 +72,7 @@ class Prefetch:
         on_done: Callable[[int], None] = lambda present: None,
     ) -> None:
         self._deadline = _deadline_after(timeout)
-        if (status := lib.shmc_usable(client)) < 0:
-            raise error_for(status)
+        require_ok(lib.shmc_usable(client))
         self._pool, self._client, self._keys = pool, client, packed_keys
         self._cancelled, self._on_done = cancelled, on_done
         self._total = total = len(packed_keys) // RECORD

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, cast
 import numpy as np
 import numpy.typing as npt
 
-from shmcache._pool.native import NULL, ffi
+from shmcache._pool.native import NULL, address_of, ffi
 from shmcache._pool.tensor_meta import DType, dtype_name, label_for_bytes, label_of
 
 #: The fields of a shmc_value: data, nbytes, span_count and label.
@@ -186,7 +186,7 @@ class PreparedValue:
             else:
                 data, nbytes = self._locate(part, writable)
                 self._keep.append(data)
-                rows.append((int(ffi.cast("uintptr_t", data)), nbytes))
+                rows.append((address_of(data), nbytes))
         self._use_table(np.array(rows, np.int64), sum(length for _, length in rows))
 
     def _locate(self, part: Any, writable: bool) -> tuple[Any, int]:

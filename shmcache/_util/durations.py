@@ -7,7 +7,7 @@ import math
 import numbers
 import re
 
-from shmcache._util.sizes import squeeze
+from shmcache._util.text import normalize
 
 _UNITS = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"(?P<number>.*?)(?P<unit>ms|sec|min|s|m|h|d|)")
@@ -21,7 +21,7 @@ def parse_seconds(value: object, *, most: float = math.inf, allow_zero: bool = T
     """
     seconds = math.nan
     with contextlib.suppress(ValueError, OverflowError):
-        if isinstance(value, str) and (match := _DURATION.fullmatch(squeeze(value))):
+        if isinstance(value, str) and (match := _DURATION.fullmatch(normalize(value))):
             seconds = float(match["number"]) * _UNITS[match["unit"]]
         elif isinstance(value, numbers.Real) and not isinstance(value, bool):
             seconds = float(value)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 import re
-import unicodedata
 from dataclasses import dataclass
 from fractions import Fraction
+
+from shmcache._util.text import normalize
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 MIN_POOL_BYTES = 16 * MIB
@@ -35,12 +36,6 @@ def _units() -> dict[str, int]:
 _UNITS = _units()
 
 
-def squeeze(text: str) -> str:
-    """`text` in lower case without white space, even the invisible kinds that pasting brings."""
-    folded = unicodedata.normalize("NFKC", text).lower()
-    return "".join(c for c in folded if not c.isspace() and unicodedata.category(c) != "Cf")
-
-
 def _number(digits: str, unit: str, text: str) -> Fraction:
     if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", digits) and _UNITS[unit] > 1:
         raise ValueError(
@@ -57,7 +52,7 @@ def _number(digits: str, unit: str, text: str) -> Fraction:
 
 
 def _parse_text(text: str) -> int:
-    match = _SIZE.fullmatch(squeeze(text))
+    match = _SIZE.fullmatch(normalize(text))
     if match is None:
         raise ValueError(f"{text!r} is not a size. {_EXAMPLES}")
     unit = match["unit"]
@@ -94,7 +89,7 @@ def parse_large_size(value: int | str, *, least: int, what: str) -> int:
     if size >= least:
         return size
     rule = f"{what} is at least {format_size(least)}"
-    if size and (not isinstance(value, str) or squeeze(value)[-1].isdigit()):
+    if size and (not isinstance(value, str) or normalize(value)[-1].isdigit()):
         raise ValueError(
             f"{size} has no unit, so it means {size} bytes, and {rule}. "
             f"Did you mean {size}MiB or {size}GiB?"
@@ -124,7 +119,7 @@ def parse_pool_request(value: int | str | Share) -> int | Share:
     """A pool's size, `auto`, or a percentage."""
     if isinstance(value, Share):
         return value
-    text = squeeze(value) if isinstance(value, str) else ""
+    text = normalize(value) if isinstance(value, str) else ""
     if text == "auto":
         return Share(None)
     if not text.endswith("%"):

@@ -17,7 +17,8 @@ from shmcache._pool.location import Location
 from shmcache._pool.mapping import MAX_QUOTAS, encode_namespace
 from shmcache._tiers import TierConfig
 from shmcache._util import procfs
-from shmcache._util.sizes import KIB, MIB, Share, parse_large_size, parse_pool_request, squeeze
+from shmcache._util.sizes import KIB, MIB, Share, parse_large_size, parse_pool_request
+from shmcache._util.text import normalize
 from shmcache.cli.options import SECONDS, Parsed, pool_option
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -43,7 +44,7 @@ def _group(text: str) -> int:
 
 
 def _nodes(text: str) -> tuple[int, ...]:
-    if squeeze(text) == "all":
+    if normalize(text) == "all":
         return ()
     nodes, usable = procfs.parse_nodes(text), procfs.memory_nodes()
     if missing := set(nodes) - set(usable):

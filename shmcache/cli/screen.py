@@ -32,11 +32,15 @@ def show(view: RenderableType) -> None:
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
+def line_width() -> int:
+    """The columns that prose and bars may take."""
+    return min(console().width, WIDTH) if sys.stdout.isatty() else WIDTH
+
+
 def paragraph(text: str, style: str = "", *, indent: int = 0, hang: int = 0) -> Text:
     """Prose, wrapped to fit beside `indent` columns. Paths and names are not broken."""
-    columns = min(console().width, WIDTH) if sys.stdout.isatty() else WIDTH
     wrapper = textwrap.TextWrapper(
-        max(columns - indent, 20),
+        max(line_width() - indent, 20),
         subsequent_indent=" " * hang,
         break_long_words=False,
         break_on_hyphens=False,

@@ -17,7 +17,7 @@ from shmcache._diagnostics.health import describe_clear, symptoms
 from shmcache._pool.stats import EvictionAge, NamespaceStats, Stats
 from shmcache._util.sizes import format_size
 from shmcache._util.text import counted, plain
-from shmcache.cli.screen import WIDTH, console, paragraph, table
+from shmcache.cli.screen import WIDTH, console, line_width, paragraph, table
 
 _ROWS = 20
 _OUTCOMES = {
@@ -82,9 +82,8 @@ def _heading(stats: Stats) -> Text:
 
 
 def _usage(stats: Stats) -> Iterator[Text]:
-    sizes, screen = asdict(stats.bytes), console()
-    width = min(screen.width, WIDTH) if sys.stdout.isatty() else WIDTH
-    unicode = sys.stdout.isatty() and not screen.options.ascii_only
+    sizes, width = asdict(stats.bytes), line_width()
+    unicode = sys.stdout.isatty() and not console().options.ascii_only
     bar, legend = Text(), []
     totals = accumulate(sizes[state] for state in _STATES)
     for (state, (colour, symbols)), total in zip(_STATES.items(), totals, strict=True):

@@ -18,7 +18,8 @@ from aibrix_kvcache.l2 import L2Cache
 from aibrix_kvcache.l2.connectors import Connector, ConnectorConfig, ConnectorFeature
 
 from shmcache import Cache, Spans
-from shmcache._engine.pool import has_tiers, pool_name
+from shmcache._engine.pool import pool_name
+from shmcache._engine.tiers import served_tiers
 from shmcache._util.procfs import process_start
 from shmcache.integrations._common import plugin
 from shmcache.integrations._common.backend import Connection
@@ -139,7 +140,7 @@ class _PoolConnector(Connector):
     async def exists(self, key: bytes) -> Status:
         chain = self._keys([key])
         found = self._connection.attempt(lambda cache: chain[0] in cache, False)
-        if not found and self._connection.attempt(has_tiers, False):
+        if not found and self._connection.attempt(served_tiers, None):
             found = await self._run(lambda: self._look_up(chain), []) == 1
         return _status(found)
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 
-from shmcache._util.sizes import format_size, parse_size, squeeze
+from shmcache._util.sizes import format_size, parse_size
+from shmcache._util.text import normalize
 
 DEFAULT_SIZES = "1%,2%,5%,10%,20%,40%"
 
 
 def parse_capacities(text: str, unique_blocks: int, block_bytes: int | None) -> list[int]:
     """How many blocks each size in a comma-separated list has room for, smallest first."""
-    words = [word for word in map(squeeze, text.split(",")) if word]
+    words = [word for word in map(normalize, text.split(",")) if word]
     if not words:
         raise ValueError(f"give one size or more, like {DEFAULT_SIZES}")
     return sorted({_capacity(word, unique_blocks, block_bytes) for word in words})

@@ -10,15 +10,13 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shmcache import Cache
-from shmcache._engine.pool import Key
+from shmcache import Cache, Key
 from shmcache.integrations._common import description
 from shmcache.integrations._common.connection import ReconnectingCache, warn_once
+from shmcache.integrations._common.files import UnknownWeights
 from shmcache.integrations._common.namespaces import EngineNamespaces, Namespace
 from shmcache.integrations._common.settings import digest, short
-from shmcache.integrations._common.weights import UnknownWeights, Weights
-
-__all__ = ["Connection", "digest", "logger"]
+from shmcache.integrations._common.weights import Weights
 
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ is written, linked or renamed, and no tool can set it back.
 
 from __future__ import annotations
 
-import fnmatch
 import json
 import os
 import stat
@@ -14,6 +13,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from shmcache._util.text import matches_any
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.tensors")
 # These are known not to decide KV. Any other file counts, because a miss is the safe mistake.
@@ -164,4 +165,4 @@ def _weights_in(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name.lower(), pattern) for pattern in patterns)
+    return matches_any(name.lower(), patterns)

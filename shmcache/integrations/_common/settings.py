@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import fnmatch
 import hashlib
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+from shmcache._util.text import matches_any
 
 #: These say where a Hugging Face config came from, and nothing about the model.
 _CONFIG_ORIGIN = {"_name_or_path", "_commit_hash", "transformers_version"}
@@ -24,7 +25,7 @@ def changed_settings(settings: Any, ignored: Collection[str]) -> dict[str, Any]:
     """Return the fields of a dataclass that are not at their defaults, and match no `ignored`."""
     changed = {}
     for field in dataclasses.fields(settings):
-        if not _matches(field.name, ignored):
+        if not matches_any(field.name, ignored):
             value = plain(getattr(settings, field.name, None))
             if value != plain(_default(field)):
                 changed[field.name] = value
@@ -33,7 +34,7 @@ def changed_settings(settings: Any, ignored: Collection[str]) -> dict[str, Any]:
 
 def set_variables(names: Iterable[str], ignored: Collection[str]) -> dict[str, str]:
     """Return those of the named environment variables that are set, and match no `ignored`."""
-    return {n: os.environ[n] for n in names if n in os.environ and not _matches(n, ignored)}
+    return {n: os.environ[n] for n in names if n in os.environ and not matches_any(n, ignored)}
 
 
 def pick(source: object, names: Iterable[str]) -> dict[str, Any]:
@@ -84,7 +85,3 @@ def _default(field: dataclasses.Field[Any]) -> Any:
     if get_default := getattr(field.default, "get_default", None):  # It is pydantic's Field.
         return get_default(call_default_factory=True)
     return field.default
-
-
-def _matches(name: str, patterns: Collection[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -22,8 +22,6 @@ from shmcache.integrations._common.files import (
 from shmcache.integrations._common.hashing import FAST, SECURE, hash_files, stamp_of
 from shmcache.integrations._common.released import MODEL_READ_LIMIT, released_digest
 
-__all__ = ["UnknownWeights", "Weights", "identify_weights", "in_background", "named_weights"]
-
 T = TypeVar("T")
 
 #: What reading a folder raises if it is missing, or if its index is not the JSON that it should be.

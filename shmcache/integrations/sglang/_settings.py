@@ -6,7 +6,6 @@ KV by more than the order of floating-point operations, which differs from batch
 
 from __future__ import annotations
 
-import fnmatch
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +15,7 @@ from sglang.srt import runtime_context
 from sglang.srt.arg_groups.arg_utils import namespace_of
 from sglang.srt.environ import EnvField, envs
 
+from shmcache._util.text import matches_any
 from shmcache.integrations._common.settings import plain, set_variables
 
 #: The arguments in the namespaces of shmcache 0.1. All of them are in the group "model".
@@ -143,5 +143,4 @@ def _changed_variables() -> dict[str, str]:
 
 
 def _matches(name: str, patterns: str) -> bool:
-    name = name.removeprefix("SGLANG_")
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split())
+    return matches_any(name.removeprefix("SGLANG_"), patterns.split())

@@ -16,7 +16,8 @@ from support import MIB
 
 from shmcache.integrations._common import hashing
 from shmcache.integrations._common import released as frozen
-from shmcache.integrations._common.weights import UnknownWeights, identify_weights
+from shmcache.integrations._common.files import UnknownWeights
+from shmcache.integrations._common.weights import identify_weights
 
 SHARD = "model.safetensors"
 

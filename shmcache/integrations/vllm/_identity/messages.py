@@ -3,24 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
-
-
-class IdentityOptions(Protocol):
-    """The connector's settings that bear on identity."""
-
-    @property
-    def pool(self) -> str | None: ...
-    @property
-    def size(self) -> int | None: ...
-    @property
-    def weights_id(self) -> str: ...
-    @property
-    def weights_version(self) -> str: ...
-    @property
-    def engine_version(self) -> str: ...
-    @property
-    def clear_on_reset(self) -> bool: ...
+from typing import NamedTuple
 
 
 class AdapterQuestion(NamedTuple):

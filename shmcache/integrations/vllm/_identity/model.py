@@ -10,18 +10,15 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from shmcache.integrations._common.description import known_copies
-from shmcache.integrations._common.weights import (
-    UnknownWeights,
-    Weights,
-    identify_weights,
-    named_weights,
-)
-from shmcache.integrations.vllm._identity.messages import IdentityOptions, LoadedWeights
+from shmcache.integrations._common.files import UnknownWeights
+from shmcache.integrations._common.weights import Weights, identify_weights, named_weights
+from shmcache.integrations.vllm._identity.messages import LoadedWeights
 from shmcache.integrations.vllm._identity.released import draft_model, source_of
+from shmcache.integrations.vllm._options import Options
 
 
 class ModelWeights:
-    def __init__(self, config: VllmConfig, options: IdentityOptions) -> None:
+    def __init__(self, config: VllmConfig, options: Options) -> None:
         self._config, self._options = config, options
         self._known = {} if options.weights_id else known_copies(options.pool)
         self._parts = [self._identify(config.model_config, config.load_config)]

@@ -24,9 +24,9 @@ from shmcache.integrations.vllm._identity import released, settings
 from shmcache.integrations.vllm._identity.messages import (
     AdapterAnswer,
     IdentityHandshake,
-    IdentityOptions,
     LoadedWeights,
 )
+from shmcache.integrations.vllm._options import Options
 
 #: Raise this with any change to how keys are made, or to the order of bytes in a chunk.
 FORMAT = 2
@@ -55,7 +55,7 @@ class Naming:
     def __init__(
         self,
         config: VllmConfig,
-        options: IdentityOptions,
+        options: Options,
         handshakes: Sequence[IdentityHandshake],
         chunk_tokens: int,
         any_tensor_parallel: bool,

@@ -17,7 +17,6 @@ from shmcache.integrations._common.namespaces import EngineNamespaces
 from shmcache.integrations.vllm._identity.adapters import SchedulerAdapters
 from shmcache.integrations.vllm._identity.messages import (
     IdentityHandshake,
-    IdentityOptions,
     IdentityQuery,
     IdentityReport,
     LoadedWeights,
@@ -25,6 +24,7 @@ from shmcache.integrations.vllm._identity.messages import (
     Scopes,
 )
 from shmcache.integrations.vllm._identity.namespace import Naming
+from shmcache.integrations.vllm._options import Options
 
 _ANSWER_SECONDS = 10.0  # After this, a request stops waiting for the workers and runs uncached.
 _RECENT_SECONDS = 0.25  # A report that hashing goes on is believed for this long.
@@ -40,7 +40,7 @@ class SchedulerIdentity:
     def __init__(
         self,
         config: VllmConfig,
-        options: IdentityOptions,
+        options: Options,
         handshakes: Sequence[IdentityHandshake],
         *,
         chunk_tokens: int,

@@ -12,7 +12,6 @@ from shmcache.integrations.vllm._identity import released, settings
 from shmcache.integrations.vllm._identity.adapter_loads import WorkerAdapters, loads_of_this_process
 from shmcache.integrations.vllm._identity.messages import (
     IdentityHandshake,
-    IdentityOptions,
     IdentityQuery,
     IdentityReport,
     RankReport,
@@ -22,6 +21,7 @@ from shmcache.integrations.vllm._identity.model import ModelWeights
 from shmcache.integrations.vllm._identity.namespace import page_fields
 from shmcache.integrations.vllm._identity.reloads import WeightsWatch
 from shmcache.integrations.vllm._identity.reuse import reuse_obstacle
+from shmcache.integrations.vllm._options import Options
 
 
 class WorkerIdentity:
@@ -30,7 +30,7 @@ class WorkerIdentity:
     def __init__(
         self,
         config: VllmConfig,
-        options: IdentityOptions,
+        options: Options,
         kv_config: KVCacheConfig,
         kv_caches: Mapping[str, torch.Tensor],
     ) -> None:

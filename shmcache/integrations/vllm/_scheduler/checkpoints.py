@@ -18,6 +18,7 @@ from collections.abc import Sequence
 
 from vllm.v1.request import Request
 
+from shmcache._engine.groups import NO_BLOCK
 from shmcache._engine.search import PrefixSearch
 from shmcache.integrations.vllm._groups.layout import Layout
 from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
@@ -89,4 +90,4 @@ class Checkpoints:
 
     def _block_at(self, request: Request, group: int, tokens: int) -> int:
         index = tokens // self._layout.groups[group].block_tokens
-        return next(iter(self._blocks.ids(request, group)(index - 1, index)), -1)
+        return next(iter(self._blocks.ids(request, group)(index - 1, index)), NO_BLOCK)
