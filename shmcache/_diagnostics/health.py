@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shmcache._diagnostics import sharing
+from shmcache._engine.remarks import WARNING
 from shmcache._pool.stats import ClearStats, ClientStats, Stats
 from shmcache._util.text import counted
 
@@ -90,7 +90,7 @@ def _devices(clients: Sequence[ClientStats]) -> Iterator[Symptom]:
 def _namespaces(stats: Stats) -> Iterator[Symptom]:
     attached = {client.namespace for client in stats.clients}
     for namespace in stats.namespaces:
-        if namespace.name in attached and (warning := namespace.fields.get(sharing.WARNING)):
+        if namespace.name in attached and (warning := namespace.fields.get(WARNING)):
             fix = "The engine's log has the details."
             yield Symptom("sharing", f"In the namespace '{namespace.name}': {warning}", fix)
     for quota in stats.quotas:

@@ -8,13 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from shmcache._engine.remarks import ALIASES, MODEL, SUPERSEDED
 from shmcache._pool.mapping import encode_namespace
 from shmcache._pool.stats import NamespaceStats, Stats
-
-MODEL = "_model"  # the model's name, as the user gave it
-WARNING = "_warning"  # why the engine does not share, and the fix
-_ALIASES = "_aliases"  # the other names under which the same engines' chunks lie
-_SUPERSEDED = "_superseded"  # set on a namespace that its engines only read
 
 _FEW_FIELDS = 2
 
@@ -58,7 +54,7 @@ def _unlike_fields(one: NamespaceStats, other: NamespaceStats) -> tuple[str, ...
 
 def differences(namespaces: Sequence[NamespaceStats]) -> Iterator[Difference]:
     """Compare each namespace with the closest one before it, if any is alike."""
-    described = [it for it in namespaces if it.fields and _SUPERSEDED not in it.fields]
+    described = [it for it in namespaces if it.fields and SUPERSEDED not in it.fields]
     for position, namespace in enumerate(described):
         pairs = (
             Difference(namespace, other, _unlike_fields(namespace, other))
@@ -94,7 +90,7 @@ def with_aliases(name: str, namespaces: Sequence[NamespaceStats]) -> list[str]:
     """`name`, followed by each name that it lists as an alias or that lists it."""
     names = [name]
     for namespace in namespaces:
-        aliases = list(filter(_is_name, namespace.fields.get(_ALIASES, "").split(",")))
+        aliases = list(filter(_is_name, namespace.fields.get(ALIASES, "").split(",")))
         if namespace.name == name:
             names += aliases
         elif name in aliases:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from shmcache._diagnostics import sharing
 from shmcache._diagnostics.health import describe_clear, symptoms
+from shmcache._engine.remarks import MODEL
 from shmcache._pool.stats import EvictionAge, NamespaceStats, Stats
 from shmcache._util.sizes import format_size
 from shmcache._util.text import counted, plain
@@ -186,7 +187,7 @@ def _cut_short(count: int) -> Iterator[Text]:
 
 
 def _title(namespace: NamespaceStats) -> str:
-    model = namespace.fields.get(sharing.MODEL, "")
+    model = namespace.fields.get(MODEL, "")
     return namespace.name if model in namespace.name else f"{namespace.name} ({model})"
 
 

@@ -1,6 +1,6 @@
 """What an engine records on a namespace, for `stats`, `doctor` and other engines to read.
 
-The fields are what the namespace's name is a digest of. Names that begin with "_" are remarks.
+The namespace's name is a digest of these fields, but for the remarks (see `_engine.remarks`).
 """
 
 from __future__ import annotations
@@ -9,18 +9,8 @@ import json
 from collections.abc import Iterable, Mapping
 
 from shmcache._engine.descriptions import read_descriptions
+from shmcache._engine.remarks import ALIASES, COPIES, WARNING
 from shmcache.integrations._common.connection import FAULTS
-
-#: The namespaces that share this one's clears and quota. The pool reads it only as the first key.
-ALIASES = "_aliases"
-#: Entries of the form copy=digest, which spare the next engine on this node from hashing.
-COPIES = "_copies"
-#: The model's name as the user gave it.
-MODEL = "_model"
-#: Set on a namespace that shmcache 0.1 named, once engines write to another.
-SUPERSEDED = "_superseded"
-#: A sentence that says why the engine does not share.
-WARNING = "_warning"
 
 HASHING = (
     "an engine has not reported its weights' digest yet, and until then shares only with engines "

@@ -24,6 +24,7 @@ from typing import NamedTuple
 from shmcache import Cache
 from shmcache._engine import reports
 from shmcache._engine.pool import pool_id, pool_name
+from shmcache._engine.remarks import ALIASES, COPIES, SUPERSEDED, WARNING
 from shmcache.integrations._common import description
 from shmcache.integrations._common.connection import FAULTS, ReconnectingCache
 
@@ -223,14 +224,14 @@ class EngineNamespaces:
     def _describe(self, member: _Member, members: list[_Member], present: dict[str, str]) -> None:
         remarks = {}
         if others := [other.namespace.name for other in members if other is not member]:
-            remarks[description.ALIASES] = others[0]
+            remarks[ALIASES] = others[0]
         if member is not members[0]:
-            remarks[description.SUPERSEDED] = "yes"
+            remarks[SUPERSEDED] = "yes"
         elif self._warning:
-            remarks[description.WARNING] = self._warning
+            remarks[WARNING] = self._warning
         ours = {**remarks, **member.namespace.fields}
         fields = description.merged(ours, present)
-        lists = (description.ALIASES, description.COPIES)
+        lists = (ALIASES, COPIES)
         # Other remarks differ between engines, which must not take turns at overwriting them.
         if (
             remarks != member.remarks
