@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shmcache._client.cache import Cache
-from shmcache._pool.creation import Plan, create_pool, destroy_pool
+from shmcache._pool.creation import PoolConfig, create_pool, destroy_pool
 from shmcache._pool.location import Location, PoolArgument
 from shmcache._pool.mapping import Pool, encode_namespace
 
@@ -62,8 +62,8 @@ def create(
         PoolInvalid: The pool exists with another size, or its file cannot be used.
     """
     _check_names(namespace, name)  # a bad argument must not leave a pool behind
-    plan = Plan.of(size, pin_timeout, min_chunk)
-    return Cache(create_pool(Location.of(pool), plan), namespace, name)
+    config = PoolConfig.of(size, pin_timeout, min_chunk)
+    return Cache(create_pool(Location.of(pool), config), namespace, name)
 
 
 def destroy(pool: PoolArgument = None) -> None:

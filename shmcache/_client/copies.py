@@ -131,14 +131,14 @@ def _put_one_by_one(
         calls.require_storable(prepared.nbytes)
         if refused:
             continue  # the remaining values must still be counted
-        with store.reserve(position, 1, prepared.nbytes, prepared.label_bytes) as room:
-            for address in room.addresses:
+        with store.reserve(position, 1, prepared.nbytes, prepared.label_bytes) as reserved:
+            for address in reserved.addresses:
                 if prepared.device_parts is None:
                     calls.fill(address, prepared.fields)
                 else:
                     _copy_on_device(pool, client, address, prepared, to_pool=True)
-            refused = room.commit() == position
-        if room.addresses and not refused:
+            refused = reserved.commit() == position
+        if reserved.addresses and not refused:
             stored.append(keys[position])
 
 

@@ -10,7 +10,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from shmcache._util.text import plain
+from shmcache._util.text import printable
 
 _BACKLOG_LINES = 1000
 _LINE_CHARACTERS = 4000
@@ -106,7 +106,7 @@ class FoldingHandler(logging.Handler):
         if len(self._repeats) >= _FOLDED_KINDS:
             self._forget(next(iter(self._repeats)))
         self._repeats[kind] = _Repeats(time.monotonic(), record)
-        self._writer.write(plain(self.format(record)))
+        self._writer.write(printable(self.format(record)))
 
     def report_repeats(self, *, everything: bool = False) -> None:
         """Write the counts whose time is up."""
@@ -126,4 +126,4 @@ class FoldingHandler(logging.Handler):
         repeats = self._repeats.pop(kind)
         if repeats.count:
             times = "once" if repeats.count == 1 else f"{repeats.count} times"
-            self._writer.write(f"{plain(self.format(repeats.latest))} (repeated {times})")
+            self._writer.write(f"{printable(self.format(repeats.latest))} (repeated {times})")

@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 
 from shmcache._daemon import process
 from shmcache._daemon.log import FoldingHandler, LineWriter
-from shmcache._daemon.maintenance import Maintenance, figures
+from shmcache._daemon.maintenance import Maintenance, stats_without_fields
 from shmcache._daemon.progress import AllocationProgress
 from shmcache._pool import limits
-from shmcache._pool.creation import Plan, create_pool, huge_page_fix
+from shmcache._pool.creation import PoolConfig, create_pool, huge_page_fix
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import Pool
 from shmcache._tiers import TierConfig, TierService
 from shmcache._util import procfs
 from shmcache._util.sizes import format_size
-from shmcache._util.text import counted, plain
+from shmcache._util.text import counted, printable
 from shmcache.errors import NotEnoughMemory, PoolBusy
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _STUCK_SECONDS = 60.0
 @dataclass(frozen=True)
 class Settings:
     location: Location
-    plan: Plan
+    pool_config: PoolConfig
     quotas: Mapping[str, int]
     tiers: TierConfig
     metrics: tuple[str, int] | None
@@ -81,8 +81,8 @@ class Daemon:
         url = self._serve(settings.metrics) if settings.metrics else None
         pool = self._take_pool()
         with settings.location.open() as fd:
-            settings.location.share(fd[0], settings.plan.group)
-        pool.set_pin_timeout(settings.plan.pin_timeout_ms / 1000)
+            settings.location.share(fd[0], settings.pool_config.group)
+        pool.set_pin_timeout(settings.pool_config.pin_timeout_ms / 1000)
         self._set_quotas(pool)
         self._tiers = TierService(pool, settings.tiers)
         self._tiers.start()
@@ -95,7 +95,7 @@ class Daemon:
         from shmcache._daemon.metrics import PoolCollector
         from shmcache._daemon.server import MetricsServer
 
-        collector = PoolCollector(lambda: figures(self._pool) if self._pool else None)
+        collector = PoolCollector(lambda: stats_without_fields(self._pool) if self._pool else None)
         probes = {"/livez": self._why_not_live, "/readyz": self._why_not_ready}
         url = MetricsServer(address, collector, probes).url
         log.info("serving metrics at %s", url)
@@ -104,10 +104,10 @@ class Daemon:
     def _take_pool(self) -> Pool:
         settings = self._settings
         private = limits.DAEMON_BYTES + settings.tiers.memory_bytes
-        plan = replace(settings.plan, private_bytes=private)
+        pool_config = replace(settings.pool_config, private_bytes=private)
         terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         progress = AllocationProgress(settings.location.path, self._stderr if terminal else None)
-        pool = create_pool(settings.location, plan, progress)
+        pool = create_pool(settings.location, pool_config, progress)
         _claim(pool)
         self._pool, self._made = pool, progress.began is not None
         if not self._made:
@@ -117,14 +117,16 @@ class Daemon:
     def _set_quotas(self, pool: Pool) -> None:
         """A stopped client that holds the writer lock must not keep an unchanged daemon down."""
         quotas = self._settings.quotas
-        if quotas or any(namespace.quota_bytes for namespace in figures(pool).namespaces):
+        if quotas or any(
+            namespace.quota_bytes for namespace in stats_without_fields(pool).namespaces
+        ):
             pool.set_quotas(quotas)
         else:
             with contextlib.suppress(PoolBusy):
                 pool.set_quotas(quotas)
 
     def _announce(self, pool: Pool, url: str | None) -> None:
-        stats = figures(pool)
+        stats = stats_without_fields(pool)
         mount = procfs.mount_of(pool.location.directory)
         if mount and mount.kind not in ("tmpfs", "hugetlbfs"):
             log.warning(
@@ -132,7 +134,9 @@ class Daemon:
                 pool.location.path,
                 mount.kind,
             )
-        elif self._settings.plan.huge_pages and stats.huge_page_bytes < stats.size_bytes // 2:
+        elif (
+            self._settings.pool_config.huge_pages and stats.huge_page_bytes < stats.size_bytes // 2
+        ):
             cost = format_size(limits.page_tables(stats.size_bytes - stats.huge_page_bytes))
             log.warning("few huge pages: each client pays up to %s of page tables", cost)
         if self._made and procfs.may_swap(pool.location.directory):
@@ -144,7 +148,7 @@ class Daemon:
         )
         self._stderr.show("")
         self._stderr.flush(_FLUSH_SECONDS)
-        self._stdout.write(plain(line + (f", metrics at {url}" if url else "")))
+        self._stdout.write(printable(line + (f", metrics at {url}" if url else "")))
         process.notify_ready()
 
     def _maintain(self, maintenance: Maintenance) -> None:
@@ -190,10 +194,12 @@ class Daemon:
                 pool.remove()
         elif self._settings.remove:
             pool.remove()
-            self._stdout.write(plain(f"removed the pool '{pool.name}'"))
+            self._stdout.write(printable(f"removed the pool '{pool.name}'"))
         else:
             kept = f"kept the pool '{pool.name}' and its {format_size(pool.size)}"
-            self._stdout.write(plain(f"{kept}; to free it: shmcache destroy {pool.location.flag}"))
+            self._stdout.write(
+                printable(f"{kept}; to free it: shmcache destroy {pool.location.flag}")
+            )
 
 
 def _claim(pool: Pool) -> None:
@@ -209,14 +215,14 @@ def _claim(pool: Pool) -> None:
 
 def _check_adopted(pool: Pool, settings: Settings) -> None:
     """What is fixed at creation cannot follow the flags, and the tiers' memory is not yet taken."""
-    stats, plan = figures(pool), settings.plan
+    stats, pool_config = stats_without_fields(pool), settings.pool_config
     again = f"shmcache destroy {pool.location.flag}"
-    if plan.require_huge_pages and not stats.huge_page_bytes:
+    if pool_config.require_huge_pages and not stats.huge_page_bytes:
         raise NotEnoughMemory(
             f"the pool '{pool.name}' exists and has no huge pages.\n"
             f"  Leave out --huge-pages on, or first run: {again}\n  {huge_page_fix(pool.size)}"
         )
-    if stats.min_chunk_bytes != plan.min_chunk:
+    if stats.min_chunk_bytes != pool_config.min_chunk:
         log.warning(
             "the pool keeps the --min-chunk of %s it was made with; to change it, first run: %s",
             format_size(stats.min_chunk_bytes),

@@ -20,7 +20,7 @@ _FAR_FEWER = 10  # beside a leaker, a client with so many times fewer pins is me
 _SAMPLES = 16
 
 
-def figures(pool: Pool) -> Stats:
+def stats_without_fields(pool: Pool) -> Stats:
     """Stats without the namespaces' fields, which could take the daemon past its memory."""
     return read_stats(pool.handle, pool.name, with_fields=False)
 
@@ -72,7 +72,7 @@ class Maintenance:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._leaks = LeakWatch()
-        self._last = figures(pool)
+        self._last = stats_without_fields(pool)
         self._orphaned = False
         self._clears = ClearLog(self._last)
 
@@ -84,7 +84,7 @@ class Maintenance:
                 "a client holds the writer lock and is not letting go, so stores are refused; "
                 "look for one that is stopped, and resume or kill it"
             )
-        stats = figures(self._pool)
+        stats = stats_without_fields(self._pool)
         self._report(self._last, stats)
         self._clears.follow(stats)
         self._leaks.sample(stats, time.monotonic())

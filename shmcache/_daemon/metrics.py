@@ -16,7 +16,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from shmcache._pool.stats import Stats, TokenStats
-from shmcache._util.text import plain
+from shmcache._util.text import printable
 
 # Each row is a field of the record, the metric's name, and its help. `_total` marks a counter.
 _POOL = (
@@ -84,7 +84,7 @@ def _family(name: str, text: str, labels: tuple[str, ...], rows: Rows) -> Metric
     totals: dict[tuple[str, ...], float] = {}
     for values, number in rows:
         if number is not None:
-            key = tuple(plain(str(value)) for value in values)
+            key = tuple(printable(str(value)) for value in values)
             totals[key] = totals.get(key, 0) + number
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"shmcache_{name}", text, labels=labels)

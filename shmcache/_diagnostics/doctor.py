@@ -24,7 +24,7 @@ from shmcache._pool.mapping import Pool
 from shmcache._pool.prefault import gives_huge_pages, huge_page_size
 from shmcache._pool.stats import ClientStats, Stats
 from shmcache._util import procfs
-from shmcache._util.sizes import GIB, MIB, MIN_POOL_BYTES, Share, format_size, size_flag
+from shmcache._util.sizes import GIB, MIB, MIN_POOL_BYTES, RelativeSize, format_size, size_flag
 from shmcache._util.text import counted
 from shmcache.errors import PoolNotFound, ShmCacheError
 
@@ -45,7 +45,7 @@ class Finding:
     fix: tuple[str, ...] = ()
 
 
-def examine(location: Location, size: int | Share | None) -> list[Finding]:
+def examine(location: Location, size: int | RelativeSize | None) -> list[Finding]:
     """Judge the pool that exists or, if there is none, one of `size`."""
     directory = location.directory
     if not os.path.isdir(directory):
@@ -58,10 +58,10 @@ def examine(location: Location, size: int | Share | None) -> list[Finding]:
     file = location.look()
     held = file.st_blocks * 512 if file else 0
     extra = 0 if stats and stats.daemon_alive else limits.DAEMON_BYTES
-    if isinstance(size, Share):
+    if isinstance(size, RelativeSize):
         size = None if pool else limits.size_of(size, found, held=held, extra=extra)
     size = size or (pool.size if pool else None)
-    fits = limits.steady(limits.largest_pool(found, held=held, extra=extra))
+    fits = limits.round_down(limits.largest_pool(found, held=held, extra=extra))
     return [
         state,
         *_kind_of_mount(directory),
@@ -93,7 +93,7 @@ def _from_error(check: str, status: Literal["warning", "failure"], message: str)
     return Finding(check, status, cause, tuple(fix))
 
 
-def _open(location: Location, size: int | Share | None) -> tuple[Pool | None, Finding]:
+def _open(location: Location, size: int | RelativeSize | None) -> tuple[Pool | None, Finding]:
     fix: tuple[str, ...]
     try:
         pool = Pool.open(location)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from shmcache._pool.chunk import Pin, Reservation, adopt_pin, adopt_reservation
 from shmcache._pool.extension import ClientBase, make_shortcut
-from shmcache._pool.keys import RECORD, Key, held_form, pack_keys
+from shmcache._pool.keys import PACKED_KEY_BYTES, Key, held_form, pack_keys
 from shmcache._pool.mapping import Pool
 from shmcache._pool.native import (
     ANY_EPOCH,
@@ -71,15 +71,15 @@ def epoch(client: Any) -> int:
     return require_count(lib.shmc_epoch(client))
 
 
-def describe(client: Any, notes: bytes) -> None:
-    if len(notes) >= lib.SHMC_NAMESPACE_DESCRIPTION:
-        raise ValueError(f"the fields take {len(notes)} bytes as JSON, but 2047 is the most")
-    require_ok(lib.shmc_describe(client, notes))
+def describe(client: Any, description: bytes) -> None:
+    if len(description) >= lib.SHMC_NAMESPACE_DESCRIPTION:
+        raise ValueError(f"the fields take {len(description)} bytes as JSON, but 2047 is the most")
+    require_ok(lib.shmc_describe(client, description))
 
 
 def lookup(client: Any, keys: bytes, lease: float) -> int:
     lease_ms = milliseconds(lease, "lease")
-    return require_count(lib.shmc_lookup(client, keys, len(keys) // RECORD, lease_ms))
+    return require_count(lib.shmc_lookup(client, keys, len(keys) // PACKED_KEY_BYTES, lease_ms))
 
 
 def pin_timeout_ms(timeout: float | None) -> int:

@@ -18,17 +18,23 @@ from shmcache._pool.native import MAX_CHUNK, ffi, lib, milliseconds, require_ok
 from shmcache._pool.ownership import MappedFile
 from shmcache._pool.prefault import Allocation, Progress, huge_page_size
 from shmcache._util import procfs
-from shmcache._util.sizes import Share, format_size, parse_pool_request, parse_size, size_flag
+from shmcache._util.sizes import (
+    RelativeSize,
+    format_size,
+    parse_pool_request,
+    parse_size,
+    size_flag,
+)
 from shmcache.errors import NotEnoughMemory, PoolBusy, PoolInvalid, PoolNotFound
 
-_RIVAL_PATIENCE = 600.0
+_OTHER_CREATOR_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class PoolConfig:
     """A new pool's settings."""
 
-    size: int | Share
+    size: int | RelativeSize
     pin_timeout_ms: int
     min_chunk: int
     huge_pages: bool = True
@@ -39,7 +45,9 @@ class Plan:
     private_bytes: int = 0  # what the creator will need beside the pool
 
     @classmethod
-    def of(cls, size: int | str | Share, pin_timeout: float, min_chunk: int | str) -> Plan:
+    def of(
+        cls, size: int | str | RelativeSize, pin_timeout: float, min_chunk: int | str
+    ) -> PoolConfig:
         if not 0 < pin_timeout <= 86400:
             raise ValueError(
                 f"the pin timeout must be above 0 and at most 86400 s, not {pin_timeout}"
@@ -64,7 +72,7 @@ def huge_page_fix(size: int) -> str:
     )
 
 
-def create_pool(location: Location, plan: Plan, progress: Progress | None = None) -> Pool:
+def create_pool(location: Location, config: PoolConfig, progress: Progress | None = None) -> Pool:
     """Make the pool, or open one of the same size. Of many that race, one makes it.
 
     `progress` is called only if this call makes it, and then at least once.
@@ -73,7 +81,7 @@ def create_pool(location: Location, plan: Plan, progress: Progress | None = None
     # An empty file that is already there may be a mount point, or somebody else's.
     was_foreign = (file := location.look()) is not None and location.is_foreign_and_empty(file)
     while True:
-        with location.open(create=True, group=plan.group) as fd:
+        with location.open(create=True, group=config.group) as fd:
             # The pool's own descriptor shares the lock, so closing this one would not end it. An
             # interrupt can skip a `finally` block, but not both of these two unlocks.
             try:
@@ -81,7 +89,7 @@ def create_pool(location: Location, plan: Plan, progress: Progress | None = None
                 # A rival that failed has removed the file that this process was waiting for.
                 pool = None
                 if location.leads_to(os.fstat(fd[0])):
-                    pool = _adopt_or_make(fd[0], location, plan, progress, keep_file=was_foreign)
+                    pool = _adopt_or_make(fd[0], location, config, progress, keep_file=was_foreign)
                 fcntl.flock(fd[0], fcntl.LOCK_UN)
             except BaseException:
                 fcntl.flock(fd[0], fcntl.LOCK_UN)
@@ -91,7 +99,7 @@ def create_pool(location: Location, plan: Plan, progress: Progress | None = None
 
 
 def _lock(fd: int, location: Location) -> None:
-    give_up = time.monotonic() + _RIVAL_PATIENCE
+    give_up = time.monotonic() + _OTHER_CREATOR_SECONDS
     while True:
         try:
             return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -102,17 +110,17 @@ def _lock(fd: int, location: Location) -> None:
 
 
 def _adopt_or_make(
-    fd: int, location: Location, plan: Plan, progress: Progress | None, *, keep_file: bool
+    fd: int, location: Location, config: PoolConfig, progress: Progress | None, *, keep_file: bool
 ) -> Pool:
     try:
         pool = Pool(location, fd)
     except PoolNotFound:
         pass
     else:
-        _require_size(pool, plan, fd)
+        _require_size(pool, config, fd)
         return pool
     try:
-        _make(fd, location, plan, progress)
+        _make(fd, location, config, progress)
     except BaseException:
         if keep_file:
             os.ftruncate(fd, 0)
@@ -129,57 +137,57 @@ def _whole_pages(size: int, fd: int) -> int:
     return size // page * page
 
 
-def _require_size(pool: Pool, plan: Plan, fd: int) -> None:
+def _require_size(pool: Pool, config: PoolConfig, fd: int) -> None:
     """What fits changes from day to day, so a share of it accepts the pool that there is."""
-    if isinstance(plan.size, int) and pool.size != _whole_pages(plan.size, fd):
+    if isinstance(config.size, int) and pool.size != _whole_pages(config.size, fd):
         raise PoolInvalid(
             f"the pool '{pool.name}' exists with a size of {format_size(pool.size)}, "
-            f"not {format_size(plan.size)}. It was left as it is.\n"
+            f"not {format_size(config.size)}. It was left as it is.\n"
             f"  To keep what it holds, ask for its size: {size_flag(pool.size)}\n"
             f"  To resize it, which empties it, first run: shmcache destroy {pool.location.flag}"
         )
 
 
-def _size_that_fits(fd: int, location: Location, plan: Plan) -> int:
-    found = limits.find(location.directory, nodes=plan.nodes)
-    held, size = os.fstat(fd).st_blocks * 512, plan.size
-    if isinstance(size, Share):
-        size = limits.size_of(size, found, held=held, extra=plan.private_bytes)
+def _size_that_fits(fd: int, location: Location, config: PoolConfig) -> int:
+    found = limits.find(location.directory, nodes=config.nodes)
+    held, size = os.fstat(fd).st_blocks * 512, config.size
+    if isinstance(size, RelativeSize):
+        size = limits.size_of(size, found, held=held, extra=config.private_bytes)
     size = _whole_pages(size, fd)
-    if problem := limits.shortage(found, size, held=held, extra=plan.private_bytes):
+    if problem := limits.shortage(found, size, held=held, extra=config.private_bytes):
         raise NotEnoughMemory(problem)
     return size
 
 
-def _make(fd: int, location: Location, plan: Plan, progress: Progress | None) -> None:
+def _make(fd: int, location: Location, config: PoolConfig, progress: Progress | None) -> None:
     """A half-made pool is rebuilt in place, as a mapped file would keep its space if removed."""
-    size = _size_that_fits(fd, location, plan)
-    location.share(fd, plan.group)
+    size = _size_that_fits(fd, location, config)
+    location.share(fd, config.group)
     if progress:
         progress(0, size)
     require_ok(lib.shmc_begin(fd))
     os.ftruncate(fd, size)
     with contextlib.closing(MappedFile(fd, size)) as mapped:
-        huge = Allocation(mapped, huge=plan.huge_pages, nodes=plan.nodes).run(progress)
+        huge = Allocation(mapped, huge=config.huge_pages, nodes=config.nodes).run(progress)
         mount = procfs.mount_of(location.directory)
         if mount and mount.kind == "hugetlbfs":
             huge = size
         # A disk's file system may count blocks late, or compress them.
         if not mount or mount.kind in ("tmpfs", "hugetlbfs"):
             _require_allocated(fd, location, size)
-        if plan.require_huge_pages and not huge:
+        if config.require_huge_pages and not huge:
             raise NotEnoughMemory(
                 f"the kernel gave {location.path} no huge pages.\n  {huge_page_fix(size)}"
             )
-        config = {
+        fields = {
             "size": size,
-            "min_chunk": plan.min_chunk,
-            "capacity_limit": plan.capacity_limit,
+            "min_chunk": config.min_chunk,
+            "capacity_limit": config.capacity_limit,
             "huge_page_bytes": huge,
             "seed": secrets.randbits(64),
-            "pin_timeout_ms": plan.pin_timeout_ms,
+            "pin_timeout_ms": config.pin_timeout_ms,
         }
-        lib.shmc_format(mapped.cell.base, ffi.new("shmc_config *", config))
+        lib.shmc_format(mapped.cell.base, ffi.new("shmc_config *", fields))
 
 
 def _require_allocated(fd: int, location: Location, size: int) -> None:

@@ -19,8 +19,8 @@ Key = bytes | str
 MAX_KEY = 4096
 HELD = 32  # the pool holds a key of up to this many bytes as it is, and a longer one as a digest
 DIGEST = 255  # the length that marks a digest
-RECORD = 34  # sizeof(shmc_key)
-_RECORD = struct.Struct(f"B{RECORD - 1}s")
+PACKED_KEY_BYTES = 34  # sizeof(shmc_key)
+_PACKED_KEY = struct.Struct(f"B{PACKED_KEY_BYTES - 1}s")
 
 
 def prefix_keys(
@@ -98,7 +98,7 @@ def pack_keys(keys: Iterable[Key]) -> bytes:
     if (packed := pack_short_keys(keys)) is not None:
         return packed
     _require_many(keys)
-    return b"".join([_RECORD.pack(length, held) for held, length in map(held_form, keys)])
+    return b"".join([_PACKED_KEY.pack(length, held) for held, length in map(held_form, keys)])
 
 
 def list_keys(keys: Iterable[Key]) -> list[Key]:

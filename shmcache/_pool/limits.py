@@ -17,7 +17,7 @@ from shmcache._util.sizes import (
     MAX_POOL_BYTES,
     MIB,
     MIN_POOL_BYTES,
-    Share,
+    RelativeSize,
     format_size,
     size_flag,
 )
@@ -169,20 +169,22 @@ def largest_pool(limits: Sequence[MemoryLimit], *, held: int = 0, extra: int = 0
     return min([MAX_POOL_BYTES, *(limit.largest(held, extra) for limit in limits)])
 
 
-def steady(size: int) -> int:
+def round_down(size: int) -> int:
     """`size` rounded down a little, to a short figure that is likely to fit a moment later too."""
     step = GIB if size >= 64 * GIB else 64 * MIB if size >= 4 * GIB else SIZE_STEP
     return size // step * step
 
 
-def size_of(share: Share, limits: Sequence[MemoryLimit], *, held: int = 0, extra: int = 0) -> int:
+def size_of(
+    relative: RelativeSize, limits: Sequence[MemoryLimit], *, held: int = 0, extra: int = 0
+) -> int:
     """A percentage of the largest pool. `auto` is all of it, but for a tenth of the free memory."""
-    if share.percent is None:
+    if relative.percent is None:
         spared = [replace(r, free=r.free * 9 // 10) if r.is_memory else r for r in limits]
         size = largest_pool(spared, held=held, extra=extra)
     else:
-        size = int(largest_pool(limits, held=held, extra=extra) * share.percent / 100)
-    return max(steady(size), MIN_POOL_BYTES)
+        size = int(largest_pool(limits, held=held, extra=extra) * relative.percent / 100)
+    return max(round_down(size), MIN_POOL_BYTES)
 
 
 def shortage(
@@ -208,7 +210,7 @@ def shortage(
             ("Also, " if lines else "") + cause + (f" ({', '.join(parts)})." if parts else ".")
         )
         lines += limit.fix(needed)
-    fits = steady(largest_pool(limits, held=held, extra=extra))
+    fits = round_down(largest_pool(limits, held=held, extra=extra))
     if fits >= MIN_POOL_BYTES:
         lines.append(f"The largest size that fits now is {size_flag(fits)}.")
     else:

@@ -32,7 +32,7 @@ MAX_QUOTAS: int = lib.SHMC_MAX_QUOTAS
 
 _SWEEP_STRIDE = 4096  # entries between two looks at the time
 _CLIENT_SWEEP_SECONDS = 0.05  # what a clear has not freed by then, the daemon or later stores free
-_LOCK_PATIENCE = 2.0  # maintenance can wait for the writer lock longer than a store can
+_LOCK_WAIT_SECONDS = 2.0  # maintenance can wait for the writer lock longer than a store can
 
 _OTHER_KERNEL = (
     "this process cannot see the file locks of the pool's clients, so it would take live ones for "
@@ -121,8 +121,8 @@ class Pool:
         A namespace that the pool does not know is cleared in the tiers, and gets no slot.
         """
         name = NULL if namespace is None else encode_namespace(namespace)
-        asker = self.admin_client if client is None else client
-        require_ok(lib.shmc_clear_for(asker, name, reason.encode(errors="replace")))
+        requester = self.admin_client if client is None else client
+        require_ok(lib.shmc_clear_for(requester, name, reason.encode(errors="replace")))
         follow_clear(self, namespace)
         self.sweep(1.0 if client is None else _CLIENT_SWEEP_SECONDS, client)
 
@@ -161,7 +161,7 @@ class Pool:
 
 
 def _retry_while_busy(call: Any, *arguments: Any, allow: tuple[int, ...] = ()) -> int:
-    give_up = time.monotonic() + _LOCK_PATIENCE
+    give_up = time.monotonic() + _LOCK_WAIT_SECONDS
     while (status := call(*arguments)) == lib.SHMC_BUSY and time.monotonic() < give_up:
         time.sleep(0.01)
     if status == lib.SHMC_OTHER_KERNEL:

@@ -9,7 +9,7 @@ import functools
 from types import TracebackType
 from typing import Any
 
-from shmcache._pool.keys import RECORD
+from shmcache._pool.keys import PACKED_KEY_BYTES
 from shmcache._pool.mapping import Pool
 from shmcache._pool.native import (
     ANY_EPOCH,
@@ -48,7 +48,7 @@ class PrefixStore:
         epoch: int | None = None,
         usage: Usage = Usage.PLAIN,
     ) -> None:
-        self.length = len(keys) // RECORD
+        self.length = len(keys) // PACKED_KEY_BYTES
         if not 0 <= start <= self.length:
             raise ValueError(f"position {start} is not within {self.length} keys")
         self.start = start

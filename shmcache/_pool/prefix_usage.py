@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from shmcache._pool.keys import RECORD
+from shmcache._pool.keys import PACKED_KEY_BYTES
 from shmcache._pool.native import lib, milliseconds, require_count, require_ok
 
 FINISH_REASONS = ("stop", "tool_calls", "length")
@@ -30,25 +30,29 @@ class Usage(enum.IntEnum):
 
 def find(client: Any, keys: bytes) -> int:
     """How many leading keys are present. Nothing is marked or counted."""
-    return require_count(lib.shmc_find_prefix(client, keys, len(keys) // RECORD))
+    return require_count(lib.shmc_find_prefix(client, keys, len(keys) // PACKED_KEY_BYTES))
 
 
 def mark(client: Any, keys: bytes, usage: Usage, lease: float = 0.0) -> int:
     """Mark and lease the leading keys that are present, and return how many they are."""
     lease_ms = milliseconds(lease, "lease")
-    return require_count(lib.shmc_mark_prefix(client, keys, len(keys) // RECORD, lease_ms, usage))
+    return require_count(
+        lib.shmc_mark_prefix(client, keys, len(keys) // PACKED_KEY_BYTES, lease_ms, usage)
+    )
 
 
 def begin(client: Any, keys: bytes, lease: float = 0.0) -> int:
     """A lookup, counted as any other, that marks the prefix as in use."""
     lease_ms = milliseconds(lease, "lease")
-    return require_count(lib.shmc_begin_prefix(client, keys, len(keys) // RECORD, lease_ms))
+    return require_count(
+        lib.shmc_begin_prefix(client, keys, len(keys) // PACKED_KEY_BYTES, lease_ms)
+    )
 
 
 def end_lease(client: Any, keys: bytes, within: float) -> None:
     """End the leases on these chunks that have at most `within` seconds left."""
     within_ms = milliseconds(within, "within")
-    require_ok(lib.shmc_end_lease(client, keys, len(keys) // RECORD, within_ms))
+    require_ok(lib.shmc_end_lease(client, keys, len(keys) // PACKED_KEY_BYTES, within_ms))
 
 
 def count_lookup(client: Any, hits: int, misses: int, evicted: int = 0) -> None:

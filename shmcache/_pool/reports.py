@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from shmcache._pool.keys import RECORD, Key, pack_keys
+from shmcache._pool.keys import PACKED_KEY_BYTES, Key, pack_keys
 from shmcache._pool.native import ffi, lib, require_count, require_ok
 
 _METHOD_BYTES = 8
@@ -29,4 +29,4 @@ def add_tokens(client: Any, counts: Sequence[int]) -> None:
 
 def count_evicted(client: Any, keys: Sequence[Key]) -> int:
     packed = pack_keys(keys)
-    return require_count(lib.shmc_count_evicted(client, packed, len(packed) // RECORD))
+    return require_count(lib.shmc_count_evicted(client, packed, len(packed) // PACKED_KEY_BYTES))

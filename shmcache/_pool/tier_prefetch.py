@@ -18,7 +18,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
-from shmcache._pool.keys import RECORD
+from shmcache._pool.keys import PACKED_KEY_BYTES
 from shmcache._pool.native import ffi, lib, require_count, require_ok
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class Prefetch:
         require_ok(lib.shmc_usable(client))
         self._pool, self._client, self._keys = pool, client, packed_keys
         self._cancelled, self._on_done = cancelled, on_done
-        self._total = total = len(packed_keys) // RECORD
+        self._total = total = len(packed_keys) // PACKED_KEY_BYTES
         self._tiers = [name for name in served_tiers(pool) if name in tiers]
         skipped = sum(1 << tier for tier, name in enumerate(TIER_NAMES) if name not in tiers)
         self._options = lib.SHMC_TIER_READS_REPLY | skipped
@@ -166,7 +166,9 @@ class Prefetch:
             return False
         if not self._ticket and now >= self._next_request:
             self._window = range(self._total)[self._present :][: lib.SHMC_TIER_WINDOW]
-            keys = self._keys[self._window.start * RECORD : self._window.stop * RECORD]
+            keys = self._keys[
+                self._window.start * PACKED_KEY_BYTES : self._window.stop * PACKED_KEY_BYTES
+            ]
             ticket = lib.shmc_tier_ask(self._client, keys, len(self._window), self._options)
             self._ticket = max(0, ticket)  # If the queue is full, the next step tries again.
         return True

@@ -185,10 +185,12 @@ class Reader:
 
         def reserve(header: Header) -> Reservation | None:
             self._require_wanted(task)
-            room = loader.reserve(header.key, header.parent, header.nbytes, header.label, epoch)
-            if room is None:
+            reservation = loader.reserve(
+                header.key, header.parent, header.nbytes, header.label, epoch
+            )
+            if reservation is None:
                 others.append(header.key)
-            return room
+            return reservation
 
         tier.read(keyspace, request.keys[task.reached :], reserve)
         deadline = time.monotonic() + _OTHER_WRITER_SECONDS

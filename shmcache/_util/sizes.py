@@ -109,25 +109,25 @@ def parse_pool_size(value: int | str) -> int:
 
 
 @dataclass(frozen=True)
-class Share:
+class RelativeSize:
     """A size given as a percentage of what fits, or as `auto`, for which `percent` is None."""
 
     percent: Fraction | None
 
 
-def parse_pool_request(value: int | str | Share) -> int | Share:
+def parse_pool_request(value: int | str | RelativeSize) -> int | RelativeSize:
     """A pool's size, `auto`, or a percentage."""
-    if isinstance(value, Share):
+    if isinstance(value, RelativeSize):
         return value
     text = normalize(value) if isinstance(value, str) else ""
     if text == "auto":
-        return Share(None)
+        return RelativeSize(None)
     if not text.endswith("%"):
         return parse_pool_size(value)
     number = text[:-1].replace(",", ".")
     if not re.fullmatch(r"[0-9]*\.?[0-9]+", number) or not 0 < Fraction(number) <= 100:
         raise ValueError(f"{value!r} is not a percentage above 0 and at most 100, such as 80%.")
-    return Share(Fraction(number))
+    return RelativeSize(Fraction(number))
 
 
 def format_size(n: int) -> str:

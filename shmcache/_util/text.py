@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 
 
-def plain(text: str) -> str:
+def printable(text: str) -> str:
     """`text` on one line, with whatever a terminal or log reader would act on spelled out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 

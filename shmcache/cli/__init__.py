@@ -10,7 +10,7 @@ import click
 
 from shmcache import __version__
 from shmcache._pool.copy_threads import BadEnvironment
-from shmcache._util.text import plain
+from shmcache._util.text import printable
 from shmcache.errors import ShmCacheError
 
 _COMMANDS = ("daemon", "stats", "check", "clear", "destroy", "doctor", "size", "replay")
@@ -23,7 +23,7 @@ def _with_hint(error: click.UsageError, hint: str) -> click.UsageError:
 
 class _Failure(click.ClickException):
     def show(self, file: IO[Any] | None = None) -> None:
-        lines = map(plain, self.message.split("\n"))
+        lines = map(printable, self.message.split("\n"))
         click.echo("error: " + "\n".join(lines), file=file, err=True)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from shmcache._pool.location import Location
-from shmcache._util.text import counted, plain
+from shmcache._util.text import counted, printable
 from shmcache.cli.options import json_option, pool_option, print_json
 from shmcache.cli.pools import open_pool
 from shmcache.errors import ShmCacheError
@@ -31,8 +31,8 @@ def check(location: Location, as_json: bool) -> None:
     if as_json:
         print_json({"pool": location.name, "ok": True, "problem": None, "complete": complete})
     elif not complete:
-        click.echo(plain(f"ok: every chunk and link is sound in the pool '{pool.name}'"))
+        click.echo(printable(f"ok: every chunk and link is sound in the pool '{pool.name}'"))
         click.echo("Its totals were not verified, because stores changed them during the check.")
     else:
         chunks = counted(pool.stats().chunks, "chunk")
-        click.echo(plain(f"ok: every invariant holds in the pool '{pool.name}', with {chunks}"))
+        click.echo(printable(f"ok: every invariant holds in the pool '{pool.name}', with {chunks}"))

@@ -11,7 +11,7 @@ from shmcache._diagnostics.sharing import with_aliases
 from shmcache._pool.location import Location, user_name
 from shmcache._pool.mapping import encode_namespace
 from shmcache._util.sizes import format_size
-from shmcache._util.text import counted, plain
+from shmcache._util.text import counted, printable
 from shmcache.cli.options import Parsed, pool_option
 from shmcache.cli.pools import open_pool
 
@@ -36,11 +36,11 @@ def clear(location: Location, namespace: str | None) -> None:
         what = f"the pool '{pool.name}'" if name is None else f"the namespace '{name}'"
         chunks = counted(sum(it.chunks for it in chosen), "chunk")
         click.echo(
-            plain(f"cleared {what}: {chunks}, {format_size(sum(it.bytes for it in chosen))}")
+            printable(f"cleared {what}: {chunks}, {format_size(sum(it.bytes for it in chosen))}")
         )
     if namespace is not None and not held:
         hint = _hint(namespace, [it.name for it in known])
-        click.echo(plain(f"warning: the pool had no such namespace. {hint}"), err=True)
+        click.echo(printable(f"warning: the pool had no such namespace. {hint}"), err=True)
 
 
 def _hint(typed: str, names: list[str]) -> str:

@@ -12,12 +12,12 @@ import click
 
 from shmcache._daemon.main import Daemon, Settings
 from shmcache._pool.copy_threads import configure_copy_threads
-from shmcache._pool.creation import Plan
+from shmcache._pool.creation import PoolConfig
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import MAX_QUOTAS, encode_namespace
 from shmcache._tiers import TierConfig
 from shmcache._util import procfs
-from shmcache._util.sizes import KIB, MIB, Share, parse_large_size, parse_pool_request
+from shmcache._util.sizes import KIB, MIB, RelativeSize, parse_large_size, parse_pool_request
 from shmcache._util.text import normalize
 from shmcache.cli.options import SECONDS, Parsed, pool_option
 
@@ -139,7 +139,7 @@ def _flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Comman
 )
 def daemon(
     location: Location,
-    size: int | Share,
+    size: int | RelativeSize,
     rm: bool,
     pin_timeout: float,
     min_chunk: int,
@@ -162,8 +162,8 @@ def daemon(
     try:
         configure_copy_threads()
         tiers = TierConfig(disk=disk, disk_size=disk_size, remote=remote)
-        plan = replace(
-            Plan.of(size, pin_timeout, min_chunk),
+        pool_config = replace(
+            PoolConfig.of(size, pin_timeout, min_chunk),
             huge_pages=huge_pages != "off",
             require_huge_pages=huge_pages == "on",
             group=group,
@@ -171,4 +171,4 @@ def daemon(
         )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    Daemon(Settings(location, plan, quotas, tiers, metrics, rm, log_level)).run()
+    Daemon(Settings(location, pool_config, quotas, tiers, metrics, rm, log_level)).run()

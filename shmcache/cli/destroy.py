@@ -7,7 +7,7 @@ import click
 from shmcache._diagnostics.doctor import other_pools
 from shmcache._pool.creation import destroy_pool
 from shmcache._pool.location import Location
-from shmcache._util.text import plain
+from shmcache._util.text import printable
 from shmcache.cli.options import pool_option
 
 
@@ -22,6 +22,6 @@ def destroy(location: Location) -> None:
         line = f"removed the pool '{location.name}'; its memory is freed when its last client goes"
     else:
         line = f"there is no pool '{location.name}' ({location.path}), so nothing was removed"
-    click.echo(plain(line))
+    click.echo(printable(line))
     for hint in [] if removed else other_pools(location):
-        click.echo(plain(hint), err=True)
+        click.echo(printable(hint), err=True)

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from shmcache._diagnostics.doctor import Finding, examine
 from shmcache._pool.location import Location
-from shmcache._util.sizes import Share, format_size, parse_pool_request
+from shmcache._util.sizes import RelativeSize, format_size, parse_pool_request
 from shmcache.cli.options import Parsed, json_option, pool_option, print_json
 from shmcache.cli.screen import paragraph, show, table
 
@@ -35,7 +35,7 @@ _INDENT = 20
 @click.option(
     "--gpu", is_flag=True, help="Also test and time each way of copying on the first GPU."
 )
-def doctor(location: Location, as_json: bool, size: int | Share | None, gpu: bool) -> None:
+def doctor(location: Location, as_json: bool, size: int | RelativeSize | None, gpu: bool) -> None:
     """Find what stops a pool from running well here.
 
     It changes nothing. The exit status is 1 if a check fails, and 0 for mere warnings.

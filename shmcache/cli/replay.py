@@ -21,7 +21,7 @@ from shmcache._sizing.replay.capacities import DEFAULT_SIZES, parse_capacities
 from shmcache._sizing.replay.prompts import SessionRows
 from shmcache._sizing.replay.trace import DEFAULT_BLOCK_TOKENS, Trace, read_traces
 from shmcache._util.sizes import format_size
-from shmcache._util.text import counted, plain
+from shmcache._util.text import counted, printable
 from shmcache.cli.options import json_option, kv_dtype_option, print_json
 from shmcache.errors import ShmCacheError
 
@@ -89,11 +89,11 @@ def replay(
         figure = plot.new_figure(picture) if picture else None
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--plot") from None
-    names = [plain(os.path.basename(getattr(file, "name", "<stdin>"))) for file in files]
+    names = [printable(os.path.basename(getattr(file, "name", "<stdin>"))) for file in files]
     with _within_memory():
         trace = read_traces(list(zip(files, names, strict=True)), block_tokens, session_rows)
     for warning in trace.warnings:
-        click.echo(f"warning: {plain(warning)}", err=True)
+        click.echo(f"warning: {printable(warning)}", err=True)
     name, block_tokens = ", ".join(names), trace.block_tokens
     block_bytes = token_bytes and token_bytes * block_tokens
     try:
@@ -114,7 +114,9 @@ def replay(
         )
         Console().print(_table(trace, outcomes, block_bytes, policies))
     if figure:
-        labels = [_memory(room, block_bytes) or _share(room, trace) for room in capacities]
+        labels = [
+            _memory(capacity, block_bytes) or _share(capacity, trace) for capacity in capacities
+        ]
         plot.draw(figure, outcomes, policies, labels, name)
         figure.savefig(picture)
 
@@ -178,12 +180,12 @@ def _report(
     }
 
 
-def _share(room: int, trace: Trace) -> str:
-    return f"{float(f'{100 * room / trace.unique_blocks:.2g}'):g}%"
+def _share(capacity: int, trace: Trace) -> str:
+    return f"{float(f'{100 * capacity / trace.unique_blocks:.2g}'):g}%"
 
 
-def _memory(room: int, block_bytes: int | None) -> str:
-    return format_size(room * block_bytes) if block_bytes else ""
+def _memory(capacity: int, block_bytes: int | None) -> str:
+    return format_size(capacity * block_bytes) if block_bytes else ""
 
 
 def _table(
@@ -193,7 +195,7 @@ def _table(
     for heading in ("room", "blocks", *(["memory"] if block_bytes else []), *policies.values()):
         table.add_column(heading, justify="right", overflow="fold")
     for outcome in outcomes:
-        room = outcome.blocks
-        cells = (_share(room, trace), f"{room:,}", _memory(room, block_bytes))
+        capacity = outcome.blocks
+        cells = (_share(capacity, trace), f"{capacity:,}", _memory(capacity, block_bytes))
         table.add_row(*filter(None, cells), *(f"{getattr(outcome, p):.1%}" for p in policies))
     return table

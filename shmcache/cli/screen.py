@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shmcache._util.text import plain
+from shmcache._util.text import printable
 
 WIDTH = 80
 _PIPE_WIDTH = 2000  # so that no name is folded, and grep finds it
@@ -45,7 +45,7 @@ def paragraph(text: str, style: str = "", *, indent: int = 0, hang: int = 0) -> 
         break_long_words=False,
         break_on_hyphens=False,
     )
-    return Text(wrapper.fill(plain(text)), style, overflow="fold")
+    return Text(wrapper.fill(printable(text)), style, overflow="fold")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text: Sequence[int]) -> Table:
@@ -57,5 +57,5 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text: Sequence
             heading, justify="left" if words else "right", no_wrap=not words, overflow="fold"
         )
     for row in rows:
-        grid.add_row(*(Text(plain(cell)) for cell in row))
+        grid.add_row(*(Text(printable(cell)) for cell in row))
     return grid

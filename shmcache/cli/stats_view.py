@@ -17,7 +17,7 @@ from shmcache._diagnostics.health import describe_clear, symptoms
 from shmcache._engine.remarks import MODEL
 from shmcache._pool.stats import EvictionAge, NamespaceStats, Stats
 from shmcache._util.sizes import format_size
-from shmcache._util.text import counted, plain
+from shmcache._util.text import counted, printable
 from shmcache.cli.screen import WIDTH, console, line_width, paragraph, table
 
 _ROWS = 20
@@ -75,7 +75,7 @@ def _percent(part: int, whole: int) -> str:
 def _heading(stats: Stats) -> Text:
     huge = stats.huge_page_bytes / stats.size_bytes
     return Text.assemble(
-        (f"pool {plain(stats.pool)}", "bold"),
+        (f"pool {printable(stats.pool)}", "bold"),
         f": {format_size(stats.size_bytes)}, {counted(stats.chunks, 'chunk')}, ",
         f"{huge:.0%} huge pages, ",
         ("daemon running", "green") if stats.daemon_alive else ("no daemon", "yellow"),

@@ -14,7 +14,7 @@ from support import MIB
 import shmcache
 from shmcache._daemon.progress import AllocationProgress
 from shmcache._pool import limits, prefault
-from shmcache._pool.creation import Plan, create_pool
+from shmcache._pool.creation import PoolConfig, create_pool
 from shmcache._pool.location import Location
 from shmcache._pool.native import ffi, lib
 from shmcache._util import procfs
@@ -113,15 +113,15 @@ def test_reported_huge_pages_are_those_that_a_client_maps(cache, pool_name):
 
 
 def test_huge_pages_on_fails_where_there_are_none(pool_name):
-    plan = replace(Plan.of("16MiB", 30, "64KiB"), huge_pages=False)
-    if create_pool(Location.of(pool_name), plan).stats().huge_page_bytes:
+    config = replace(PoolConfig.of("16MiB", 30, "64KiB"), huge_pages=False)
+    if create_pool(Location.of(pool_name), config).stats().huge_page_bytes:
         pytest.skip("this machine has huge pages reserved, or forces them")
     done = run_cli("daemon", "--pool", pool_name, "--size", "16MiB", "--huge-pages", "on")
     assert done.returncode == 1
     assert "no huge pages" in done.stderr
     shmcache.destroy(pool_name)
     with pytest.raises(shmcache.NotEnoughMemory, match="no huge pages"):
-        create_pool(Location.of(pool_name), replace(plan, require_huge_pages=True))
+        create_pool(Location.of(pool_name), replace(config, require_huge_pages=True))
     assert Location.of(pool_name).look() is None
 
 
@@ -138,7 +138,7 @@ def test_interrupted_allocation_leaves_no_file(pool_name):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        create_pool(Location.of(pool_name), Plan.of("64MiB", 30, "64KiB"), interrupt)
+        create_pool(Location.of(pool_name), PoolConfig.of("64MiB", 30, "64KiB"), interrupt)
     assert Location.of(pool_name).look() is None
 
 
@@ -158,7 +158,7 @@ def test_numa_policy_binds_the_allocating_threads_alone(pool_name, monkeypatch, 
         return lib.shmc_populate(*arguments)
 
     monkeypatch.setattr(prefault, "lib", Without(shmc_populate=populate))
-    create_pool(Location.of(pool_name), replace(Plan.of("32MiB", 30, "64KiB"), nodes=(node,)))
+    create_pool(Location.of(pool_name), replace(PoolConfig.of("32MiB", 30, "64KiB"), nodes=(node,)))
     if "NUMA" in caplog.text or not before:
         pytest.skip("this machine allows no NUMA policy")
     assert policies == {f"interleave:{node}"}

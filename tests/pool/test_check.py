@@ -9,7 +9,7 @@ from support import MIB, chain
 
 import shmcache
 from shmcache._client.cache import Cache
-from shmcache._pool.creation import Plan, create_pool
+from shmcache._pool.creation import PoolConfig, create_pool
 from shmcache._pool.location import Location
 
 CHUNKS = 20_000
@@ -19,8 +19,8 @@ PAGE, CHILDREN = 36, 160
 
 @pytest.fixture
 def large(pool_name):
-    plan = replace(Plan.of(96 * MIB, 30, 4096), huge_pages=False)
-    with Cache(create_pool(Location.of(pool_name), plan), "default") as cache:
+    config = replace(PoolConfig.of(96 * MIB, 30, 4096), huge_pages=False)
+    with Cache(create_pool(Location.of(pool_name), config), "default") as cache:
         for prompt in range(CHUNKS // 10):
             cache.put_prefix(chain(f"prompt {prompt}", 10), [b"x"] * 10)
         yield cache

@@ -51,7 +51,7 @@ def outcome(name):
 
 
 def test_damage_gives_an_error_and_never_a_traceback(pool_name, monkeypatch):
-    monkeypatch.setattr(pool_module, "_LOCK_PATIENCE", 0)
+    monkeypatch.setattr(pool_module, "_LOCK_WAIT_SECONDS", 0)
     rng, outcomes = random.Random(0), collections.Counter()
     path, metadata = busy_pool(pool_name)
     in_use = [at for at, byte in enumerate(metadata) if byte]

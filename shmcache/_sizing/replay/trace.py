@@ -64,15 +64,20 @@ def read_traces(
     session_rows: SessionRows = "auto",
 ) -> Trace:
     """Read files, each given with its name, and merge them by their timestamps."""
-    notes = [Warnings(name) for _, name in files]
-    tables = [(read_rows(file, note), note) for (file, _), note in zip(files, notes, strict=True)]
+    by_file = [Warnings(name) for _, name in files]
+    tables = [
+        (read_rows(file, warnings), warnings)
+        for (file, _), warnings in zip(files, by_file, strict=True)
+    ]
     size = _block_size(tables, block_tokens)
     builder, prompts = PromptBuilder(size, session_rows), list[Prompt]()
-    for rows, note in tables:
+    for rows, warnings in tables:
         start = len(prompts)
-        prompts += (prompt for prompt in builder.prompts(rows, note) if prompt.ids)
+        prompts += (prompt for prompt in builder.prompts(rows, warnings) if prompt.ids)
         if len(files) > 1 and start < len(prompts) and prompts[-1].arrival_ms is None:
-            note.add(rows[0].line, "with no timestamp to merge it by, it follows the file before")
+            warnings.add(
+                rows[0].line, "with no timestamp to merge it by, it follows the file before"
+            )
         rows.clear()
     if not prompts:
         names = ", ".join(name for _, name in files)
@@ -80,21 +85,21 @@ def read_traces(
     # A plain trace is in order of arrival already, whatever its timestamps say.
     if len(files) > 1 or any(p.duration_ms is not None or p.in_session for p in prompts):
         prompts = _by_arrival(prompts)
-    return _build(prompts, size, tuple(text for note in notes for text in note))
+    return _build(prompts, size, tuple(text for warnings in by_file for text in warnings))
 
 
 def _block_size(tables: Iterable[tuple[list[Row], Warnings]], given: int | None) -> int:
     size, source = given, "--block-tokens says"
-    for rows, note in tables:
+    for rows, warnings in tables:
         for row in rows:
             if row.block_tokens is None or row.block_tokens == size:
                 continue
             if size is not None:
                 raise TraceError(
-                    f"{note.name}, line {row.line}: block_tokens is {row.block_tokens}, but "
+                    f"{warnings.name}, line {row.line}: block_tokens is {row.block_tokens}, but "
                     f"{source} {size}; a replay takes one block size"
                 )
-            size, source = row.block_tokens, f"line {row.line} of {note.name} has"
+            size, source = row.block_tokens, f"line {row.line} of {warnings.name} has"
     return size or DEFAULT_BLOCK_TOKENS
 
 

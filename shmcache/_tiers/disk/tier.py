@@ -144,28 +144,28 @@ class DiskTier:
         turn: _Turn,
         failed: threading.Event,
     ) -> None:
-        room = None
+        reservation = None
         try:
             with RecordFile(self.store.path_of(record.file_name)) as file:
                 header = file.read_header(keyspace, key)
                 if not (previous.over.wait(_TURN_SECONDS) and previous.reserved):
                     failed.set()
                     return
-                room = _reserve_in_pool(reserve, header, turn)
+                reservation = _reserve_in_pool(reserve, header, turn)
                 turn.reserved = True
                 turn.over.set()
-                if room is not None:
-                    file.read_value(header, room.data)
+                if reservation is not None:
+                    file.read_value(header, reservation.data)
                     self.counters.add("read_bytes", file.moved_bytes)
-                    self.counters.add("hits", room.commit())
+                    self.counters.add("hits", reservation.commit())
         except (OSError, BadRecord) as error:
             failed.set()
             self._note_failure(record, error)
         finally:
             turn.earlier.clear()
             turn.over.set()
-            if room is not None:
-                room.abort()
+            if reservation is not None:
+                reservation.abort()
 
     def _note_failure(self, record: Stored, error: OSError | BadRecord) -> None:
         current = self.store.get(record.name)

@@ -186,14 +186,14 @@ class RemoteTier:
             self.counters.fail(f"removed the record {name}: {damage}")
 
     def _load(self, header: Header, values: ValueStream, reserve: Reserve) -> None:
-        packed, room = self._scratch.packed, reserve(header)
-        if room is None:
+        packed, reservation = self._scratch.packed, reserve(header)
+        if reservation is None:
             for _ in range(codec.frame_count(header.nbytes)):
                 values.read_into(packed)
             return
         try:
             value_sum, nbytes = xxhash.xxh3_64(), 0
-            for frame in codec.frames(room.data):
+            for frame in codec.frames(reservation.data):
                 if header.method == codec.RAW:
                     # A short frame leaves old bytes behind, which the checksum finds.
                     length = values.read_into(frame)
@@ -204,9 +204,9 @@ class RemoteTier:
                 nbytes += length
             self.counters.add("read_bytes", nbytes)
             header.verify(value_sum.intdigest())
-            self.counters.add("hits", room.commit())
+            self.counters.add("hits", reservation.commit())
         finally:
-            room.abort()
+            reservation.abort()
 
     def _require_snapshot(self) -> Snapshot:
         if (snapshot := self.snapshot) is None:

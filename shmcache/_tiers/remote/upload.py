@@ -24,7 +24,7 @@ class _Scratch(threading.local):
         self.codec = codec.Codec()
         self.packed: memoryview | None = None
 
-    def room(self) -> memoryview:
+    def buffer(self) -> memoryview:
         if self.packed is None:
             self.packed = memoryview(bytearray(PIPELINE_BYTES + codec.MAX_PACKED_BYTES))
         return self.packed
@@ -105,8 +105,8 @@ def _send_frames(
             value_sum.update(frame)
             stored = frame
             if method != codec.RAW:
-                room = _scratch.room()[queued:]
-                stored = room[: _scratch.codec.pack(method, frame, room)]
+                free = _scratch.buffer()[queued:]
+                stored = free[: _scratch.codec.pack(method, frame, free)]
             queued += max(len(frame), len(stored))
             upload.nbytes += len(stored)
             # Any write may be the one that creates the hash, since a full server refuses only some.
