@@ -56,9 +56,9 @@ class Group:
     def __init__(self, block_tokens: int, chunk_tokens: int) -> None:
         self.block_tokens, self.chunk_tokens = block_tokens, chunk_tokens
         #: How many blocks a chunk's tokens fill.
-        self.span = chunk_tokens // block_tokens
+        self.chunk_blocks = chunk_tokens // block_tokens
         #: How many of those blocks, counted from the end, make up the chunk.
-        self.stored = self.span
+        self.stored_blocks = self.chunk_blocks
 
     def first_needed(self, hit: int, num_tokens: int) -> int:
         """The first chunk that a hit of `hit` chunks needs, for a request of `num_tokens`."""
@@ -74,26 +74,26 @@ class Group:
     def rows_to_load(self, ids: BlockIds, local_tokens: int, end: int) -> Rows:
         """Leaves out the blocks of the engine's own hit, which other requests may be reading."""
         held = local_tokens // self.block_tokens
-        blocks = self._table(ids, held // self.span, end, held)
+        blocks = self._table(ids, held // self.chunk_blocks, end, held)
         needed = (index for index, block in enumerate(blocks) if block != NO_BLOCK)
-        return self._rows(blocks, next(needed, len(blocks)) // self.stored, end)
+        return self._rows(blocks, next(needed, len(blocks)) // self.stored_blocks, end)
 
     def rows_to_save(self, ids: BlockIds, first: int, end: int) -> Rows:
         """Leaves out every chunk up to the last one of which the engine has freed a block."""
         blocks = self._table(ids, first, end, 0)
         incomplete = len(blocks) - blocks[::-1].index(NO_BLOCK) if NO_BLOCK in blocks else 0
-        return self._rows(blocks, -(-incomplete // self.stored), end)
+        return self._rows(blocks, -(-incomplete // self.stored_blocks), end)
 
     def _table(self, ids: BlockIds, first: int, end: int, held: int) -> list[int]:
-        start, stop = first * self.span, end * self.span
+        start, stop = first * self.chunk_blocks, end * self.chunk_blocks
         begin = max(held, start)
         blocks = [NO_BLOCK] * (begin - start) + ids(begin, stop)
         blocks += [NO_BLOCK] * (stop - start - len(blocks))
-        if self.stored == self.span:
+        if self.stored_blocks == self.chunk_blocks:
             return blocks
-        row_ends = range(self.span, len(blocks) + 1, self.span)
-        return [block for edge in row_ends for block in blocks[edge - self.stored : edge]]
+        row_ends = range(self.chunk_blocks, len(blocks) + 1, self.chunk_blocks)
+        return [block for edge in row_ends for block in blocks[edge - self.stored_blocks : edge]]
 
     def _rows(self, blocks: list[int], dropped_rows: int, end: int) -> Rows:
-        kept = blocks[dropped_rows * self.stored :]
-        return Rows(end - len(kept) // self.stored, end, kept, self.chained)
+        kept = blocks[dropped_rows * self.stored_blocks :]
+        return Rows(end - len(kept) // self.stored_blocks, end, kept, self.chained)

@@ -36,7 +36,7 @@ class Wanted:
     prompt: Prompt
     end: int
     #: The request has this many chunks without the tiers, so that a shorter hit is of no use.
-    has: int
+    already_has: int
 
 
 class Read:
@@ -45,7 +45,7 @@ class Read:
     def __init__(self, wanted: Sequence[Wanted], tiers: Collection[str], deadline: float) -> None:
         self.wanted, self.tiers, self.deadline = wanted, tiers, deadline
         #: Until then, waiting for the running stage is faster than computing.
-        self.pays_until = math.inf
+        self.worth_waiting_until = math.inf
         self.done = False
         #: Whether it was given up while the tiers may have had more.
         self.too_late = False
@@ -84,7 +84,7 @@ class ReadAhead:
         """Whether the request should go on waiting. Call it often, since it renews the pins."""
         with self._lock:
             now = time.monotonic()
-            if self._timeout is None and now >= read.pays_until:
+            if self._timeout is None and now >= read.worth_waiting_until:
                 # Only now is the read in the engine's way. What has arrived may still be of use.
                 for prefetch in read.prefetches:
                     prefetch.extend(0)
@@ -128,7 +128,9 @@ class ReadAhead:
         search, first = self._search, read.wanted[0]
         nbytes = search.bytes_per_chunk(search.chained) * first.end
         windows = search.windows(first.prompt, first.end)
-        nbytes += sum(search.chunk_bytes[part] * len(keys) for part, keys in windows.items())
+        nbytes += sum(
+            search.chunk_bytes[shard_group] * len(keys) for shard_group, keys in windows.items()
+        )
         if self._reserved and self._reserved + nbytes > read_ahead_bytes(first.cache):
             return False
         self._reserved += nbytes
@@ -144,7 +146,7 @@ class ReadAhead:
             yield from self._fetch(read, cache, search.chains(prompt, wanted.end))
             end = search.chain(cache, prompt, wanted.end)
             # The windows that a hit needs are known only once the chain has ended.
-            while end > wanted.has and search.first_gap(cache, prompt, end) < end:
+            while end > wanted.already_has and search.first_gap(cache, prompt, end) < end:
                 if time.monotonic() >= read.deadline:
                     read.too_late = True
                     return
@@ -162,14 +164,16 @@ class ReadAhead:
         for chain in keys.values():
             running.append(start_prefetch(cache, chain, timeout=timeout, tiers=read.tiers))
             read.prefetches.append(running[-1])
-        arrived, read.pays_until = 0, now + GRACE_SECONDS
+        arrived, read.worth_waiting_until = 0, now + GRACE_SECONDS
         while not all(prefetch.done for prefetch in running):
             yield
             # Each chunk buys the time that the engine would have taken to compute it.
             earlier, arrived = arrived, sum(prefetch.arrived for prefetch in running)
             chunk_seconds, now = self._chunk_tokens / self.tokens_per_second, time.monotonic()
             bought = (arrived - earlier) / len(running) * chunk_seconds
-            read.pays_until = min(read.pays_until + bought, now + GRACE_SECONDS + chunk_seconds)
+            read.worth_waiting_until = min(
+                read.worth_waiting_until + bought, now + GRACE_SECONDS + chunk_seconds
+            )
         read.too_late |= any(prefetch.timed_out for prefetch in running)
 
     def _end(self, read: Read, *, too_late: bool = False) -> None:

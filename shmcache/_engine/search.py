@@ -29,13 +29,18 @@ class PrefixSearch:
     def __init__(self, groups: Mapping[int, Group], block_bytes: Mapping[ShardGroup, int]) -> None:
         self._groups = groups
         self.chunk_bytes = {
-            part: nbytes * groups[part.group].stored for part, nbytes in sorted(block_bytes.items())
+            shard_group: nbytes * groups[shard_group.group].stored_blocks
+            for shard_group, nbytes in sorted(block_bytes.items())
         }
-        self.chained = [part for part in self.chunk_bytes if groups[part.group].chained]
-        self.windowed = [part for part in self.chunk_bytes if not groups[part.group].chained]
+        self.chained = [
+            shard_group for shard_group in self.chunk_bytes if groups[shard_group.group].chained
+        ]
+        self.windowed = [
+            shard_group for shard_group in self.chunk_bytes if not groups[shard_group.group].chained
+        ]
 
-    def bytes_per_chunk(self, parts: Iterable[ShardGroup]) -> int:
-        return sum(self.chunk_bytes[part] for part in parts)
+    def bytes_per_chunk(self, shard_groups: Iterable[ShardGroup]) -> int:
+        return sum(self.chunk_bytes[shard_group] for shard_group in shard_groups)
 
     def chain(self, cache: Cache, prompt: Prompt, end: int, known: int = 0) -> int:
         """How many leading chunks, up to `end`, are in every chained shard group.
@@ -70,14 +75,14 @@ class PrefixSearch:
     def chains(self, prompt: Prompt, end: int) -> dict[ShardGroup, list[bytes]]:
         """The keys of the first `end` chunks of each chained shard group."""
         digests = prompt.get(0, end) if self.chained else []
-        return {part: part.keys(digests) for part in self.chained}
+        return {shard_group: shard_group.keys(digests) for shard_group in self.chained}
 
     def windows(self, prompt: Prompt, hit: int) -> dict[ShardGroup, list[bytes]]:
         """The keys that a hit of this length needs from each of the other shard groups."""
         return {
-            part: part.keys(prompt.get(first, hit))
-            for part in (self.windowed if hit else ())
-            if (first := self._groups[part.group].first_needed(hit, prompt.num_tokens)) < hit
+            shard_group: shard_group.keys(prompt.get(first, hit))
+            for shard_group in (self.windowed if hit else ())
+            if (first := self._groups[shard_group.group].first_needed(hit, prompt.num_tokens)) < hit
         }
 
     def reach_without_eviction(self, cache: Cache, prompt: Prompt, chain: int, end: int) -> int:
@@ -85,7 +90,9 @@ class PrefixSearch:
         # One key is tried first, so that a new prompt is not hashed to its end.
         for stop in (chain + 1, end) if chain < end else ():
             digests = prompt.get(chain, stop)
-            reach = chain + min(_had(cache, part.keys(digests)) for part in self.chained)
+            reach = chain + min(
+                _had(cache, shard_group.keys(digests)) for shard_group in self.chained
+            )
             if reach < stop or stop == end:
                 chain = reach
                 break
@@ -94,7 +101,7 @@ class PrefixSearch:
         return chain if whole else 0
 
     def _count(self, cache: Cache, digests: list[bytes]) -> int:
-        return min(find(cache, part.keys(digests)) for part in self.chained)
+        return min(find(cache, shard_group.keys(digests)) for shard_group in self.chained)
 
 
 def _had(cache: Cache, keys: list[bytes]) -> int:

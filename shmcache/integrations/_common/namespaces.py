@@ -30,6 +30,7 @@ from shmcache.integrations._common.connection import FAULTS, ReconnectingCache
 
 _WATCH_SECONDS = 0.5
 _WATCH_SHARE = 0.002  # Reading a large pool's stats is slow, so it gets this share of a core.
+# A clear of the released namespace so soon after one of the current namespace is not passed back.
 _ECHO_SECONDS = 10.0
 _LOCK_SECONDS = 0.05
 
@@ -77,7 +78,7 @@ class EngineNamespaces:
         # Our client has another name there, by which it is told from an engine of version 0.1.
         self._released = released and self._connect(released, f"{client} (upgraded)")
         self._warning = ""
-        self._owed_reason = ""
+        self._pending_clear_reason = ""  # A clear that came while the current one was unknown.
         self._released_engine_attached = False
         self._current_cleared_at = -_ECHO_SECONDS
         self._closed = False
@@ -103,12 +104,13 @@ class EngineNamespaces:
                     self._current.connection.close()
                 self._current = current and self._connect(current, self._client)
                 if self._current:
-                    self._current.clear_reason, self._owed_reason = self._owed_reason, ""
+                    self._current.clear_reason = self._pending_clear_reason
+                    self._pending_clear_reason = ""
             self._warning = warning
         if self._closed:  # Another thread has closed the members, and may have missed the new one.
             self.close()
             return
-        self._survey()
+        self._inspect_pool()
         self._watch_in_this_process()
 
     def warn(self, warning: str) -> bool:
@@ -121,7 +123,7 @@ class EngineNamespaces:
     def readable(self) -> list[ReconnectingCache]:
         """Return the namespaces to read now. The first is the one to write."""
         self._watch_in_this_process()
-        if not self._settle_clears():
+        if not self._propagate_clears():
             return []
         members = [self._current, self._released if self._read_released else None]
         if self._released_engine_attached:
@@ -145,10 +147,10 @@ class EngineNamespaces:
         Returns False if a pool that is still there could not be cleared.
         """
         with self._lock:
-            self._owed_reason = "" if self._current else reason
+            self._pending_clear_reason = "" if self._current else reason
             for member in self._members():
                 member.clear_reason = reason
-            results = [self._pay_clear(member) for member in self._members()]
+            results = [self._clear_if_pending(member) for member in self._members()]
         return all(results)
 
     def close(self) -> None:
@@ -167,7 +169,7 @@ class EngineNamespaces:
         _was_cleared(member)
         return member
 
-    def _settle_clears(self) -> bool:
+    def _propagate_clears(self) -> bool:
         """Carry a clear that someone made of one namespace to the other. False if that is busy."""
         if not self._lock.acquire(timeout=_LOCK_SECONDS):
             return False
@@ -176,7 +178,7 @@ class EngineNamespaces:
             if current and released:
                 self._follow_clear(current, released)
             for member in self._members():
-                self._pay_clear(member)
+                self._clear_if_pending(member)
             return True
         finally:
             self._lock.release()
@@ -191,7 +193,7 @@ class EngineNamespaces:
         elif released_cleared and time.monotonic() > self._current_cleared_at + _ECHO_SECONDS:
             current.clear_reason = "the namespace that it replaces was cleared"
 
-    def _pay_clear(self, member: _Member) -> bool:
+    def _clear_if_pending(self, member: _Member) -> bool:
         cache = member.connection.cache() if member.clear_reason else None
         try:
             # If the pool was replaced, the clear waits for the new one.
@@ -206,7 +208,7 @@ class EngineNamespaces:
             return False
         return True
 
-    def _survey(self) -> None:
+    def _inspect_pool(self) -> None:
         """Look for engines of version 0.1, and restore descriptions that others have replaced."""
         members = self._members()
         stats = members[0].connection.attempt(Cache.stats, None) if members else None
@@ -260,14 +262,14 @@ def _was_cleared(member: _Member) -> bool:
 
 def _watch(reference: weakref.ref[EngineNamespaces]) -> None:
     """Run until the namespaces are closed or no longer referenced."""
-    survey_after = 0.0
+    inspect_after = 0.0
     while True:
         time.sleep(_WATCH_SECONDS)
         if (namespaces := reference()) is None or namespaces._closed:
             return
-        namespaces._settle_clears()
-        if time.monotonic() >= survey_after:
+        namespaces._propagate_clears()
+        if time.monotonic() >= inspect_after:
             began = time.thread_time()
-            namespaces._survey()
-            survey_after = time.monotonic() + (time.thread_time() - began) / _WATCH_SHARE
+            namespaces._inspect_pool()
+            inspect_after = time.monotonic() + (time.thread_time() - began) / _WATCH_SHARE
         del namespaces

@@ -53,7 +53,9 @@ class ServerNamespace:
         self._weights = self._identify_model(process_start())
         if self._loaded and self._loaded.reloads:
             launch = runtime_context.get_server_args()
-            if self._has_outlived_name(_Loaded(launch.model_path, 0, launch.weight_version)):
+            if self._name_would_cover_new_weights(
+                _Loaded(launch.model_path, 0, launch.weight_version)
+            ):
                 self._weights = _UNNAMED
         self._other_files = _identify_other_files(self._settings) if self._loaded else {}
         self._connection = self._connect()
@@ -73,13 +75,13 @@ class ServerNamespace:
 
     def _updated_weights(self, before: _Loaded | None) -> Weights:
         if before and self._loaded:
-            if self._has_outlived_name(before):
+            if self._name_would_cover_new_weights(before):
                 return _UNNAMED
             if self._loaded.reloads == before.reloads and self._weights is not _UNNAMED:
                 return self._weights
         return self._identify_model(self._seen_at - _LATE_CALL_NANOSECONDS)
 
-    def _has_outlived_name(self, before: _Loaded) -> bool:
+    def _name_would_cover_new_weights(self, before: _Loaded) -> bool:
         """Return whether the operator's name for the old weights would stand for the new too."""
         now = self._loaded
         if now is None or now.version != before.version:

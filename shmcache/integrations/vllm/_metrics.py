@@ -21,7 +21,7 @@ _TOTALS = {
 _REASONS = ("lost", "refused", "no_parent", "no_pool", "stale", "reused", "backlog", "error")
 
 
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     """Increments by name. vLLM sends `data` between its processes."""
 
     data: dict[str, Any]
@@ -29,8 +29,8 @@ class Stats(KVConnectorStats):
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, other: Stats) -> Stats:
-        return Stats(dict(Counter(self.data) + Counter(other.data)))
+    def aggregate(self, other: ConnectorStats) -> ConnectorStats:
+        return ConnectorStats(dict(Counter(self.data) + Counter(other.data)))
 
     def reduce(self) -> dict[str, int | float]:
         return {name: round(value, 3) for name, value in sorted(self.data.items())}
@@ -54,10 +54,10 @@ class Counters:
     def drop(self, reason: str, chunks: int) -> None:
         self.add(f"dropped_{reason}", chunks)
 
-    def take(self) -> Stats | None:
+    def take(self) -> ConnectorStats | None:
         with self._lock:
             counts, self._counts = self._counts, {}
-        return Stats(counts) if counts else None
+        return ConnectorStats(counts) if counts else None
 
 
 class PromMetrics(KVConnectorPromMetrics):

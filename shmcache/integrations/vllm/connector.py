@@ -32,7 +32,7 @@ from shmcache.integrations.vllm._messages import (
     HandshakeMetadata,
     WorkerMetadata,
 )
-from shmcache.integrations.vllm._metrics import Counters, PromMetrics, Stats
+from shmcache.integrations.vllm._metrics import ConnectorStats, Counters, PromMetrics
 from shmcache.integrations.vllm._options import Options
 from shmcache.integrations.vllm._scheduler.scheduler import SchedulerSide
 from shmcache.integrations.vllm._worker.worker import WorkerSide
@@ -69,7 +69,7 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker: WorkerSide | None = None
         self._reported_handshakes: list[HandshakeMetadata] = []
         self._reset_is_due = False
-        self._handled: BaseException | None = None
+        self._exception_before_step: BaseException | None = None
         enclosing = _enclosing_config()
         self._has_siblings = enclosing is not None
         self._handshakes_in_reports = self._has_siblings and _SIBLINGS_SHARE_HANDSHAKES
@@ -87,12 +87,12 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def supports_transfer_polling(self) -> bool:
         return True
 
-    def get_kv_connector_stats(self) -> Stats | None:
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
         return self._counters.take()
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(
@@ -206,7 +206,7 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.has_kv = True
 
     def handle_preemptions(self, kv_connector_metadata: ConnectorMetadata) -> None:
-        self._handled = sys.exc_info()[1]
+        self._exception_before_step = sys.exc_info()[1]
         self._worker_side.begin_step(kv_connector_metadata)
 
     def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
@@ -227,7 +227,7 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         # vLLM calls this from a `finally`, so also after a forward pass that died half-way.
-        computed = sys.exc_info()[1] is self._handled
+        computed = sys.exc_info()[1] is self._exception_before_step
         self._worker_side.start_saves(self._get_connector_metadata().saves, computed=computed)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:

@@ -9,14 +9,14 @@ from shmcache.integrations.vllm._messages import (
     HandshakeMetadata,
     WorkerMetadata,
 )
-from shmcache.integrations.vllm._metrics import PromMetrics, Stats
+from shmcache.integrations.vllm._metrics import ConnectorStats, PromMetrics
 from shmcache.integrations.vllm.connector import ShmCacheConnector
 
 SINCE_0_35 = {"may_load_async", "supports_transfer_polling"}
 PAIRS = [
     (ShmCacheConnector, (base.KVConnectorBase_V1, base.SupportsHMA)),
     (WorkerMetadata, (base.KVConnectorWorkerMetadata,)),
-    (Stats, (metrics.KVConnectorStats,)),
+    (ConnectorStats, (metrics.KVConnectorStats,)),
     (PromMetrics, (metrics.KVConnectorPromMetrics,)),
 ]
 

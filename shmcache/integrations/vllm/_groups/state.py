@@ -14,7 +14,7 @@ class StateGroup(Group):
 
     def __init__(self, block_tokens: int, chunk_tokens: int) -> None:
         super().__init__(block_tokens, chunk_tokens)
-        self.stored = 1
+        self.stored_blocks = 1
 
     def first_needed(self, hit: int, num_tokens: int) -> int:
         return hit - 1

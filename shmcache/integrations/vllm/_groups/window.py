@@ -18,7 +18,7 @@ class WindowGroup(Group):
         self._manager = manager
         if retained_tokens:
             # A hit ends with a chunk, so a shorter window never needs the chunk's first blocks.
-            self.stored = min(self.span, retained_tokens // self.block_tokens + 1)
+            self.stored_blocks = min(self.chunk_blocks, retained_tokens // self.block_tokens + 1)
 
     def first_needed(self, hit: int, num_tokens: int) -> int:
         # A hit that covers a whole prompt gives its last token back, which widens the window.

@@ -17,7 +17,7 @@ _PIECE = 1 << 20  # Elements at a time, so that a checksum needs about 24 MiB on
 _PROBE_ROWS = 16
 
 
-class _Calls:
+class _ReloadCounter:
     """Counts the calls of `reload_weights` on the workers of this process."""
 
     count = 0
@@ -43,7 +43,7 @@ class WeightsWatch:
     """With `checksums`, it takes one of the weights now, to compare later ones with."""
 
     def __init__(self, config: VllmConfig, *, checksums: bool) -> None:
-        _Calls.install()
+        _ReloadCounter.install()
         layers = config.compilation_config.static_forward_context.values()
         # A reload through any other route leaves each layer with a new list of loaded weights.
         self._info = next((LAYERWISE_INFO[one] for one in layers if one in LAYERWISE_INFO), None)
@@ -64,7 +64,7 @@ class WeightsWatch:
         return "" if checksum == self._original else checksum
 
     def _reloads(self) -> tuple[int, object]:
-        return _Calls.count, self._info and self._info.loaded_weights
+        return _ReloadCounter.count, self._info and self._info.loaded_weights
 
     def _tensors(self) -> Iterator[torch.Tensor]:
         for module in self._modules:

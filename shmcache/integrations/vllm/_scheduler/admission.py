@@ -40,7 +40,8 @@ class Admission:
         self.loading: dict[str, Request] = {}
         #: The saves of requests that have ended, each with the time at which it loses its place.
         self._ending: list[tuple[Saving, float]] = []
-        self._unpaid_tokens = 0
+        #: Tokens of loads that have not been counted against the budget of any step yet.
+        self._uncharged_tokens = 0
         #: Whether a running request is waiting, in this step, for held blocks to be freed.
         self.running_needs_room = False
 
@@ -66,7 +67,7 @@ class Admission:
         self._admitted[request.request_id] = request
         if load_tokens:
             self.loading[request.request_id] = request
-            self._unpaid_tokens += load_tokens
+            self._uncharged_tokens += load_tokens
 
     def forget(self, request: Request) -> None:
         self._admitted.pop(request.request_id, None)
@@ -76,12 +77,12 @@ class Admission:
         self._ending.append((saving, time.monotonic() + SAVE_GRACE_SECONDS))
 
     def end_step(self, scheduled_tokens: int) -> None:
-        """What the step left of its budget pays for the loads."""
+        """Count the loads against what the step has left of its budget of tokens."""
         self._blocks.end_reservation()
         self.running_needs_room = False
         self._ending = self._still_ending()
-        unpaid = self._unpaid_tokens - (self._step_tokens - scheduled_tokens)
-        self._unpaid_tokens = max(0, unpaid) if self._admitted else 0
+        uncharged = self._uncharged_tokens - (self._step_tokens - scheduled_tokens)
+        self._uncharged_tokens = max(0, uncharged) if self._admitted else 0
 
     def near_preemption(self) -> set[str]:
         """The requests that vLLM will preempt if the running ones go on for a little while."""
@@ -99,7 +100,7 @@ class Admission:
         return victims
 
     def _full(self, load_tokens: int) -> bool:
-        if load_tokens and self._unpaid_tokens >= self._step_tokens:
+        if load_tokens and self._uncharged_tokens >= self._step_tokens:
             return True
         uncounted = len(self.loading) + len(self._still_ending())
         return uncounted > 0 and len(self.running()) + uncounted >= self._slots

@@ -25,7 +25,7 @@ from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
 from shmcache.integrations.vllm._scheduler.state import Match, Offer, RequestState, Saving
 
 #: vLLM offers a state as its group, its block, and the number of tokens that it has taken in.
-StateOffer = tuple[int, int, int]
+OfferedState = tuple[int, int, int]
 
 _ATTENTION_PER_PERIODIC_STATE = 4
 
@@ -62,30 +62,33 @@ class Checkpoints:
         return ahead
 
     def accept(
-        self, state: RequestState, saving: Saving, offers: Sequence[StateOffer], end: int
+        self, state: RequestState, saving: Saving, offered_states: Sequence[OfferedState], end: int
     ) -> list[int]:
         """The positions up to `end` at which to save the offered states."""
         request, last = state.request, self.last_in_prompt(state, saving.target)
         accepted = []
-        for tokens in sorted({tokens for _, _, tokens in offers if tokens % self._chunk == 0}):
+        for tokens in sorted(
+            {tokens for _, _, tokens in offered_states if tokens % self._chunk == 0}
+        ):
             position = tokens // self._chunk
             wanted = position == last or tokens in saving.stops
             due = wanted or position - saving.checkpoint >= self._period
             whole = self._groups == {
-                o[0] for o in offers if o[2] == tokens and self._has(request, o)
+                group
+                for group, block, position_tokens in offered_states
+                if position_tokens == tokens and self._still_has(request, group, block, tokens)
             }
             if due and whole and saving.checkpoint < position <= end:
                 accepted.append(position)
                 saving.checkpoint = position
         return accepted
 
-    def local_states(self, request: Request, tokens: int) -> list[StateOffer]:
+    def local_states(self, request: Request, tokens: int) -> list[OfferedState]:
         """The states of a hit in vLLM's own cache, which vLLM does not offer again."""
         return [(group, self._block_at(request, group, tokens), tokens) for group in self._groups]
 
-    def _has(self, request: Request, offer: StateOffer) -> bool:
+    def _still_has(self, request: Request, group: int, block: int, tokens: int) -> bool:
         """An offer may be a step old, and vLLM may have given its block to another since."""
-        group, block, tokens = offer
         return group in self._groups and 0 <= block == self._block_at(request, group, tokens)
 
     def _block_at(self, request: Request, group: int, tokens: int) -> int:

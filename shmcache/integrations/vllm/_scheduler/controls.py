@@ -32,7 +32,7 @@ class HandOver(NamedTuple):
 
 
 @dataclass
-class Controls:
+class RequestControls:
     max_offload_tokens: int = sys.maxsize
     max_load_tokens: int = sys.maxsize
     #: The lower tiers that may be read.
@@ -45,7 +45,7 @@ class Controls:
     finish_reason: str | None = None
 
     @classmethod
-    def of(cls, request: Request) -> Controls:
+    def of(cls, request: Request) -> RequestControls:
         controls, params = cls(), request.kv_transfer_params
         for key, parse in _PARSERS.items() if isinstance(params, dict) else ():
             if (value := params.get(key)) is None:

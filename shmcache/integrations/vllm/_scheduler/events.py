@@ -95,7 +95,9 @@ class KVEvents:
             request.block_hashes, self._blocks.hash_block_size, group.block_tokens
         )
         end = min(
-            self._layout.shareable_chunks(request), digests.known(), len(hashes) // group.span
+            self._layout.shareable_chunks(request),
+            digests.known(),
+            len(hashes) // group.chunk_blocks,
         )
         # Beyond the deepest window or checkpoint, a prompt would not hit.
         if not (end := search.usable(cache, digests, search.chain(cache, digests, end))):
@@ -104,14 +106,16 @@ class KVEvents:
 
         first, parent = end, None
         while first and not parent:
-            parent = self._announced.get(maybe_convert_block_hash(hashes[first * group.span - 1]))
+            parent = self._announced.get(
+                maybe_convert_block_hash(hashes[first * group.chunk_blocks - 1])
+            )
             first -= not parent
         parent_hash = parent.hashes[-1] if parent else None
-        blocks = range(first * group.span, end * group.span)
+        blocks = range(first * group.chunk_blocks, end * group.chunk_blocks)
         new = [maybe_convert_block_hash(hashes[block]) for block in blocks]
         event = self._stored(request, blocks, new, parent_hash)
         for position, digest in enumerate(digests.get(first, end)):
-            own = new[position * group.span : (position + 1) * group.span]
+            own = new[position * group.chunk_blocks : (position + 1) * group.chunk_blocks]
             parent = Announced(own, digest, parent, None if search.windowed else ())
             self._announced.add(parent)
         assert parent is not None
@@ -148,7 +152,7 @@ class KVEvents:
     def _is_held(self, cache: Cache, chunk: Announced) -> bool:
         if chunk.end_keys is None:
             return False
-        chained = (part.keys([chunk.digest])[0] for part in self._search.chained)
+        chained = (shard_group.keys([chunk.digest])[0] for shard_group in self._search.chained)
         return all(key in cache for key in (*chained, *chunk.end_keys))
 
     def _removals(self, chunks: list[Announced]) -> list[BlockRemoved]:

@@ -73,6 +73,8 @@ class Loads:
                 rows[index] = some
         # vLLM may take less than was offered, and then need a window or state that was not stored.
         whole = tokens == layout.hit_tokens(request, min(end, layout.loadable_chunks(request)))
-        partial = any(g.checkpointed or g.stored < g.span for g in layout.groups.values())
+        partial = any(
+            g.checkpointed or g.stored_blocks < g.chunk_blocks for g in layout.groups.values()
+        )
         pool_epoch = source.pool_epoch() if whole or not partial else None
         return Job(request.request_id, source.scope, pool_epoch, source.digests.get(0, end), rows)

@@ -124,7 +124,7 @@ class Lookups:
             state.hand_over_progress = match.chain
         return match.hit < hand_over.chunks and now < state.hand_over_deadline
 
-    def _start_read(self, state: RequestState, scopes: Scopes, end: int, has: int) -> bool:
+    def _start_read(self, state: RequestState, scopes: Scopes, end: int, already_has: int) -> bool:
         tiers = state.controls.kv_load_tiers
         if state.read is not None or not self._reads_tiers:
             return False
@@ -136,7 +136,7 @@ class Lookups:
                 and (cache := self._identity.cache(match.scope)) is not None
             ):
                 prompt = _Hashed(match.digests.get(0, end), match.digests.num_tokens)
-                wanted.append(Wanted(cache, prompt, end, has))
+                wanted.append(Wanted(cache, prompt, end, already_has))
         if wanted:
             state.read = self.read_ahead.start(wanted, tiers)
         return bool(wanted)

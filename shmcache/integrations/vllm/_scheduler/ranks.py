@@ -41,8 +41,8 @@ class Ranks:
         stored: dict[int, set[int]] = {handshake.rank: set() for handshake in self._handshakes}
         taken = set()
         for handshake in self._handshakes:
-            for part in handshake.block_bytes:
-                if (handshake.place, part) not in taken:
-                    taken.add((handshake.place, part))
-                    stored[handshake.rank].add(part.group)
+            for shard_group in handshake.block_bytes:
+                if (handshake.place, shard_group) not in taken:
+                    taken.add((handshake.place, shard_group))
+                    stored[handshake.rank].add(shard_group.group)
         return Roles(pool, stored, self.remote)

@@ -20,7 +20,7 @@ from shmcache.integrations.vllm._messages import Job
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
 from shmcache.integrations.vllm._scheduler.accounting import KEYS_AHEAD
-from shmcache.integrations.vllm._scheduler.checkpoints import Checkpoints, StateOffer
+from shmcache.integrations.vllm._scheduler.checkpoints import Checkpoints, OfferedState
 from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
 from shmcache.integrations.vllm._scheduler.state import Offer, RequestState, Saving
 from shmcache.integrations.vllm._scheduler.transfers import Save, Transfers
@@ -69,7 +69,12 @@ class Saves:
         )
 
     def step(
-        self, state: RequestState, tokens: int, offers: Sequence[StateOffer], *, at_risk: bool
+        self,
+        state: RequestState,
+        tokens: int,
+        offered_states: Sequence[OfferedState],
+        *,
+        at_risk: bool,
     ) -> None:
         """Plan the saves of a step that computes `tokens` more. `at_risk` is of preemption."""
         request, saving = state.request, state.saving
@@ -80,10 +85,14 @@ class Saves:
                 state.saving = None  # Another connector supplied KV, for which no key can vouch.
                 return
             if self._checkpoints and 0 < begin == saving.start_tokens and not begin % self._chunk:
-                offers = [*offers, *self._checkpoints.local_states(request, begin)]
+                offered_states = [*offered_states, *self._checkpoints.local_states(request, begin)]
             saving.start_tokens = None
-        if offers or end >= (saving.planned + 1) * self._chunk or (at_risk and saving.deferred):
-            self._save(state, saving, end, offers, Usage.ENDED if at_risk else saving.usage)
+        if (
+            offered_states
+            or end >= (saving.planned + 1) * self._chunk
+            or (at_risk and saving.deferred)
+        ):
+            self._save(state, saving, end, offered_states, Usage.ENDED if at_risk else saving.usage)
         if self._checkpoints and saving.stops:
             saving.stops = self._checkpoints.steer(request, saving.stops, end)
 
@@ -122,14 +131,14 @@ class Saves:
         state: RequestState,
         saving: Saving,
         computed_tokens: int,
-        offers: Sequence[StateOffer],
+        offered_states: Sequence[OfferedState],
         usage: Usage,
     ) -> None:
         request, known = state.request, saving.target.digests.known()
         most = min(computed_tokens, state.controls.max_offload_tokens) // self._chunk
         end, positions = min(most, known, self._layout.shareable_chunks(request)), []
         if self._checkpoints:
-            positions = self._checkpoints.accept(state, saving, offers, end)
+            positions = self._checkpoints.accept(state, saving, offered_states, end)
             # Attention KV beyond the deepest checkpoint could never be part of a hit.
             last = self._checkpoints.last_in_prompt(state, saving.target)
             end = min(end, max(saving.checkpoint, last))

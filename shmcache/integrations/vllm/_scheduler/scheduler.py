@@ -32,7 +32,7 @@ from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
 from shmcache.integrations.vllm._scheduler.accounting import Accounting
 from shmcache.integrations.vllm._scheduler.admission import SAVE_GRACE_SECONDS, Admission
-from shmcache.integrations.vllm._scheduler.controls import HAND_OVER_KEY, Controls, HandOver
+from shmcache.integrations.vllm._scheduler.controls import HAND_OVER_KEY, HandOver, RequestControls
 from shmcache.integrations.vllm._scheduler.endings import Endings
 from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
 from shmcache.integrations.vllm._scheduler.events import KVEvents
@@ -174,12 +174,12 @@ class SchedulerSide:
             self._waiting_needs_room = False
             self._transfers.make_room(older_than=SAVE_GRACE_SECONDS)
         block_state = output.kv_connector_block_state
-        offers = block_state.boundary_state_offloads if block_state else {}
+        offered_states = block_state.boundary_state_offloads if block_state else {}
         at_risk, step = self._admission.near_preemption(), self.identity.step
         for request_id, tokens in output.num_scheduled_tokens.items():
             if (state := self._states.get(request_id)) and state.saving:
                 state.saving.step = step
-                states = offers.get(request_id, ())
+                states = offered_states.get(request_id, ())
                 self._saves.step(state, tokens, states, at_risk=request_id in at_risk)
         self._transfers.send(plan, lambda save: self.identity.may_save(save.job.scope, save.step))
         return plan
@@ -229,7 +229,9 @@ class SchedulerSide:
 
     def _state(self, request: Request) -> RequestState:
         if (state := self._states.get(request.request_id)) is None:
-            state = self._states[request.request_id] = RequestState(request, Controls.of(request))
+            state = self._states[request.request_id] = RequestState(
+                request, RequestControls.of(request)
+            )
         return state
 
     def _scopes(self, request: Request, local_tokens: int) -> Scopes | None:

@@ -17,7 +17,7 @@ from shmcache._engine.read_ahead import Read
 from shmcache.integrations.vllm._identity import SchedulerIdentity, Scope
 from shmcache.integrations.vllm._keys import Digests
 from shmcache.integrations.vllm._messages import PoolEpoch
-from shmcache.integrations.vllm._scheduler.controls import Controls
+from shmcache.integrations.vllm._scheduler.controls import RequestControls
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class Saving:
 @dataclass(eq=False)
 class RequestState:
     request: Request
-    controls: Controls
+    controls: RequestControls
     #: The time of its first lookup, as `time.time` gives it.
     began: float = field(default_factory=time.time)
     #: "stop", "tool_calls" or "length", once it has ended and if that is known.

@@ -26,17 +26,17 @@ class Copies:
         self, kvs: Mapping[ShardGroup, PagedKV], options: Options, counters: Counters
     ) -> None:
         self._counters = counters
-        self.block_bytes = {part: kv.block_bytes for part, kv in kvs.items()}
+        self.block_bytes = {shard_group: kv.block_bytes for shard_group, kv in kvs.items()}
         self.copier = open_copier(list(kvs.values()), options.copy_method, options.staging_size)
 
     def load(self, cache: Cache, job: Job, control: Control) -> int | None:
         stops = []
-        for index, part, rows in self._parts(job, job.rows):
+        for index, shard_group, rows in self._shard_groups(job, job.rows):
             table, began = _table(rows), time.perf_counter()
-            keys = part.keys(job.digests[rows.first : rows.end])
+            keys = shard_group.keys(job.digests[rows.first : rows.end])
             loaded = self.copier.load(cache, index, keys, table, **control._asdict())
             blocks = int(np.count_nonzero(table[:loaded] != SKIP))
-            self._counters.add("loaded_bytes", blocks * self.block_bytes[part])
+            self._counters.add("loaded_bytes", blocks * self.block_bytes[shard_group])
             self._counters.add("load_seconds", time.perf_counter() - began)
             if loaded < rows.chunks:
                 stops.append(rows.first + loaded)
@@ -47,17 +47,19 @@ class Copies:
         self, cache: Cache, job: Job, control: Control, groups: Collection[int], epoch: int
     ) -> int | None:
         stops = []
-        for index, part, rows in self._parts(job, groups):
+        for index, shard_group, rows in self._shard_groups(job, groups):
             table, began = _table(rows), time.perf_counter()
             # The keys beyond the rows tell eviction how long the prompt is.
-            keys = part.keys(job.digests if rows.chained else job.digests[rows.first : rows.end])
+            keys = shard_group.keys(
+                job.digests if rows.chained else job.digests[rows.first : rows.end]
+            )
             start = rows.first if rows.chained else 0
             usage = job.usage if rows.chained else Usage.PLAIN
             how: dict[str, Any] = {"start": start, "epoch": epoch, "chained": rows.chained}
             result = self.copier.save(
                 cache, index, keys, table, usage=usage, **how, **control._asdict()
             )
-            chunk_bytes = table.shape[1] * self.block_bytes[part]
+            chunk_bytes = table.shape[1] * self.block_bytes[shard_group]
             self._counters.add("saved_bytes", result.copied * chunk_bytes)
             self._counters.add("save_seconds", time.perf_counter() - began)
             if (stop := result.present - start + rows.first) >= rows.end:
@@ -71,13 +73,17 @@ class Copies:
         return min(stops, default=None)
 
     def drop(self, job: Job, groups: Collection[int], reason: str) -> None:
-        self._counters.drop(reason, sum(rows.chunks for *_, rows in self._parts(job, groups)))
+        self._counters.drop(
+            reason, sum(rows.chunks for *_, rows in self._shard_groups(job, groups))
+        )
 
-    def _parts(self, job: Job, groups: Collection[int]) -> list[tuple[int, ShardGroup, Rows]]:
+    def _shard_groups(
+        self, job: Job, groups: Collection[int]
+    ) -> list[tuple[int, ShardGroup, Rows]]:
         return [
-            (index, part, job.rows[part.group])
-            for index, part in enumerate(self.block_bytes)
-            if part.group in groups and part.group in job.rows
+            (index, shard_group, job.rows[shard_group.group])
+            for index, shard_group in enumerate(self.block_bytes)
+            if shard_group.group in groups and shard_group.group in job.rows
         ]
 
 
