@@ -25,7 +25,8 @@ from shmcache.errors import NotEnoughMemory, PoolBusy
 
 log = logging.getLogger(__name__)
 
-_PREDECESSOR_SECONDS = 1.0  # one that was killed is the daemon until the kernel has unmapped it
+# A daemon that was killed keeps its claim on the pool until the kernel has unmapped its memory.
+_PREDECESSOR_SECONDS = 1.0
 _TIER_STOP_SECONDS = 1.2
 _FLUSH_SECONDS = 0.1
 _STUCK_SECONDS = 60.0
@@ -77,7 +78,8 @@ class Daemon:
     def _start(self) -> Maintenance:
         settings = self._settings
         settings.tiers.check()
-        # First, so that probes are answered during a long allocation, and a taken port costs none.
+        # The server starts first, so that probes are answered during a long allocation, and so
+        # that a port which is taken fails before any memory is allocated.
         url = self._serve(settings.metrics) if settings.metrics else None
         pool = self._take_pool()
         with settings.location.open() as fd:
@@ -115,7 +117,11 @@ class Daemon:
         return pool
 
     def _set_quotas(self, pool: Pool) -> None:
-        """A stopped client that holds the writer lock must not keep an unchanged daemon down."""
+        """Set the quotas, which takes the writer lock.
+
+        If there are none to set or to remove, a stopped client that holds that lock must not keep
+        the daemon from starting.
+        """
         quotas = self._settings.quotas
         if quotas or any(
             namespace.quota_bytes for namespace in stats_without_fields(pool).namespaces
@@ -214,7 +220,10 @@ def _claim(pool: Pool) -> None:
 
 
 def _check_adopted(pool: Pool, settings: Settings) -> None:
-    """What is fixed at creation cannot follow the flags, and the tiers' memory is not yet taken."""
+    """Compare an existing pool with the flags that only a new one can follow.
+
+    Creating a pool checks that the memory for the tiers is free, so that is checked here too.
+    """
     stats, pool_config = stats_without_fields(pool), settings.pool_config
     again = f"shmcache destroy {pool.location.flag}"
     if pool_config.require_huge_pages and not stats.huge_page_bytes:

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.25
 _NAMED_CLIENTS = 3
-_FAR_FEWER = 10  # beside a leaker, a client with so many times fewer pins is merely never idle
+# A client with this many times fewer pins than the worst one is taken to be busy, not leaking.
+_FAR_FEWER = 10
 _SAMPLES = 16
 
 

@@ -69,7 +69,7 @@ Rows = Iterable[tuple[tuple[Any, ...], float | None]]
 
 
 class PoolCollector(Collector):
-    """`read` gives None while there is no pool yet."""
+    """Reports the stats that `read` gives, which are None while there is no pool yet."""
 
     def __init__(self, read: Callable[[], Stats | None]) -> None:
         self._read = read

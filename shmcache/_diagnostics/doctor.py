@@ -264,7 +264,8 @@ def _leakers(pool: Pool) -> list[ClientStats]:
     for sample in range(_LEAK_SAMPLES):
         stats, before = pool.stats(), {client.id for client in holders}
         holders = [c for c in stats.clients if c.pins and (not sample or c.id in before)]
-        # Only a sweep or a store counts a pin as expired, but one that holds no bytes is so too.
+        # A pin is counted as expired only once a sweep or a store meets it. But if there are pins
+        # and no bytes are pinned, those pins have expired too.
         if not holders or (stats.bytes.pinned and not stats.expired_pins):
             return []
         time.sleep(0.1)

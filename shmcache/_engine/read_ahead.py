@@ -57,7 +57,11 @@ class Read:
 
 
 class ReadAhead:
-    """`timeout` is a hard limit on each read. With None, a read lasts while it pays."""
+    """One engine's reads from the tiers.
+
+    `timeout` is a hard limit on each read. With None, a request waits for its read for as long as
+    that is faster than computing.
+    """
 
     def __init__(self, search: PrefixSearch, chunk_tokens: int, timeout: float | None) -> None:
         self._search, self._chunk_tokens, self._timeout = search, chunk_tokens, timeout
@@ -167,12 +171,12 @@ class ReadAhead:
         arrived, read.worth_waiting_until = 0, now + GRACE_SECONDS
         while not all(prefetch.done for prefetch in running):
             yield
-            # Each chunk buys the time that the engine would have taken to compute it.
+            # Each chunk extends the wait by the time that the engine would take to compute it.
             earlier, arrived = arrived, sum(prefetch.arrived for prefetch in running)
             chunk_seconds, now = self._chunk_tokens / self.tokens_per_second, time.monotonic()
-            bought = (arrived - earlier) / len(running) * chunk_seconds
+            saved = (arrived - earlier) / len(running) * chunk_seconds
             read.worth_waiting_until = min(
-                read.worth_waiting_until + bought, now + GRACE_SECONDS + chunk_seconds
+                read.worth_waiting_until + saved, now + GRACE_SECONDS + chunk_seconds
             )
         read.too_late |= any(prefetch.timed_out for prefetch in running)
 

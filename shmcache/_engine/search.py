@@ -24,7 +24,10 @@ class Prompt(Protocol):
 
 
 class PrefixSearch:
-    """`block_bytes` gives the size of one block in each of the shard groups that a hit needs."""
+    """Searches the pool for a prompt's chunks.
+
+    `block_bytes` gives the size of one block in each of the shard groups that a hit needs.
+    """
 
     def __init__(self, groups: Mapping[int, Group], block_bytes: Mapping[ShardGroup, int]) -> None:
         self._groups = groups

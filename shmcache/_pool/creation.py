@@ -86,7 +86,7 @@ def create_pool(location: Location, config: PoolConfig, progress: Progress | Non
             # interrupt can skip a `finally` block, but not both of these two unlocks.
             try:
                 _lock(fd[0], location)
-                # A rival that failed has removed the file that this process was waiting for.
+                # A creator that failed may have removed the file that this process waited for.
                 pool = None
                 if location.leads_to(os.fstat(fd[0])):
                     pool = _adopt_or_make(fd[0], location, config, progress, keep_file=was_foreign)
@@ -138,7 +138,7 @@ def _whole_pages(size: int, fd: int) -> int:
 
 
 def _require_size(pool: Pool, config: PoolConfig, fd: int) -> None:
-    """What fits changes from day to day, so a share of it accepts the pool that there is."""
+    """Refuse a pool of another size. A relative size accepts any, since what fits changes."""
     if isinstance(config.size, int) and pool.size != _whole_pages(config.size, fd):
         raise PoolInvalid(
             f"the pool '{pool.name}' exists with a size of {format_size(pool.size)}, "
@@ -160,7 +160,11 @@ def _size_that_fits(fd: int, location: Location, config: PoolConfig) -> int:
 
 
 def _make(fd: int, location: Location, config: PoolConfig, progress: Progress | None) -> None:
-    """A half-made pool is rebuilt in place, as a mapped file would keep its space if removed."""
+    """Allocate and format the file.
+
+    A half-made pool is rebuilt in place, because a file that is still mapped somewhere would keep
+    its memory if it were removed.
+    """
     size = _size_that_fits(fd, location, config)
     location.share(fd, config.group)
     if progress:

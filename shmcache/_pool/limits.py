@@ -178,7 +178,7 @@ def round_down(size: int) -> int:
 def size_of(
     relative: RelativeSize, limits: Sequence[MemoryLimit], *, held: int = 0, extra: int = 0
 ) -> int:
-    """A percentage of the largest pool. `auto` is all of it, but for a tenth of the free memory."""
+    """A percentage of the largest pool. `auto` leaves a tenth of the free memory unused."""
     if relative.percent is None:
         spared = [replace(r, free=r.free * 9 // 10) if r.is_memory else r for r in limits]
         size = largest_pool(spared, held=held, extra=extra)

@@ -43,7 +43,7 @@ _OTHER_KERNEL = (
 
 
 class Pool:
-    """The mapping lasts until this object, its clients and every view of it have gone."""
+    """A mapped pool. It stays mapped until this object, its clients and all views have gone."""
 
     def __init__(self, location: Location, fd: int) -> None:
         configure_copy_threads()
@@ -127,7 +127,7 @@ class Pool:
         self.sweep(1.0 if client is None else _CLIENT_SWEEP_SECONDS, client)
 
     def sweep(self, seconds: float, client: Any = None) -> bool:
-        """Expire leaks and free what the dead left, for one pass or `seconds` at most.
+        """Expire leaked pins and free what dead clients left, for one pass or `seconds` at most.
 
         The next call goes on where an unfinished pass stopped. False if the writer lock is stuck.
         """

@@ -34,8 +34,11 @@ def huge_page_size() -> int:
 
 
 def gives_huge_pages(directory: str) -> bool:
-    """Try for one huge page, in a file with no name. A collapse ignores most settings, so they
-    cannot tell."""
+    """Whether a new pool in `directory` would get huge pages.
+
+    This tries for one, in a file with no name. The kernel's settings cannot give the answer,
+    because MADV_COLLAPSE ignores most of them.
+    """
     size = huge_page_size()
     with tempfile.TemporaryFile(dir=directory) as file:
         file.truncate(size)
@@ -87,7 +90,8 @@ class Allocation:
             for busy in busy_locks:
                 busy.acquire()
         self._report_trouble()
-        if self._huge_bytes < self._size:  # a huge tmpfs gives them where a collapse is refused
+        if self._huge_bytes < self._size:
+            # A tmpfs with huge=always gives huge pages even where MADV_COLLAPSE is refused.
             return max(self._huge_bytes, procfs.huge_bytes_at(address_of(self._mapped.cell.base)))
         return self._huge_bytes
 

@@ -148,7 +148,7 @@ class Chunks:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        # Pins keep their client alive, so the claim has one of its own that `close` can end.
+        # Pins keep their client attached, so the claim gets its own client, which `close` can end.
         self._claim = pool.new_client(None, "tiers")
         if lib.shmc_tier_claim(self._claim) != OK:
             self.close()

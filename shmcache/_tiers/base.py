@@ -16,7 +16,7 @@ Reserve = Callable[[Header], "Reservation | None"]
 
 
 class Tier(Protocol):
-    """Keys are in the pool's form. Any call may raise `TierError`.
+    """A store of records. Keys are in the pool's form. Any call may raise `TierError`.
 
     One thread writes (`prepare`, `touch`, `write`), and any number read.
     """

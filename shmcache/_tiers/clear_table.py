@@ -27,7 +27,10 @@ LOCAL_ROW = 1 << 63
 
 
 class ClearTable:
-    """Not thread-safe. Methods that learn of others' clears return the scopes to empty."""
+    """One copy of the table of clears. It is not thread-safe.
+
+    Methods that learn of others' clears return the scopes to empty.
+    """
 
     def __init__(self, rows: Mapping[int, Stamp]) -> None:
         self._stamps: dict[int, Stamp] = {}

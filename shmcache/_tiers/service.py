@@ -61,7 +61,8 @@ class TierService:
         config.check()
         if config.disk is None and config.url is None:
             if area.is_enabled(REMOTE):
-                Clears(area, None, has_remote=False)  # This keeps the clears that it is owed.
+                # This stamps the pending clears, so that a later daemon sends them to the server.
+                Clears(area, None, has_remote=False)
             area.switch_on([], None)
             return
         with contextlib.ExitStack() as held:

@@ -40,7 +40,7 @@ class Stored(NamedTuple):
 
 
 class DiskIndex:
-    """Not thread-safe."""
+    """The records by name, and the leaves by their last use. It is not thread-safe."""
 
     def __init__(self) -> None:
         self.total_bytes = 0

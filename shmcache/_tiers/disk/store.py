@@ -29,7 +29,9 @@ def max_records(size: int) -> int:
 
 
 class DiskStore:
-    """Thread-safe, but only the writer's thread calls `prepare`, `reserve` and `drop_reservations`.
+    """Adds, finds and evicts record files.
+
+    It is thread-safe, but only the writer calls `prepare`, `reserve` and `drop_reservations`.
 
     A write first reserves its bytes, and enters the index only when its file is in place. So the
     record that it replaces stays readable until then, and stays for good if the write fails.

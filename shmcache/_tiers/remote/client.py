@@ -35,7 +35,7 @@ class Route(NamedTuple):
 
 
 class RemoteClient:
-    """The first argument of each command is its key."""
+    """Sends each command to the node that has its key, which must be its first argument."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology

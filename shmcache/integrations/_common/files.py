@@ -106,8 +106,9 @@ def has_weights(files: Sequence[File]) -> bool:
 def require_unchanged(path: Path, since: int, *, folder: Path) -> None:
     """Raise `UnknownWeights` unless `path` has led to the same thing from `since` until now.
 
-    `folder` is the model's own, without links. A folder's ctime also changes with its contents,
-    but replacing a folder changes both its own ctime and its parent's, so one old time clears it.
+    `folder` is the model's own, without links. A folder's ctime also changes with its contents.
+    But replacing a folder changes both its own ctime and its parent's, so if either of those is
+    older than `since`, the folder was not replaced.
     """
     for entry, status in _lookups(path):
         if not _is_after(status.st_ctime_ns, since):

@@ -114,7 +114,7 @@ class EngineNamespaces:
         self._watch_in_this_process()
 
     def warn(self, warning: str) -> bool:
-        """Have `stats` and `doctor` show this, unless there is a warning already. Says whether."""
+        """Have `stats` and `doctor` show this. Returns False if there is a warning already."""
         if self._warning:
             return False
         self._warning = warning

@@ -153,7 +153,11 @@ class ServerNamespace:
         }
 
     def _released_is_safe(self) -> bool:
-        """Version 0.1 knew other files only by their paths. A stale draft cannot change output."""
+        """Return whether the KV that shmcache 0.1 stored for this server may be read.
+
+        That version knew adapters and other files only by their paths. A draft model is the one
+        exception that does no harm, because a stale draft cannot change the output.
+        """
         if not self._loaded:
             return True
         return self._other_files.keys() <= {"draft"} and not _settings.has_newly_covered_setting()

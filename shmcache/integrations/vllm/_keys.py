@@ -24,7 +24,10 @@ def _root(salt: str | None, adapter: str) -> bytes:
 
 
 class Digests:
-    """`lookahead` is how many tokens beyond a position a drafter reads to make its KV there."""
+    """The digests of one request's chunks, which are made on demand.
+
+    `lookahead` is how many tokens beyond a position a drafter reads to make its KV there.
+    """
 
     def __init__(self, request: Request, chunk_tokens: int, lookahead: int, adapter: str) -> None:
         self._request = request

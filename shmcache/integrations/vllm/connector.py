@@ -69,6 +69,7 @@ class ShmCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker: WorkerSide | None = None
         self._reported_handshakes: list[HandshakeMetadata] = []
         self._reset_is_due = False
+        #: The exception that was being handled when the step began, which is not the step's own.
         self._exception_before_step: BaseException | None = None
         enclosing = _enclosing_config()
         self._has_siblings = enclosing is not None

@@ -26,7 +26,10 @@ def choose_chunk_tokens(groups: Sequence[GroupDescription], given: int) -> int:
 
 
 class Layout:
-    """`managers` are vLLM's, one for each group. With `whole_chunks`, no hit ends in a chunk."""
+    """How one engine's cache groups are divided into chunks.
+
+    `managers` are vLLM's, one for each group. With `whole_chunks`, no hit ends inside a chunk.
+    """
 
     def __init__(
         self,

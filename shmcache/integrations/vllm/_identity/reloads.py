@@ -40,7 +40,10 @@ class _ReloadCounter:
 
 
 class WeightsWatch:
-    """With `checksums`, it takes one of the weights now, to compare later ones with."""
+    """Watches one worker's weights.
+
+    With `checksums`, it takes a checksum of the weights now, to compare later ones with.
+    """
 
     def __init__(self, config: VllmConfig, *, checksums: bool) -> None:
         _ReloadCounter.install()

@@ -35,7 +35,10 @@ logger = logging.getLogger(f"vllm.{__name__}")  # vLLM's logger is the one with 
 
 
 class SchedulerIdentity:
-    """`any_tensor_parallel` says that chunks do not depend on the tensor-parallel size."""
+    """Chooses the engine's namespaces from what its workers report, and each request's scopes.
+
+    `any_tensor_parallel` says that chunks do not depend on the tensor-parallel size.
+    """
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ from shmcache.integrations.vllm._options import Options
 
 
 class WorkerIdentity:
-    """Only the engine's own thread may call it."""
+    """The identity of one worker's weights. Only the engine's own thread may call it."""
 
     def __init__(
         self,

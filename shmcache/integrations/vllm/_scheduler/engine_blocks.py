@@ -18,7 +18,10 @@ from shmcache._engine.groups import NO_BLOCK, BlockIds
 
 
 class EngineBlocks:
-    """`before_reset` is called ahead of every reset of vLLM's own prefix cache."""
+    """The connector's access to vLLM's blocks.
+
+    `before_reset` is called ahead of every reset of vLLM's own prefix cache.
+    """
 
     def __init__(self, manager: Any, before_reset: Callable[[], None]) -> None:
         self._manager, self._pool = manager, manager.block_pool

@@ -35,7 +35,10 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class KVEvents:
-    """`manager` is vLLM's `KVCacheManager`. With the engine's events off, this does nothing."""
+    """Makes the events for the chunks that the pool has gained and lost.
+
+    `manager` is vLLM's `KVCacheManager`. With the engine's events off, this does nothing.
+    """
 
     def __init__(
         self,

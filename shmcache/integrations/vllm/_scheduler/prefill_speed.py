@@ -9,7 +9,10 @@ _DECAY = 0.9
 
 
 class PrefillSpeed:
-    """A step of fewer than `least_tokens` does not count. `depth` steps can be in flight."""
+    """A moving average of the tokens that the engine computes in a second.
+
+    A step of fewer than `least_tokens` does not count. `depth` steps can be in flight.
+    """
 
     def __init__(self, least_tokens: int, depth: int) -> None:
         self._least_tokens = least_tokens

@@ -16,7 +16,10 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class Ranks:
-    """The scheduler sees only its own node's pool. A rank elsewhere that misses fails the load."""
+    """The workers of one engine.
+
+    The scheduler sees only its own node's pool. If a rank on another node misses, the load fails.
+    """
 
     def __init__(
         self, config: VllmConfig, options: Options, handshakes: Sequence[HandshakeMetadata]

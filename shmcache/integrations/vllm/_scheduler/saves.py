@@ -76,7 +76,10 @@ class Saves:
         *,
         at_risk: bool,
     ) -> None:
-        """Plan the saves of a step that computes `tokens` more. `at_risk` is of preemption."""
+        """Plan the saves of a step that computes `tokens` more.
+
+        `at_risk` says that vLLM may soon preempt the request, so that no save should wait.
+        """
         request, saving = state.request, state.saving
         assert saving is not None
         begin, end = request.num_computed_tokens, request.num_computed_tokens + tokens

@@ -248,9 +248,9 @@ class SchedulerSide:
             self._accounting.ended(state, save.saving)
 
     def _before_local_reset(self) -> None:
-        """vLLM preempts running requests for a reset, but cannot preempt one that has a load."""
+        """Take the blocks from the requests that wait for a load, which vLLM cannot preempt."""
         if self._admission.running():
-            return  # The reset is going to fail in any case.
+            return  # vLLM has not preempted the running ones, so the reset will fail in any case.
         self._loads.abandon_all()
         for request in list(self._admission.loading.values()):
             self._blocks.restart(request)

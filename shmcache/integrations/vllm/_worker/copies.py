@@ -20,7 +20,10 @@ from shmcache.integrations.vllm._options import Options
 
 
 class Copies:
-    """`load` and `save` return the first chunk that they could not move, or None."""
+    """Copies between one worker's KV and the pool.
+
+    `load` and `save` return the first chunk that they could not move, or None.
+    """
 
     def __init__(
         self, kvs: Mapping[ShardGroup, PagedKV], options: Options, counters: Counters
