@@ -11,14 +11,12 @@ pytest.register_assert_rewrite("paged_cases")
 
 EXPECTED_SKIPS = Path(__file__).parent.parent / ".ci" / "expected-skips"
 _unexpected_skips = []
-_pool_names = []
 
 
 @pytest.fixture
 def pool_name():
     """A name that no pool has. Whatever gets it is removed afterwards."""
     name = f"test-{uuid.uuid4().hex[:12]}"
-    _pool_names.append(name)
     yield name
     with contextlib.suppress(FileNotFoundError):
         os.unlink(f"/dev/shm/shmcache.{name}")
@@ -49,9 +47,5 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_sessionfinish(session):
-    # A connector with a `size` makes its pool again, and may do so just as its test ends.
-    for name in _pool_names:
-        for file in Path("/dev/shm").glob(f"shmcache.{name}*"):
-            file.unlink(missing_ok=True)
     if _unexpected_skips:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED

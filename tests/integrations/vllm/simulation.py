@@ -202,12 +202,18 @@ class Simulation:
 
     def __init__(self, config, shape, *, late=True, seed=0, worker=Worker):
         self.shape, self.rng, self.late = shape, random.Random(seed), late
-        self.workers = [worker(config, shape, rank) for rank in range(shape.tp * shape.pp)]
+        self.workers, self.scheduler = [], None
         block = shape.block * shape.dcp
-        self.scheduler = (AsyncScheduler if shape.async_scheduling else Scheduler)(
-            config, shape.kv_config(0), StructuredOutputManager(config), block_size=block
-        )
-        self.handshake()
+        try:
+            self.workers += (worker(config, shape, rank) for rank in range(shape.tp * shape.pp))
+            self.scheduler = (AsyncScheduler if shape.async_scheduling else Scheduler)(
+                config, shape.kv_config(0), StructuredOutputManager(config), block_size=block
+            )
+            self.handshake()
+        except BaseException:
+            # A real engine's workers exit now. Left open, ours would make their pool again.
+            self.close()
+            raise
         for one in self.workers if late else ():
             one.hold_copies()
         init_none_hash(sha256)
@@ -327,9 +333,9 @@ class Simulation:
         return self.counts["hit_tokens"] - before
 
     def close(self):
-        for connector in (self.scheduler.connector, *(one.connector for one in self.workers)):
-            if connector:
-                connector.shutdown()
+        for side in (self.scheduler, *self.workers):
+            if side and side.connector:
+                side.connector.shutdown()
 
     def _count(self, stats):
         # A MultiConnector nests them.

@@ -86,9 +86,10 @@ def test_random_traffic_reads_no_wrong_kv(spread):
     assert sim.counts["hit_tokens"]
 
 
-def test_a_policy_that_would_fail_requests_is_refused(spread):
+def test_a_policy_that_would_fail_requests_is_refused(spread, far_pool):
     def fail(config):
         config.kv_transfer_config.kv_load_failure_policy = "fail"
 
     with pytest.raises(ValueError, match=r"ranks on other nodes unless .*recompute"):
         spread(Shape(tp=2), change=fail)
+    assert len(far_pool.stats().clients) == 1  # The workers that had started are gone.
