@@ -95,36 +95,30 @@ def test_a_forgotten_connection_ends_its_thread(pool_name):
     eventually(lambda: not thread.is_alive())
 
 
-def test_a_connection_that_is_closed_while_it_attaches_makes_no_pool(pool_name, monkeypatch):
+def close_during(call, pool_name, monkeypatch):
+    """Destroys a connection's pool, and closes it when its thread has come to `shmcache.<call>`."""
     connection = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
-    attach, attaching = shmcache.attach, threading.Event()
+    original, reached = getattr(shmcache, call), threading.Event()
 
-    def attach_after_the_close(*arguments, **options):
-        attaching.set()
+    def go_on_after_the_close(*arguments, **options):
+        reached.set()
         eventually(lambda: connection._closed)
-        return attach(*arguments, **options)
+        return original(*arguments, **options)
 
-    monkeypatch.setattr(shmcache, "attach", attach_after_the_close)
+    monkeypatch.setattr(reconnecting, "_CLOSE_SECONDS", 60)
+    monkeypatch.setattr(shmcache, call, go_on_after_the_close)
     shmcache.destroy(pool_name)
-    assert attaching.wait(10)
+    assert reached.wait(10)
     connection.close()
-    eventually(lambda: not connection._refreshing.locked())
+    assert not connection._refreshing.locked()
+
+
+def test_a_connection_that_is_closed_while_it_attaches_makes_no_pool(pool_name, monkeypatch):
+    close_during("attach", pool_name, monkeypatch)
     assert not Path(f"/dev/shm/shmcache.{pool_name}").exists()
 
 
 def test_close_waits_for_a_pool_that_is_being_made(pool_name, monkeypatch):
-    monkeypatch.setattr(reconnecting, "_CLOSE_SECONDS", 60)
-    connection = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
-    create, creating = shmcache.create, threading.Event()
-
-    def create_after_the_close(*arguments, **options):
-        creating.set()
-        eventually(lambda: connection._closed)
-        return create(*arguments, **options)
-
-    monkeypatch.setattr(shmcache, "create", create_after_the_close)
-    shmcache.destroy(pool_name)
-    assert creating.wait(10)
-    connection.close()
+    close_during("create", pool_name, monkeypatch)
     with shmcache.attach(pool_name) as other:
         eventually(lambda: len(other.stats().clients) == 1)
