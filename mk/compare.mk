@@ -1,0 +1,8 @@
+.PHONY: bench-compare
+
+LMCACHE_FOR_VLLM = $(CACHE)/lmcache-for-vllm
+
+bench-compare: setup env-vllm ## Compare the tokens reused in chat with vLLM's offloading and LMCache
+	@tools/envs/install.sh tools/envs/lmcache-for-vllm.txt $(LMCACHE_FOR_VLLM) $(VLLM_ENV)/venv
+	@export PYTHONPATH=$(CURDIR):$(CURDIR)/tests/integrations/vllm:$(LMCACHE_FOR_VLLM) && \
+		$(VLLM_RUN) -m bench.integrations.compare $(ARGS)
