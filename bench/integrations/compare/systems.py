@@ -79,7 +79,8 @@ def offloading_to_files(memory: int, engines: int) -> Iterator[Setup]:
     """The engines share a folder on a tmpfs, which they reach through their private tiers.
 
     A private tier is as small as it can be, and holds one longest prompt. The files get the rest.
-    vLLM never deletes them, so `trim` does what an operator's own job would have to do.
+    vLLM never deletes them, so `trim` does what an operator's own job would have to do. Such a
+    job knows nothing of prefixes, so this system is at its best only where everything fits.
     """
     private = MAX_PROMPT_TOKENS * TOKEN_BYTES
     with shared_folder() as folder:
