@@ -7,7 +7,7 @@ the CUDA runtime, a failed call of the driver leaves no error behind for the eng
 from __future__ import annotations
 
 import ctypes
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import byref, c_char, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,7 @@ class Driver:
     ) -> None:
         """Queue many copies, which run in any order. The arrays must be contiguous."""
         arguments = [
-            *(c_void_p(array.ctypes.data) for array in (targets, sources, lengths)),
+            *(byref(c_char.from_buffer(array.data)) for array in (targets, sources, lengths)),
             c_size_t(len(lengths)),
             byref(_CopyAttributes(_ACCESS_IN_STREAM_ORDER)),
             byref(c_size_t(0)),  # These attributes hold from the first copy on,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import logging
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -17,6 +18,9 @@ from shmcache._device.gpu import Gpu
 
 #: The steps before an engine serves, and while it does. The first is a multiple of the second.
 LARGE_STEP, SMALL_STEP = 256 << 20, 16 << 20
+
+#: An address on the host, an address on the GPU, and a length.
+Copy = tuple[int, int, int]
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +33,7 @@ def host_bytes(address: int, nbytes: int) -> torch.Tensor:
 class HostRange:
     """Some large steps from the start, and small ones from there on.
 
-    Any thread may call `split` at any time, but only one at a time may register or unregister.
+    Any thread may cut copies at any time, but only one at a time may register or unregister.
     """
 
     def __init__(self, gpu: Gpu, address: int, size: int, small_step: int | None = None) -> None:
@@ -71,27 +75,26 @@ class HostRange:
             logger.debug("shmcache: %s", error)
         return True
 
-    def split(
-        self, host: Addresses, device: Addresses, lengths: Addresses
-    ) -> tuple[Addresses, Addresses, Addresses]:
+    def cut(self, copies: Iterable[Copy]) -> list[Copy]:
         """Cut copies at the steps' edges, since the driver refuses one that crosses an edge.
 
         Beyond the large steps, every edge that a later step could have counts already.
         """
         pieces = []
-        while True:
-            offsets = host - self.address
-            step = np.where(offsets < self._large_end, self._large_step, self._small_step)
-            fits = np.minimum(lengths, step - offsets % step)
-            pieces.append((host, device, fits))
-            if not (rest := fits < lengths).any():
-                break
-            host, device, lengths = (
-                (host + fits)[rest],
-                (device + fits)[rest],
-                (lengths - fits)[rest],
-            )
-        if len(pieces) == 1:
-            return pieces[0]
-        host, device, lengths = map(np.concatenate, zip(*pieces, strict=True))
-        return host, device, lengths
+        for host, device, length in copies:
+            while length:
+                offset = host - self.address
+                step = self._large_step if offset < self._large_end else self._small_step
+                fits = min(length, step - offset % step)
+                pieces.append((host, device, fits))
+                host, device, length = host + fits, device + fits, length - fits
+        return pieces
+
+    def cut_many(self, copies: Addresses) -> Addresses:
+        """As `cut`, with a column for each copy. Only the few at an edge cost time in Python."""
+        step = self._large_step if self._large_end == self._size else self._small_step
+        at_edge = (copies[0] - self.address) % step + copies[2] > step
+        if not at_edge.any():
+            return copies
+        pieces = np.array(self.cut(copies[:, at_edge].T.tolist()), np.int64)
+        return np.concatenate((copies[:, ~at_edge], pieces.T), axis=1)

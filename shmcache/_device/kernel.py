@@ -17,6 +17,7 @@ from shmcache._device.stream import Stream
 MAX_BLOCKS = 960
 _TILE_BYTES = 32 << 10
 _THREADS = 256
+_BlockNumbers = c_uint32 * MAX_BLOCKS
 
 
 @functools.cache
@@ -48,19 +49,19 @@ class PageKernel:
             self._kernel = _load(gpu.driver)
             # This copy has ended when it returns, so any stream may read the tiles.
             self._tiles = torch.tensor(tiles, dtype=torch.int64, device="cpu").to(gpu.device)
+        self._tile_count = len(tiles)
 
     def __call__(self, stream: Stream, blocks: Addresses, *, gather: bool) -> None:
         """Queue the move of up to `MAX_BLOCKS` blocks, which lie in order in the staging buffer."""
-        numbers = (c_uint32 * MAX_BLOCKS)()
-        np.frombuffer(memoryview(numbers), np.uint32)[: len(blocks)] = blocks
+        numbers = blocks.astype(np.uint32).tobytes().ljust(4 * MAX_BLOCKS, b"\0")
         self._driver.launch(
             self._kernel,
-            (len(self._tiles), len(blocks)),
+            (self._tile_count, len(blocks)),
             _THREADS,
             stream.handle,
             c_uint64(self._tiles.data_ptr()),
             c_uint64(stream.staging().data_ptr()),
             c_uint64(self._block_bytes),
             c_uint32(gather),
-            numbers,
+            _BlockNumbers.from_buffer_copy(numbers),
         )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from shmcache._device.driver import Addresses, DeviceError
 from shmcache._device.gpu import Gpu
-from shmcache._device.host_range import HostRange, host_bytes
+from shmcache._device.host_range import Copy, HostRange, host_bytes
 
 #: The driver starts a batch only once it has read all of it, and has crashed on very long ones.
 MAX_BATCH_COPIES = 1024
@@ -66,33 +67,21 @@ class Stream:
             )
         return self._staging
 
+    def copy_many(self, memory: HostRange, copies: Addresses, *, to_host: bool) -> None:
+        """Queue batches of copies between `memory` and the GPU. Each column is one `Copy`."""
+        self._copy_in_batches(memory.cut_many(copies), to_host)
+
     def copy(
-        self,
-        memory: HostRange,
-        host: Addresses,
-        device: Addresses,
-        lengths: Addresses,
-        *,
-        to_host: bool,
-        batched: bool,
+        self, memory: HostRange, copies: Iterable[Copy], *, to_host: bool, batched: bool
     ) -> None:
-        """Queue copies between `memory` and the GPU: as batches, or with one call for each."""
-        host, device, lengths = memory.split(host, device, lengths)
-        targets, sources = (host, device) if to_host else (device, host)
-        driver = self.gpu.driver
+        """Queue a few copies between `memory` and the GPU: in batches, or with a call for each."""
+        pieces = memory.cut(copies)
         if batched:
-            if not (driver and driver.has_batch_copy):
-                raise DeviceError(
-                    "batch copies need NVIDIA's driver for CUDA 12.8 or later, and a GPU that "
-                    "reaches pinned memory by the host's addresses, which under WSL 2 it does not"
-                )
-            for first in range(0, len(lengths), MAX_BATCH_COPIES):
-                part = slice(first, first + MAX_BATCH_COPIES)
-                driver.copy_batch(targets[part], sources[part], lengths[part], self.handle)
+            self._copy_in_batches(np.array(pieces, np.int64).T, to_host)
             return
-        for target, source, nbytes in zip(
-            targets.tolist(), sources.tolist(), lengths.tolist(), strict=True
-        ):
+        driver = self.gpu.driver
+        for host, device, nbytes in pieces:
+            target, source = (host, device) if to_host else (device, host)
             if driver:
                 driver.copy(target, source, nbytes, self.handle)
             elif to_host:
@@ -107,6 +96,18 @@ class Stream:
         """Give back the stream and its buffer. Call it once, when the stream is idle."""
         self.free_staging()
         self.gpu.give_back(self._stream)
+
+    def _copy_in_batches(self, copies: Addresses, to_host: bool) -> None:
+        driver = self.gpu.driver
+        if not (driver and driver.has_batch_copy):
+            raise DeviceError(
+                "batch copies need NVIDIA's driver for CUDA 12.8 or later, and a GPU that "
+                "reaches pinned memory by the host's addresses, which under WSL 2 it does not"
+            )
+        for first in range(0, copies.shape[1], MAX_BATCH_COPIES):
+            part = np.ascontiguousarray(copies[:, first : first + MAX_BATCH_COPIES])
+            target, source = (0, 1) if to_host else (1, 0)
+            driver.copy_batch(part[target], part[source], part[2], self.handle)
 
 
 def _device_bytes(address: int, nbytes: int) -> torch.Tensor:

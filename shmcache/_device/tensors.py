@@ -18,7 +18,7 @@ import torch
 
 from shmcache._device.driver import Addresses, DeviceError
 from shmcache._device.gpu import Gpu, gpu_of
-from shmcache._device.host_range import HostRange, host_bytes
+from shmcache._device.host_range import Copy, HostRange, host_bytes
 from shmcache._device.registration import registered
 from shmcache._device.self_check import known_bytes, require_equal, scratch_memory
 from shmcache._device.stream import LARGE_PAGE, Stream
@@ -97,11 +97,8 @@ class _TensorCopier:
     def _queue(
         self, stream: Stream, memory: HostRange, placed: Sequence[_Placed], to_pool: bool
     ) -> None:
-        def dma(copies: Sequence[tuple[int, int, int]]) -> None:
-            host, device, lengths = np.array(copies, np.int64).T.copy()
-            stream.copy(memory, host, device, lengths, to_host=to_pool, batched=self.batched)
-
-        direct: list[tuple[int, int, int]] = []
+        dma = functools.partial(stream.copy, memory, to_host=to_pool, batched=self.batched)
+        direct: list[Copy] = []
         for address, tensor in placed:
             if pages := _large_pages(tensor):
                 starts, length = pages

@@ -77,6 +77,7 @@ def label_for_bytes(nbytes: int, dtype: Any, shape: Sequence[int] | None) -> byt
     return label_of(name, dimensions)
 
 
+@functools.lru_cache(maxsize=64)
 def read_label(label: bytes, nbytes: int) -> tuple[str | None, tuple[int, ...]]:
     """Return the dtype's name, or None for plain bytes, and the shape."""
     name, *dimensions = _LABEL.unpack(label)

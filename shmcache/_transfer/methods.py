@@ -9,7 +9,9 @@ A load is the reverse of a save. All three give a chunk the same bytes.
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -66,14 +68,11 @@ class _Direct:
     def move(
         self, stream: Stream, memory: HostRange, host: Addresses, blocks: Addresses, *, save: bool
     ) -> None:
-        stream.copy(
-            memory,
-            (host[:, None] + self._offsets).ravel(),
-            (self._addresses + blocks[:, None] * self._steps).ravel(),
-            np.tile(self._lengths, len(blocks)),
-            to_host=save,
-            batched=True,
-        )
+        copies = np.empty((3, len(blocks), len(self._lengths)), np.int64)
+        copies[0] = host[:, None] + self._offsets
+        copies[1] = self._addresses + blocks[:, None] * self._steps
+        copies[2] = self._lengths
+        stream.copy_many(memory, copies.reshape(3, -1), to_host=save)
 
 
 class _Staged:
@@ -93,18 +92,19 @@ class _Staged:
                 f"{2 * block_bytes}, for a load and a save"
             )
         staging = stream.staging().data_ptr()
+        # Blocks that follow one another in the pool go in one copy, so there are only a few.
+        breaks = ((host[1:] - host[:-1] != block_bytes).nonzero()[0] + 1).tolist()
         for first in range(0, len(blocks), at_once):
-            addresses, numbers = host[first : first + at_once], blocks[first : first + at_once]
-            # Blocks that follow one another in the pool go in one copy.
-            breaks = np.flatnonzero(addresses[1:] - addresses[:-1] != block_bytes) + 1
-            edges = np.concatenate(([0], breaks, [len(numbers)]))
-            starts, lengths = edges[:-1], (edges[1:] - edges[:-1]) * block_bytes
+            numbers = blocks[first : first + at_once]
+            end = first + len(numbers)
+            edges = [first, *breaks[bisect(breaks, first) : bisect(breaks, end - 1)], end]
+            copies = [
+                (host.item(at), staging + (at - first) * block_bytes, (stop - at) * block_bytes)
+                for at, stop in pairwise(edges)
+            ]
             if save:
                 self._kernel(stream, numbers, gather=True)
-            staged = staging + starts * block_bytes
-            stream.copy(
-                memory, addresses[starts], staged, lengths, to_host=save, batched=self._batched
-            )
+            stream.copy(memory, copies, to_host=save, batched=self._batched)
             if not save:
                 self._kernel(stream, numbers, gather=False)
 

@@ -58,7 +58,7 @@ def test_a_pool_is_pinned_before_serving_and_copies_cross_its_steps(cache, engin
 
 def test_a_copy_that_is_not_cut_at_the_steps_is_refused(cache, engines, monkeypatch):
     engines[1].copier.prepare(cache, wait=True)
-    monkeypatch.setattr(HostRange, "split", lambda self, *copies: copies)
+    monkeypatch.setattr(HostRange, "cut", lambda self, copies: copies)
     with pytest.raises(DeviceError, match="INVALID_VALUE"):
         engines[1].save(cache, KEYS, TABLE)
     if stand_in := sys.modules.get("stand_in"):
