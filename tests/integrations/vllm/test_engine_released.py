@@ -23,11 +23,12 @@ answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)  # vLLM logs to standard output.
 folder, model, pool = sys.argv[1:]
 sys.path.append(folder)
-import engines, shmcache
+import engine_patches, engines, shmcache
 from vllm import LLM
 from vllm.lora.request import LoRARequest
 
 assert "released" in shmcache.__file__, shmcache.__file__
+engine_patches.apply()
 llm = LLM(**engines.engine_arguments(model, pool, enable_lora=True))
 for line in sys.stdin:
     tokens, adapter = json.loads(line)
