@@ -6,9 +6,9 @@ A field whose name starts with an underscore is a remark, and is no part of an e
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from shmcache._engine.remarks import ALIASES, MODEL, SUPERSEDED
+from shmcache._engine.remarks import ALIASES, MODEL, SUPERSEDED, UPGRADED_CLIENT
 from shmcache._pool.mapping import encode_namespace
 from shmcache._pool.stats import NamespaceStats, Stats
 
@@ -77,6 +77,21 @@ def notable_namespaces(stats: Stats, most: int) -> list[NamespaceStats]:
     attached = {client.namespace for client in stats.clients}
     ranked = sorted(stats.namespaces, key=lambda it: (it.name not in attached, -it.bytes, it.name))
     return sorted(ranked[:most], key=lambda it: it.name)
+
+
+def without_unused_predecessors(stats: Stats) -> Stats:
+    """Leave out each empty namespace of version 0.1 that only upgraded engines are attached to.
+
+    Every engine watches one, and to somebody who never ran 0.1 it would look like a second model.
+    """
+    in_use = {it.namespace for it in stats.clients if not it.name.endswith(UPGRADED_CLIENT)}
+    empty = {it.name for it in stats.namespaces if SUPERSEDED in it.fields and not it.chunks}
+    unused = empty - in_use
+    return replace(
+        stats,
+        namespaces=tuple(it for it in stats.namespaces if it.name not in unused),
+        clients=tuple(it for it in stats.clients if it.namespace not in unused),
+    )
 
 
 def _is_name(text: str) -> bool:

@@ -13,3 +13,6 @@ MODEL = "_model"
 SUPERSEDED = "_superseded"
 #: A sentence that says why the engine does not share.
 WARNING = "_warning"
+
+#: Ends the name of an engine's second client, which is in the namespace that shmcache 0.1 named.
+UPGRADED_CLIENT = " (upgraded)"

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from shmcache import Cache, Key
 from shmcache._engine.remarks import MODEL
-from shmcache.integrations._common import description
+from shmcache.integrations._common import description, hub
 from shmcache.integrations._common.connection import ReconnectingCache, warn_once
 from shmcache.integrations._common.files import UnknownWeights
 from shmcache.integrations._common.namespaces import EngineNamespaces, Namespace
@@ -159,7 +159,7 @@ class Connection:
         return Namespace(f"{self._engine}/{label}/{digest(identity)}", self._fields(identity))
 
     def _fields(self, identity: Mapping[str, Any]) -> dict[str, str]:
-        fields = {MODEL: self._model[-80:]}
+        fields = {MODEL: hub.display_name(self._model)}
         for name, value in identity.items():
             if isinstance(value, str | int | tuple):
                 fields[name] = str(value)[:80]

@@ -8,6 +8,7 @@ from pathlib import Path
 from shmcache.integrations._common.files import File, UnknownWeights
 
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_NAME_CHARACTERS = 80
 
 
 def commit_of(repository: str, revision: object, since: int | None) -> str | None:
@@ -39,6 +40,15 @@ def snapshot_folder(repository: str, commit: str, cache_dir: str | None) -> Path
 
 def is_snapshot(path: Path) -> bool:
     return path.parent.name == "snapshots" and bool(_HASH.fullmatch(path.name))
+
+
+def display_name(source: str) -> str:
+    """Return a short name for a model. Offline, an engine knows a Hub model by its snapshot."""
+    path = Path(source)
+    kind, _, repository = path.parent.parent.name.partition("--")
+    if is_snapshot(path) and kind == "models":
+        source = repository.replace("--", "/")
+    return source[-_NAME_CHARACTERS:]
 
 
 def is_blob(path: Path) -> bool:

@@ -24,7 +24,7 @@ from typing import NamedTuple
 from shmcache import Cache
 from shmcache._engine import reports
 from shmcache._engine.pool import pool_id, pool_name
-from shmcache._engine.remarks import ALIASES, COPIES, SUPERSEDED, WARNING
+from shmcache._engine.remarks import ALIASES, COPIES, SUPERSEDED, UPGRADED_CLIENT, WARNING
 from shmcache.integrations._common import description
 from shmcache.integrations._common.connection import FAULTS, ReconnectingCache
 
@@ -76,7 +76,7 @@ class EngineNamespaces:
         self._lock = threading.RLock()
         self._current: _Member | None = None
         # Our client has another name there, by which it is told from an engine of version 0.1.
-        self._released = released and self._connect(released, f"{client} (upgraded)")
+        self._released = released and self._connect(released, client + UPGRADED_CLIENT)
         self._warning = ""
         self._pending_clear_reason = ""  # A clear that came while the current one was unknown.
         self._released_engine_attached = False

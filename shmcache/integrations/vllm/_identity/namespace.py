@@ -18,7 +18,7 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from shmcache._engine.remarks import MODEL
-from shmcache.integrations._common import description
+from shmcache.integrations._common import description, hub
 from shmcache.integrations._common.namespaces import Namespace
 from shmcache.integrations._common.settings import digest, pick, short
 from shmcache.integrations.vllm._identity import released, settings
@@ -64,7 +64,7 @@ class Naming:
         self._config, self._options, self._handshakes = config, options, handshakes
         self._chunk_tokens, self._any_tensor_parallel = chunk_tokens, any_tensor_parallel
         self._secret = secrets.token_hex(16)
-        self._model = {MODEL: released.source_of(config.model_config)[-80:]}
+        self._model = {MODEL: hub.display_name(released.source_of(config.model_config))}
         self._adapter_settings = settings.changed_for_adapters(config)
         self._settings = settings.changed(config)
         for name in sorted({name for handshake in handshakes for name in handshake.variables}):
