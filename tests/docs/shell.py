@@ -39,6 +39,7 @@ from support import eventually
 SERVERS = {r"\bshmcache daemon (?!--help)": r"^ready"}
 VARYING = [
     r"\bpid \d+",
+    r"\d+% (in )?huge pages",
     r"\b\d{4}-\d\d-\d\d(?!\d)",
     r"\d\d:\d\d:\d\d([.,]\d+)?",
     r"\b\d+(\.\d+)? (µs|ms|s)\b",
@@ -66,7 +67,8 @@ class Shell(contextlib.AbstractContextManager):
         private = ("SHMCACHE_", "XDG_")
         variables = {k: v for k, v in os.environ.items() if not k.startswith(private)}
         variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"
-        variables |= {"HOME": str(self.home), "SHMCACHE_POOL": self.pool, "no_proxy": "*"}
+        variables |= {"HOME": str(self.home), "SHMCACHE_POOL": self.pool}
+        variables["no_proxy"] = "localhost,127.0.0.1"
         self._bash = subprocess.Popen(
             ["bash", "--norc", "-o", "pipefail"],
             stdin=subprocess.PIPE,
