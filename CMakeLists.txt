@@ -25,6 +25,7 @@ target_compile_definitions(pool PRIVATE _GNU_SOURCE Py_LIMITED_API=0x030A0000)
 target_include_directories(pool SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
 target_compile_options(pool PRIVATE -fno-plt -iquote${CMAKE_CURRENT_SOURCE_DIR}/src_c)
 target_compile_options(pool PRIVATE -Wall -Wextra -Wconversion -Wshadow
+                                    $<$<C_COMPILER_ID:Clang>:-Wno-enum-float-conversion>
                                     $<$<BOOL:${SHMCACHE_WERROR}>:-Werror>)
 
 set(binding ${CMAKE_CURRENT_BINARY_DIR}/_native.c)
