@@ -3,16 +3,22 @@
 #   docker build -f deploy/Dockerfile -t vllm-shmcache --target vllm .   vLLM with the connector
 ARG VLLM_IMAGE=vllm/vllm-openai:v0.33.0
 
-FROM ${VLLM_IMAGE} AS vllm
-RUN --mount=type=bind,target=/src,rw python3 -m pip install --no-cache-dir /src
+FROM python:3.12-bookworm AS wheel
+WORKDIR /src
+COPY . .
+RUN make wheel
 
-FROM python:3.12-bookworm AS build
-RUN --mount=type=bind,target=/src,rw \
-    python -m venv /opt/shmcache && /opt/shmcache/bin/pip install --no-cache-dir /src
+FROM ${VLLM_IMAGE} AS vllm
+# With the installed versions as constraints, pip fails rather than replace a package of vLLM's.
+RUN --mount=type=bind,from=wheel,source=/src/dist,target=/wheel \
+    python3 -m pip list --format=freeze --exclude shmcache > /tmp/installed.txt \
+    && python3 -m pip install --no-cache-dir --only-binary :all: \
+        --constraint /tmp/installed.txt /wheel/*.whl \
+    && rm /tmp/installed.txt
 
 FROM python:3.12-slim-bookworm AS daemon
-COPY --from=build /opt/shmcache /opt/shmcache
-ENV PATH=/opt/shmcache/bin:$PATH
+RUN --mount=type=bind,from=wheel,source=/src/dist,target=/wheel \
+    python3 -m pip install --no-cache-dir --only-binary :all: /wheel/*.whl
 USER 10001:10001
 # The daemon handles signals as PID 1, so it needs no init process.
 ENTRYPOINT ["shmcache"]
