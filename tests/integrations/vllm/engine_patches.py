@@ -78,18 +78,19 @@ def _stub_image_processors():
 
 def _add_recurrent_kernels():
     """The CPU build has gated delta-net only for AVX-512 with bfloat16, so this is it in torch."""
-    from vllm import _custom_ops as ops
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
     # That module insists on bfloat16, whose rounding would hide a small error in a state.
     gdn_attention.torch = types.SimpleNamespace(**vars(torch) | {"bfloat16": torch.float32})
+    ops = gdn_attention.ops  # Which module this is depends on the version of vLLM.
     ops.fused_gdn_gating_cpu = _gates
     ops.chunk_gated_delta_rule_cpu = _prefill
     ops.fused_sigmoid_gating_delta_rule_update_cpu = _decode
-    # In vLLM 0.33, Mamba2 says that it exports states from inside a prefill. The CPU's does not.
+    # Mamba2 says that it exports states from inside a prefill. The CPU's does not.
     if "get_kv_cache_spec" in vars(MambaMixer2):
-        del MambaMixer2.get_kv_cache_spec
+        del MambaMixer2.get_kv_cache_spec  # vLLM 0.33 says it here, and 0.35 below.
+    MambaMixer2.get_cache_checkpoint_alignment = lambda _: None
 
 
 def _gates(A_log, a, b, dt_bias):
