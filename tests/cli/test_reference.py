@@ -2,16 +2,14 @@
 
 import dataclasses
 import re
-from pathlib import Path
 
 import click
 import pytest
+from pages import DOCS
 
 from shmcache._daemon.metrics import metrics_of
 from shmcache._pool import stats
 from shmcache.cli import main
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def words_in_code(page):
@@ -19,17 +17,17 @@ def words_in_code(page):
     return set(re.findall(r"[\w-]+", code))
 
 
-@pytest.mark.parametrize("name", ["daemon", "stats", "check", "destroy", "doctor", "size"])
+@pytest.mark.parametrize("name", main.list_commands(click.Context(main)))
 def test_flags_are_listed(name):
     options = main.get_command(click.Context(main), name).params
     flags = {option.opts[0] for option in options if isinstance(option, click.Option)}
-    assert flags <= words_in_code("operating/sizing.md" if name == "size" else "reference/cli.md")
+    assert flags <= words_in_code("reference/cli.md")
 
 
 def test_keys_of_stats_are_listed():
     records = filter(dataclasses.is_dataclass, vars(stats).values())
     keys = {field.name for record in records for field in dataclasses.fields(record)}
-    assert keys <= words_in_code("reference/cli.md")
+    assert keys <= words_in_code("reference/metrics.md")
 
 
 def test_metrics_are_listed(cache):
@@ -37,4 +35,4 @@ def test_metrics_are_listed(cache):
         family.name.removeprefix("shmcache_") + ("_total" if family.type == "counter" else "")
         for family in metrics_of(cache.stats())
     }
-    assert names <= words_in_code("operating/pool.md")
+    assert names <= words_in_code("reference/metrics.md")

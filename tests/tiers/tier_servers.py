@@ -9,11 +9,11 @@ import socket
 import subprocess
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import support
 import valkey
+from pages import code_blocks
 
 PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
 NO_SERVER = "neither valkey-server nor redis-server is on PATH"
@@ -157,8 +157,7 @@ def _in_background(function, *arguments):
 
 
 def add_documented_user(server, *more_rights):
-    manual = (Path(__file__).parents[2] / "docs/operating/tiers.md").read_text()
-    (command,) = (line for line in manual.splitlines() if line.startswith("ACL SETUSER kv"))
+    (command,) = code_blocks("operating/tiers.md", "redis")
     server.client.execute_command(*command.replace("PASSWORD", "pw").split(), *more_rights)
 
 

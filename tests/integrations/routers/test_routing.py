@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 import re
+import shlex
 import threading
 import urllib.request
 import uuid
@@ -12,14 +13,16 @@ import uuid
 import pytest
 import zmq
 from dynamo.llm import SelectionService
+from pages import code_blocks
 from router import router
-from serving import Server
+from serving import Server, complete
 from support import eventually
 
 import shmcache
 
 MODEL = "distilbert/distilgpt2"
 BLOCK_TOKENS = 128
+SERVE, PROXY = code_blocks("engines/routers.md", "sh")
 
 
 def prompt(seed, tokens=260):
@@ -65,9 +68,12 @@ class Node:
         stack.callback(shmcache.destroy, self.pool)
         source = f"ipc://{folder}/{self.pool}"
         self.events = stack.enter_context(relay(source))
-        events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": source}
-        flags = ["--max-model-len=384", "--kv-events-config", json.dumps(events)]
-        self.server = stack.enter_context(Server(MODEL, self.pool, kv_bytes=23 << 20, flags=flags))
+        _, _, _, *flags = shlex.split(SERVE.replace("\\\n", "").replace("tcp://*:5557", source))
+        flags += ["--max-model-len=384", f"--block-size={BLOCK_TOKENS}"]
+        environment = {"SHMCACHE_POOL": self.pool}
+        self.server = stack.enter_context(
+            Server(MODEL, None, kv_bytes=23 << 20, flags=flags, environment=environment)
+        )
 
     def leave_only_in_pool(self, tokens):
         """Serve a prompt, and then enough others to push it out of the engine's own cache."""
@@ -102,6 +108,17 @@ def test_vllm_router_sends_each_prompt_to_the_engine_whose_pool_holds_it(nodes):
             node.leave_only_in_pool(prompt(seed))
         assert [cached_tokens(url, prompt(seed)) for seed in range(4)] == [256] * 4
     assert [node.loaded_tokens() for node in nodes] == [512, 512]
+
+
+def test_a_decode_engine_with_another_pool_computes_the_prompt_itself(nodes):
+    prefill, decode = nodes
+    urls = {"http://127.0.0.1:8001": prefill.server.url, "http://127.0.0.1:8002": decode.server.url}
+    _, *flags = (urls.get(word, word) for word in shlex.split(PROXY))
+    loaded = decode.loaded_tokens()
+    with router(*flags) as url:
+        routed = complete(url, prompt("hand-over"), 4)
+    assert decode.loaded_tokens() == loaded
+    assert routed.tokens == prefill.server.complete(prompt("hand-over"), 4).tokens
 
 
 def test_dynamo_scores_what_the_pool_holds_until_it_is_cleared(nodes):
