@@ -133,7 +133,14 @@ def reports(pool, folder):
 def metrics(cache):
     cache.put("key", b"x")
     cache._pool.set_quotas({"*": 1 << 20})
-    stats = dataclasses.replace(cache.stats(), tiers=(TierStats("disk", *[0] * 8),))
+    stats = cache.stats()
+    tokens = shmcache.TokenStats(*[1] * len(dataclasses.fields(shmcache.TokenStats)))
+    stats = dataclasses.replace(
+        stats,
+        tiers=(TierStats("disk", *[0] * 8),),
+        clients=[dataclasses.replace(each, copy_method="batch") for each in stats.clients],
+        namespaces=[dataclasses.replace(each, tokens=tokens) for each in stats.namespaces],
+    )
     for family in metrics_of(stats):
         for sample in family.samples:
             yield f"metric {sample.name} {','.join(sorted(sample.labels))}".strip()
