@@ -30,7 +30,8 @@ class ReconnectingCache:
     """Gives an attached Cache, or None while there is none to be had.
 
     A thread follows the pool, so the engine never waits for one to be made, and an idle engine
-    does not keep a destroyed pool's memory. With `size`, it creates the pool if there is none.
+    does not keep a destroyed pool's memory. With `size`, that thread creates the pool if there is
+    none. So does the constructor, unless `serving` says that the engine can no longer wait.
     Bad settings raise at once; faults of the pool are logged once each, and never raised.
     With no `namespace`, the Cache only maps the pool, for `attach_beside` to use.
     """
@@ -46,6 +47,8 @@ class ReconnectingCache:
         name: str,
         size: int | str | None = None,
         logger: logging.Logger = _LOGGER,
+        *,
+        serving: bool = False,
     ) -> None:
         if namespace is not None:
             check_namespace(namespace)
@@ -57,11 +60,11 @@ class ReconnectingCache:
         self._last_fault = ""
         self._create_after = 0.0
         self._closed = False
-        self._start()
+        self._start(may_create=not serving)
 
     def cache(self) -> shmcache.Cache | None:
         if self._pid != os.getpid():  # A forked child has neither the client nor the thread.
-            self._start()
+            self._start(may_create=False)
         return self._cache
 
     def attempt(self, work: Callable[[shmcache.Cache], T], miss: T) -> T:
@@ -77,8 +80,11 @@ class ReconnectingCache:
     def warn_once(self, kind: object, message: str) -> None:
         warn_once(self._logger, self._warned, kind, message)
 
-    def refresh(self) -> None:
-        """Catch up with the pool now, unless another thread is still at it a moment later."""
+    def refresh(self, *, may_create: bool = False) -> None:
+        """Catch up with the pool now, unless another thread is still at it a moment later.
+
+        Creating a pool can take minutes, so a thread that serves requests must not allow it.
+        """
         if not self._refreshing.acquire(timeout=_POLL_SECONDS):
             return
         try:
@@ -86,7 +92,7 @@ class ReconnectingCache:
                 # Other threads may still be using it. It detaches when the last of them is done.
                 self._cache = None
             if self._cache is None and not self._closed:
-                self._cache, self._last_fault = self._attach(), ""
+                self._cache, self._last_fault = self._attach(may_create), ""
                 self._logger.info(
                     "shmcache: %s uses %sthe pool '%s'",
                     self._name,
@@ -116,20 +122,20 @@ class ReconnectingCache:
         if cache is not None:
             cache.close()
 
-    def _start(self) -> None:
+    def _start(self, *, may_create: bool) -> None:
         self._cache = None
         self._refreshing = threading.Lock()
         self._pid = os.getpid()
-        self.refresh()
+        self.refresh(may_create=may_create)
         threading.Thread(
             target=_follow, args=(weakref.ref(self),), name="shmcache-reconnect", daemon=True
         ).start()
 
-    def _attach(self) -> shmcache.Cache:
+    def _attach(self, may_create: bool) -> shmcache.Cache:
         try:
             return self._open()
         except shmcache.PoolNotFound:
-            if self._size is None or self._closed:
+            if self._size is None or self._closed or not may_create:
                 raise
         if time.monotonic() < self._create_after:
             raise shmcache.PoolNotFound(self._last_fault)
@@ -157,5 +163,5 @@ def _follow(reference: weakref.ref[ReconnectingCache]) -> None:
         time.sleep(_POLL_SECONDS)
         if (connection := reference()) is None or connection._closed:
             return
-        connection.refresh()
+        connection.refresh(may_create=True)
         del connection

@@ -74,6 +74,7 @@ class EngineNamespaces:
         self._client, self._size, self._logger = client, size, logger
         self._read_released = read_released and released is not None
         self._lock = threading.RLock()
+        self._serving = False  # The first call of `use` ends the engine's start-up.
         self._current: _Member | None = None
         # Our client has another name there, by which it is told from an engine of version 0.1.
         self._released = released and self._connect(released, client + UPGRADED_CLIENT)
@@ -106,7 +107,7 @@ class EngineNamespaces:
                 if self._current:
                     self._current.clear_reason = self._pending_clear_reason
                     self._pending_clear_reason = ""
-            self._warning = warning
+            self._warning, self._serving = warning, True
         if self._closed:  # Another thread has closed the members, and may have missed the new one.
             self.close()
             return
@@ -163,7 +164,7 @@ class EngineNamespaces:
 
     def _connect(self, namespace: Namespace, client: str) -> _Member:
         connection = ReconnectingCache(
-            self.pool, namespace.name, client, self._size, logger=self._logger
+            self.pool, namespace.name, client, self._size, self._logger, serving=self._serving
         )
         member = _Member(namespace, connection)
         _was_cleared(member)

@@ -60,7 +60,7 @@ def test_a_failed_creation_is_not_repeated_at_once(pool_name, monkeypatch):
 
     monkeypatch.setattr(shmcache, "create", fail)
     connection = ReconnectingCache(pool_name, "model", "engine", size="16MiB")
-    connection.refresh()
+    connection.refresh(may_create=True)
     assert (connection.cache(), attempts) == (None, [1])
     connection.close()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from concurrent.futures import Future
 
 import pytest
@@ -189,3 +190,24 @@ def test_a_namespace_that_is_joined_during_the_close_is_left_again(cache, pool_n
     monkeypatch.setattr(namespaces, "_connect", close_then_connect)
     namespaces.use(Namespace("late", {}))
     assert "engine" not in [client.name for client in cache.stats().clients]
+
+
+def test_after_start_up_the_engine_s_thread_never_creates_the_pool(pool_name, monkeypatch):
+    creators, create = [], shmcache.create
+
+    def note_and_create(*arguments, **options):
+        creators.append(threading.current_thread())
+        return create(*arguments, **options)
+
+    monkeypatch.setattr(shmcache, "create", note_and_create)
+    options = {"released": None, "read_released": False, "logger": logging.getLogger("engine")}
+    with contextlib.closing(EngineNamespaces(pool_name, "engine", size="16MiB", **options)) as ours:
+        ours.use(Namespace("first", {}))
+        assert creators == [threading.current_thread()]
+        shmcache.destroy(pool_name)
+        ours.use(Namespace("second", {}))
+        (connection,) = ours.readable()
+        connection.refresh()
+        eventually(connection.cache)
+    assert len(creators) > 1
+    assert threading.current_thread() not in creators[1:]
