@@ -6,7 +6,7 @@ VENV := .venv
 PY := $(VENV)/bin/python
 # These folders of tests each have a target of their own, in mk/.
 OWN_TARGET := install proofs $(addprefix integrations/,aibrix lmcache routers sglang vllm) \
-	docs/engines sizing/architectures tiers/slow
+	sizing/architectures tiers/slow
 C_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.cpp' '*.h')
 
 export DO_NOT_TRACK := 1

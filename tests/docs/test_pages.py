@@ -9,6 +9,7 @@ ROOT = DOCS.parent
 # For each page: how many of its blocks each test file runs. A `text` block is output, not code.
 RUN_BY = {
     "../README.md": {"docs/engines/test_first_steps.py": 1, "install/test_install.py": 1},
+    "tutorial.md": {"docs/engines/test_tutorial.py": 11},
     "engines/aibrix.md": {"integrations/aibrix/test_aibrix_managers.py": 2},
     "engines/gpu.md": {"gpu/test_gpu_tensors.py": 1},
     "engines/lmcache.md": {
@@ -19,7 +20,10 @@ RUN_BY = {
     "engines/sglang.md": {"integrations/sglang/sglang_server.py": 1},
     "engines/transformers.md": {"integrations/transformers/test_prompt_cache.py": 1},
     "engines/vllm.md": {"docs/engines/test_first_steps.py": 1},
+    "operating/deploy.md": {"deploy/test_deploy_page.py": 3},
+    "operating/install.md": {"install/test_install.py": 4},
     "operating/pool.md": {"docs/test_examples.py": 1},
+    "operating/recipes.md": {"docs/engines/test_recipes.py": 8},
     "operating/sizing.md": {"docs/test_examples.py": 3},
     "operating/tiers.md": {"docs/test_examples.py": 2, "tiers/tier_servers.py": 1},
     "reference/api.md": {"docs/test_examples.py": 2},

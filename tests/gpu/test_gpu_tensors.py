@@ -11,6 +11,7 @@ import torch
 from click.testing import CliRunner
 from gpu_support import KEYS, MIB, delay
 from paged_cases import held_bytes
+from pages import code_blocks
 
 from shmcache._device import tensors
 from shmcache._device.driver import DeviceError, Driver
@@ -143,8 +144,10 @@ def test_doctor_proves_and_measures_each_method(pool_name, monkeypatch, broken):
     monkeypatch.setattr(diagnostics, "KV_BYTES", 16 * MIB)
     if broken:
         monkeypatch.setattr(Driver, "launch", refuse)
-    result = CliRunner().invoke(main, ["doctor", "--gpu", "--json", "--pool", pool_name])
-    report = json.loads(result.stdout)
+    _, *command = code_blocks("engines/gpu.md", "sh")[0].split()
+    report = json.loads(CliRunner().invoke(main, [*command, "--json", "--pool", pool_name]).stdout)
+    public_keys = {"method", "page_bytes", "load_gb_per_second", "save_gb_per_second", "chosen"}
+    assert all(set(speed) == public_keys for speed in report["gpu_speeds"])
     statuses = [check["status"] for check in report["checks"] if check["check"] == "gpu"]
     assert statuses == ["ok", "warning"][: 1 + broken]
     chosen = [speed["method"] for speed in report["gpu_speeds"] if speed["chosen"]]
