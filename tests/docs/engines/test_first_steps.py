@@ -11,7 +11,7 @@ from vllm import envs
 
 import shmcache
 
-# On a CPU, vLLM would otherwise take most of the machine's memory for its own KV cache.
+# The CPU build cannot compile a model, and would take most of the machine's memory for its own KV.
 SMALL = "--gpu-memory-utilization 0.1 --kv-cache-memory-bytes 32M --enforce-eager"
 
 
