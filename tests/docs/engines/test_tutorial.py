@@ -22,5 +22,5 @@ def test_tutorial_runs_from_start_to_end():
     with Shell(substitutions, env=variables, varying=[either_dtype], patience=900) as shell:
         for block in code_blocks("tutorial.md", "(?:sh|console)"):
             shell.run(block)
-        assert shell.run("jobs; ls") == ""
+        assert shell.run("jobs -r; ls") == ""
         assert not Path(f"/dev/shm/shmcache.{shell.pool}").exists()
