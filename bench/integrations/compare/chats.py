@@ -23,8 +23,6 @@ WARM_UP = 3 * OPEN_CHATS
 @dataclass(frozen=True)
 class Turn:
     seat: int
-    #: The number of the turn in its chat, from 0.
-    number: int
     prompt: list[int]
 
 
@@ -43,7 +41,7 @@ class Chat:
     def speak(self) -> Turn:
         self._prompt = self._prompt + _tokens(self._rng, self._rng.randint(*TURN_TOKENS))
         self.spoken += 1
-        return Turn(self._seat, self.spoken - 1, self._prompt)
+        return Turn(self._seat, self._prompt)
 
 
 def _tokens(rng: random.Random, count: int) -> list[int]:

@@ -5,8 +5,7 @@ from docs.shell import Shell
 from pages import code_blocks
 from serving import complete, free_port
 from support import eventually
-from tiny_models import new_prompt, write_model
-from tokenizers import Tokenizer, models
+from tiny_models import new_prompt, write_servable_model
 from vllm import envs
 
 import shmcache
@@ -23,8 +22,8 @@ SMALL = "--gpu-memory-utilization 0.1 --kv-cache-memory-bytes 32M --enforce-eage
     ],
 )
 def test_the_engine_saves_its_prompts_in_the_daemon_s_pool(page, model, size, chunks, tmp_path):
-    folder, port = write_model(tmp_path / "model"), free_port()
-    Tokenizer(models.WordLevel({"?": 0}, unk_token="?")).save(f"{folder}/tokenizer.json")
+    folder, port = tmp_path / "model", free_port()
+    write_servable_model(folder)
     variables = {"VLLM_CACHE_ROOT": envs.VLLM_CACHE_ROOT, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     with Shell(env=variables, servers={"vllm serve": "startup complete"}, patience=900) as shell:
         shell.substitutions = {

@@ -18,8 +18,7 @@ from docs.shell import Shell
 from pages import code_blocks
 from serving import Server
 from support import MIB, eventually
-from tiny_models import VOCABULARY, new_prompt, write_model
-from tokenizers import Tokenizer, models
+from tiny_models import new_prompt, write_servable_model
 
 import shmcache
 
@@ -73,13 +72,6 @@ class Machine:
 def assert_hits(engine, computed):
     answer = engine.complete(computed.prompt_tokens, 4)
     assert (answer.cached_tokens, answer.tokens) == (HIT, computed.tokens)
-
-
-def write_servable_model(folder, seed):
-    write_model(folder, seed=seed)
-    words = models.WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="0")
-    Tokenizer(words).save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import random
 
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
 
 VOCABULARY = 512
 HIDDEN = 128
@@ -62,6 +63,14 @@ def write_model(folder, *, seed=0, sliding=False):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(weights, folder / "model.safetensors")
     return str(folder)
+
+
+def write_servable_model(folder, seed=0):
+    """A Llama with a tokenizer, which `vllm serve` needs."""
+    write_model(folder, seed=seed)
+    words = models.WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="0")
+    Tokenizer(words).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
 
 
 def write_adapter(folder, *, seed):
