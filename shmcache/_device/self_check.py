@@ -15,15 +15,21 @@ from shmcache._device.host_range import HostRange
 
 Bytes = npt.NDArray[np.uint8]
 
+#: Copies do not wait for registration, so they meet a pool that is wholly, partly or not at all
+#: registered. A driver takes another route in each case, and a self-check tries them all.
+REGISTERED_THIRDS = (3, 1, 0)
+
 
 @contextlib.contextmanager
-def scratch_memory(gpu: Gpu, nbytes: int) -> Iterator[tuple[HostRange, Bytes]]:
-    """Shared memory that is registered in several steps, so that copies have edges to cross."""
+def scratch_memory(
+    gpu: Gpu, nbytes: int, registered_thirds: int = 3
+) -> Iterator[tuple[HostRange, Bytes]]:
+    """Shared memory that is registered a third at a time, so that copies have edges to cross."""
     step = -(-nbytes // (3 * mmap.PAGESIZE)) * mmap.PAGESIZE
     array = np.frombuffer(mmap.mmap(-1, 3 * step), np.uint8)
     memory = HostRange(gpu, array.ctypes.data, len(array), small_step=step)
     try:
-        while not memory.complete:
+        for _ in range(registered_thirds):
             memory.register_step()
         yield memory, array[:nbytes]
     finally:

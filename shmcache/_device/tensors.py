@@ -20,7 +20,12 @@ from shmcache._device.driver import Addresses, DeviceError
 from shmcache._device.gpu import Gpu, gpu_of
 from shmcache._device.host_range import Copy, HostRange, host_bytes
 from shmcache._device.registration import registered
-from shmcache._device.self_check import known_bytes, require_equal, scratch_memory
+from shmcache._device.self_check import (
+    REGISTERED_THIRDS,
+    known_bytes,
+    require_equal,
+    scratch_memory,
+)
 from shmcache._device.stream import LARGE_PAGE, Stream
 from shmcache._pool.mapping import Pool
 from shmcache._pool.values import Spans
@@ -117,9 +122,16 @@ class _TensorCopier:
             dma(direct)
 
     def _check(self) -> None:
+        for registered_thirds in REGISTERED_THIRDS:
+            self._send_known_bytes(registered_thirds)
+
+    def _send_known_bytes(self, registered_thirds: int) -> None:
         """Send known bytes to the GPU and back."""
         expected = known_bytes(_CHECK_BYTES)
-        with self._gpu.active(), scratch_memory(self._gpu, _CHECK_BYTES) as (memory, host):
+        with (
+            self._gpu.active(),
+            scratch_memory(self._gpu, _CHECK_BYTES, registered_thirds) as (memory, host),
+        ):
             tensor = torch.empty(_CHECK_BYTES, dtype=torch.uint8, device=self._gpu.device)
             placed, after = [(memory.address, tensor)], self._gpu.record_event()
             host[:] = expected

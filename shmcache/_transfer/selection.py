@@ -9,7 +9,13 @@ import numpy as np
 import torch
 
 from shmcache._device.driver import DeviceError
-from shmcache._device.self_check import Bytes, known_bytes, require_equal, scratch_memory
+from shmcache._device.self_check import (
+    REGISTERED_THIRDS,
+    Bytes,
+    known_bytes,
+    require_equal,
+    scratch_memory,
+)
 from shmcache._device.stream import Stream
 from shmcache._transfer.methods import Method, candidates
 from shmcache._transfer.pages import PagedKV
@@ -26,7 +32,8 @@ def select_method(kv: PagedKV, wanted: str, load: Stream, save: Stream) -> Metho
     for name, make in candidates(kv, load.gpu, wanted):
         try:
             method = make()
-            _check(method, kv, load, save)
+            for registered_thirds in REGISTERED_THIRDS:
+                _check(method, kv, load, save, registered_thirds)
         except (DeviceError, RuntimeError, OSError) as error:  # torch raises RuntimeError.
             failures[name] = f"the method '{name}' failed its self-check: {error}"
             continue
@@ -37,7 +44,7 @@ def select_method(kv: PagedKV, wanted: str, load: Stream, save: Stream) -> Metho
     raise DeviceError("; ".join(failures.values()))
 
 
-def _check(method: Method, kv: PagedKV, load: Stream, save: Stream) -> None:
+def _check(method: Method, kv: PagedKV, load: Stream, save: Stream, registered_thirds: int) -> None:
     """Load known bytes into two blocks, read them there with torch, and save them again."""
     gpu = load.gpu
     blocks = np.array(list(dict.fromkeys([kv.blocks - 1, kv.blocks // 2])))
@@ -45,7 +52,7 @@ def _check(method: Method, kv: PagedKV, load: Stream, save: Stream) -> None:
     expected = known_bytes(len(blocks) * kv.block_bytes)
     original = _read(pages)
     try:
-        with scratch_memory(gpu, len(expected)) as (memory, host):
+        with scratch_memory(gpu, len(expected), registered_thirds) as (memory, host):
             addresses = memory.address + np.arange(len(blocks)) * kv.block_bytes
             host[:] = expected
             with load.following(gpu.record_event()):

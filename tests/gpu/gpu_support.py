@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from paged_cases import Engine
 
+from shmcache._device.driver import Driver
+
 MIB = 1 << 20
 KEYS = [f"chunk {i}".encode() for i in range(4)]
 TABLE = np.arange(12).reshape(4, 3)
@@ -26,6 +28,32 @@ def chunks_of(layers, table=TABLE):
 def delay():
     """What is queued next on the current stream runs long after the host has gone on."""
     torch.cuda._sleep(_CYCLES)
+
+
+def break_batches(monkeypatch, registered):
+    """A batch copy silently does nothing if "some" or "none" of its host memory is registered."""
+    ends = {}
+    register, unregister, copy_batch = Driver.register, Driver.unregister, Driver.copy_batch
+
+    def note_register(driver, address, nbytes):
+        register(driver, address, nbytes)
+        ends[address] = address + nbytes
+
+    def note_unregister(driver, address):
+        unregister(driver, address)
+        ends.pop(address, None)
+
+    def is_registered(address):
+        return any(start <= address < end for start, end in list(ends.items()))
+
+    def copy(driver, targets, sources, lengths, stream):
+        found = {any(map(is_registered, pair)) for pair in zip(targets, sources, strict=True)}
+        if found != {"some": {True, False}, "none": {False}}[registered]:
+            copy_batch(driver, targets, sources, lengths, stream)
+
+    monkeypatch.setattr(Driver, "register", note_register)
+    monkeypatch.setattr(Driver, "unregister", note_unregister)
+    monkeypatch.setattr(Driver, "copy_batch", copy)
 
 
 def device_stats(cache):

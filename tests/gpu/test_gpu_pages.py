@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from gpu_support import KEYS, MIB, TABLE, chunks_of, new_engine
+from gpu_support import KEYS, MIB, TABLE, break_batches, chunks_of, new_engine
 from paged_cases import PagedCases, held_bytes
 
 import shmcache
@@ -133,6 +133,17 @@ def test_a_method_that_fails_its_check_gives_way_and_says_so(cache, fault, monke
     assert [cache.get(key) for key in KEYS] == ([None] * 4 if method == "none" else expected)
     assert copier.load(cache, 0, KEYS, TABLE) == (0 if method == "none" else 4)
     assert chunks_of(layers) == expected
+
+
+@pytest.mark.parametrize("registered", ["some", "none"])
+@pytest.mark.parametrize("method", ["auto", "kernel"])
+def test_the_check_covers_a_pool_that_is_not_registered_yet(cache, monkeypatch, method, registered):
+    break_batches(monkeypatch, registered)
+    layers, kv = kv_with(2, MIB // 4, blocks=12)
+    copier = open_copier([kv], method)
+    monkeypatch.setattr(Driver, "copy_batch", refuse)  # The chosen method must not use it.
+    assert (copier.method, copier.save(cache, 0, KEYS, TABLE).copied) == ("kernel", 4)
+    assert [cache.get(key) for key in KEYS] == chunks_of(layers)
 
 
 def test_a_forced_method_that_fails_means_no_cache(monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from gpu_support import KEYS, MIB, delay
+from gpu_support import KEYS, MIB, break_batches, delay
 from paged_cases import held_bytes
 from pages import code_blocks
 
@@ -137,6 +137,14 @@ def test_put_falls_back_to_plain_copies_and_then_stores_nothing(cache, unchecked
     with pytest.raises(DeviceError):
         cache.put("other", source)
     assert ("other" in cache, held_bytes(cache)) == (False, 0)
+
+
+@pytest.mark.parametrize("registered", ["some", "none"])
+def test_the_check_of_put_covers_unregistered_memory(cache, unchecked, monkeypatch, registered):
+    source = torch.rand(9).cuda()
+    break_batches(monkeypatch, registered)
+    assert cache.put("key", source) and cache.get("key") == raw(source)
+    assert cache.stats().clients[0].copy_method == "torch"
 
 
 @pytest.mark.parametrize("broken", [False, True])
