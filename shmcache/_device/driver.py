@@ -17,10 +17,12 @@ from shmcache.errors import ShmCacheError
 
 Addresses = npt.NDArray[np.int64]
 
+#: The memory counts as registered for every GPU of the process. The runtime has the same flag.
+REGISTER_PORTABLE = 1
+
 _LIBRARY = "libcuda.so.1"
 _CAPTURE_MODE_RELAXED = 2
 _STREAM_NON_BLOCKING = 1
-_REGISTER_PORTABLE = 1  # The memory counts as registered for every GPU of the process.
 _ACCESS_IN_STREAM_ORDER = 1
 _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY = 91
 
@@ -77,7 +79,7 @@ class Driver:
         return stream.value or 0
 
     def register(self, address: int, nbytes: int) -> None:
-        self._call("cuMemHostRegister_v2", c_void_p(address), c_size_t(nbytes), _REGISTER_PORTABLE)
+        self._call("cuMemHostRegister_v2", c_void_p(address), c_size_t(nbytes), REGISTER_PORTABLE)
 
     def unregister(self, address: int) -> None:
         self._call("cuMemHostUnregister", c_void_p(address))

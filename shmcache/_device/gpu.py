@@ -10,9 +10,7 @@ from typing import Any
 
 import torch
 
-from shmcache._device.driver import DeviceError, Driver
-
-_REGISTER_PORTABLE = 1
+from shmcache._device.driver import REGISTER_PORTABLE, DeviceError, Driver
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +78,7 @@ class Gpu:
             if self.driver:
                 self.driver.register(address, nbytes)
             else:
-                _call_runtime("cudaHostRegister", address, nbytes, _REGISTER_PORTABLE)
+                _call_runtime("cudaHostRegister", address, nbytes, REGISTER_PORTABLE)
 
     def unregister(self, address: int) -> None:
         with self.active():

@@ -12,7 +12,7 @@ from shmcache._pool.keys import held_form
 from shmcache._pool.mapping import Pool
 from shmcache._pool.native import PUT_RESULTS, address_of, error_for, ffi, lib, require_ok
 from shmcache._pool.tensor_meta import label_of, read_label
-from shmcache.errors import ShmCacheError
+from shmcache.errors import PinExpired, ShmCacheError
 
 if TYPE_CHECKING:
     import torch
@@ -95,6 +95,15 @@ class Pin(PinBase):
     @property
     def _hold(self) -> Any:
         return ffi.cast("shmc_hold *", self._hold_address)
+
+
+def try_release(pin: Pin) -> bool:
+    """Release a pin. Returns whether what was read through it is good."""
+    try:
+        pin.release()
+    except PinExpired:
+        return False
+    return True
 
 
 class Reservation(ReservationBase):

@@ -10,12 +10,12 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shmcache._pool.chunk import Pin, Reservation, adopt_pin, adopt_reservation
+from shmcache._pool.chunk import Pin, Reservation, adopt_pin, adopt_reservation, try_release
 from shmcache._pool.mapping import Pool
 from shmcache._pool.native import OK, ffi, lib, text_of
 from shmcache._pool.ownership import keeping
 from shmcache._pool.prefix_store import PrefixStore
-from shmcache.errors import PinExpired, PutRefused, PutResult, ShmCacheError
+from shmcache.errors import PutRefused, PutResult, ShmCacheError
 
 KEY_BYTES = 33
 NO_PARENT = bytes(KEY_BYTES)
@@ -70,21 +70,14 @@ class Outgoing:
             if self._good is None:
                 self._good = False
                 wanted = lib.shmc_tier_is_current(self._pool.handle, self.source.handle)
-                self._good = self._release() and bool(wanted)
+                self._good = try_release(self._pin) and bool(wanted)
             return self._good
 
     def abandon(self) -> None:
         """Releases the pin. A thread that still reads the chunk then fails to validate it."""
         with self._mutex:
             self._good = bool(self._good)
-            self._release()
-
-    def _release(self) -> bool:
-        try:
-            self._pin.release()
-        except PinExpired:
-            return False
-        return True
+            try_release(self._pin)
 
 
 class Loader:

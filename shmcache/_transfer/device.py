@@ -17,10 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from shmcache import Cache, Pin, PinExpired, PutResult
+from shmcache import Cache, Pin, PutResult
 from shmcache._device.host_range import HostRange
 from shmcache._device.stream import Stream
 from shmcache._engine import copies
+from shmcache._pool.chunk import try_release
 from shmcache._pool.prefix_store import PrefixStore, ReservedBatch
 from shmcache._pool.tensor_meta import label_for_bytes
 from shmcache._transfer.job import Chain, Control, chunks_per_batch
@@ -54,7 +55,7 @@ class DeviceTransfer:
             nonlocal loaded
             event, end = under_way.popleft()
             event.synchronize()
-            while loaded < end and _release(pins[loaded]):
+            while loaded < end and try_release(pins[loaded]):
                 loaded += 1
             return loaded == end
 
@@ -74,7 +75,7 @@ class DeviceTransfer:
                 return loaded
         finally:
             for pin in pins[loaded:]:
-                _release(pin)
+                try_release(pin)
 
     def save(
         self, cache: Cache, chains: Sequence[Chain], control: Control
@@ -165,11 +166,3 @@ class DeviceTransfer:
         host = np.array(chunks, np.int64)[:, None] + np.arange(rows.shape[1]) * self.kv.block_bytes
         if (wanted := rows != SKIP).any():
             self.method.move(stream, memory, host[wanted], rows[wanted], save=save)
-
-
-def _release(pin: Pin) -> bool:
-    try:
-        pin.release()
-    except PinExpired:
-        return False
-    return True

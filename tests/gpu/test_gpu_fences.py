@@ -81,7 +81,7 @@ def a_chunk_is_whole_when_it_is_committed(cache, engine, patch):
 def a_chunk_stays_pinned_until_it_is_read(cache, engine, patch):
     expected = chunks_of(engine.buffers)
     engine.save(cache, KEYS, TABLE)
-    release = device._release
+    release = device.try_release
 
     def release_and_reuse(pin):
         start = pin._address - cache._pool.address
@@ -90,7 +90,7 @@ def a_chunk_stays_pinned_until_it_is_read(cache, engine, patch):
         return released
 
     with remove(patch) as patches:
-        patches.setattr(device, "_release", release_and_reuse)
+        patches.setattr(device, "try_release", release_and_reuse)
         delay()
         engine.load(cache, KEYS, TABLE)
     return chunks_of(engine.buffers) == expected
