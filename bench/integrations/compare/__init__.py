@@ -6,7 +6,8 @@ Every system runs under the same real vLLM engines on the CPU, with a tiny rando
 the same requests and the same total host memory. Requests are sent one at a time, and each one's
 saves end before the next begins. So the figures are counts: they say nothing of speed, or of
 behaviour under load. Every output must equal that of the first row, which by default has no
-connector. Each row takes about a minute; `--systems` and `--mib` choose fewer.
+connector. A row takes one to five minutes for each seed; `--systems`, `--mib` and `--seeds` choose
+fewer.
 
 `chats` describes the traffic, and `systems` the settings of each cache.
 """

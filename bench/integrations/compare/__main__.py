@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from bench.integrations.compare.chats import Traffic, Turn
 from bench.integrations.compare.systems import MAX_PROMPT_TOKENS, SYSTEMS, TOKEN_BYTES, Setup
 
 MEMORY_MIB = 48, 256
+SEEDS = 0, 1, 2
 ENGINE = {
     "max_model_len": MAX_PROMPT_TOKENS - 128,
     # An engine's own prefix cache is on, and holds about four chats, as on a busy GPU.
@@ -87,6 +89,12 @@ def print_row(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
+def summarise(shares: Sequence[float]) -> str:
+    """The mean over the seeds, and each seed's own share."""
+    each = ", ".join(f"{share * 100:.0f}" for share in shares)
+    return f"{statistics.mean(shares):.1%} ({each})"
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not positive")
@@ -102,22 +110,24 @@ def main() -> None:
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     parser.add_argument("--mib", nargs="+", type=int, default=MEMORY_MIB, help="total host memory")
     parser.add_argument("--requests", type=positive, default=160, help="counted after the warm-up")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS, help="one run for each")
     arguments = parser.parse_args()
     if min(arguments.mib) < 24:
         parser.error("--mib must be 24 or more, so that each tier holds the longest prompt")
     os.environ.update(QUIET)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the memory is given back
 
-    traffic = chats.generate(arguments.requests, arguments.seed)
     with tempfile.TemporaryDirectory() as folder:
-        benchmark = Benchmark(write_model(Path(folder, "llama")), traffic)
+        model = write_model(Path(folder, "llama"))
+        benchmarks = [
+            Benchmark(model, chats.generate(arguments.requests, seed)) for seed in arguments.seeds
+        ]
         print_row("cache", "MiB", *COLUMNS)
         print_row(*["---"] * (2 + len(COLUMNS)))
         for system in arguments.systems:
             for mib in [0] if system == "none" else arguments.mib:
-                shares = benchmark.measure(system, mib << 20)
-                print_row(system, str(mib), *(f"{share:.1%}" for share in shares))
+                runs = [benchmark.measure(system, mib << 20) for benchmark in benchmarks]
+                print_row(system, str(mib), *map(summarise, zip(*runs, strict=True)))
 
 
 if __name__ == "__main__":
