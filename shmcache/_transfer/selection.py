@@ -32,8 +32,7 @@ def select_method(kv: PagedKV, wanted: str, load: Stream, save: Stream) -> Metho
     for name, make in candidates(kv, load.gpu, wanted):
         try:
             method = make()
-            for registered_thirds in REGISTERED_THIRDS:
-                _check(method, kv, load, save, registered_thirds)
+            _check(method, kv, load, save)
         except (DeviceError, RuntimeError, OSError) as error:  # torch raises RuntimeError.
             failures[name] = f"the method '{name}' failed its self-check: {error}"
             continue
@@ -44,24 +43,25 @@ def select_method(kv: PagedKV, wanted: str, load: Stream, save: Stream) -> Metho
     raise DeviceError("; ".join(failures.values()))
 
 
-def _check(method: Method, kv: PagedKV, load: Stream, save: Stream, registered_thirds: int) -> None:
+def _check(method: Method, kv: PagedKV, load: Stream, save: Stream) -> None:
     """Load known bytes into two blocks, read them there with torch, and save them again."""
     gpu = load.gpu
     blocks = np.array(list(dict.fromkeys([kv.blocks - 1, kv.blocks // 2])))
     pages = [page for block in blocks.tolist() for page in kv.pages(block)]
-    expected = known_bytes(len(blocks) * kv.block_bytes)
     original = _read(pages)
     try:
-        with scratch_memory(gpu, len(expected), registered_thirds) as (memory, host):
-            addresses = memory.address + np.arange(len(blocks)) * kv.block_bytes
-            host[:] = expected
-            with load.following(gpu.record_event()):
-                method.move(load, memory, addresses, blocks, save=False)
-            require_equal(_read(pages), expected, "to the GPU")
-            host[:] = 0
-            with save.following(gpu.record_event()):
-                method.move(save, memory, addresses, blocks, save=True)
-            require_equal(host, expected, "from the GPU")
+        for registered_thirds in REGISTERED_THIRDS:
+            expected = known_bytes(len(blocks) * kv.block_bytes)
+            with scratch_memory(gpu, len(expected), registered_thirds) as (memory, host):
+                addresses = memory.address + np.arange(len(blocks)) * kv.block_bytes
+                host[:] = expected
+                with load.following(gpu.record_event()):
+                    method.move(load, memory, addresses, blocks, save=False)
+                require_equal(_read(pages), expected, "to the GPU")
+                host[:] = 0
+                with save.following(gpu.record_event()):
+                    method.move(save, memory, addresses, blocks, save=True)
+                require_equal(host, expected, "from the GPU")
     finally:
         _write(pages, original)
 
