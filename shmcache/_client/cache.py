@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 
 from shmcache._client import copies
-from shmcache._pool import calls, prefix_usage, tier_requests
+from shmcache._pool import calls, prefix_usage
 from shmcache._pool.chunk import Pin, Reservation, attachment_of
 from shmcache._pool.extension import ClientBase
 from shmcache._pool.keys import Key, list_keys, pack_keys
@@ -19,6 +19,7 @@ from shmcache._pool.mapping import Pool
 from shmcache._pool.prefix_usage import Usage
 from shmcache._pool.stats import Stats
 from shmcache._pool.tensor_meta import DType, label_for_bytes
+from shmcache._pool.tier import requests as tier_requests
 from shmcache._pool.values import Value
 from shmcache.errors import PinExpired, PutResult
 

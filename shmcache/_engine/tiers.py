@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from shmcache._client.cache import Cache
-from shmcache._pool import tier_prefetch
 from shmcache._pool.keys import Key, pack_keys
-from shmcache._pool.tier_prefetch import TIER_NAMES, Prefetch
+from shmcache._pool.tier import prefetch as tier_prefetch
+from shmcache._pool.tier.prefetch import TIER_NAMES, Prefetch
 
 __all__ = ["Prefetch", "read_ahead_bytes", "served_tiers", "start_prefetch"]
 

@@ -25,7 +25,7 @@ from shmcache._pool.native import (
     require_count,
     require_ok,
 )
-from shmcache._pool.tier_requests import follow_delete
+from shmcache._pool.tier.requests import follow_delete
 from shmcache._pool.values import Batch, Fields
 from shmcache.errors import PutRefused, PutResult
 

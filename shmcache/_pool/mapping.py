@@ -25,7 +25,7 @@ from shmcache._pool.native import (
 from shmcache._pool.ownership import client_cell, keeping, pool_cell
 from shmcache._pool.stats import Stats
 from shmcache._pool.stats_reader import read_stats
-from shmcache._pool.tier_requests import follow_clear
+from shmcache._pool.tier.requests import follow_clear
 from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
 
 MAX_QUOTAS: int = lib.SHMC_MAX_QUOTAS

@@ -1,7 +1,7 @@
 """The tiers below the pool: a local disk, and Valkey or Redis across nodes.
 
 The daemon runs one `TierService`, which does all their I/O. It reaches the pool only through
-`shmcache._pool.tier_area` and `tier_chunks`. From the bottom up:
+`shmcache._pool.tier`. From the bottom up:
 
     record, codec                            what is stored
     base, counters, jobs                     what both tiers share

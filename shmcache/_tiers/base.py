@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from shmcache._pool.chunk import Reservation
-from shmcache._pool.tier_chunks import Outgoing
+from shmcache._pool.tier.chunks import Outgoing
 from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.record import Header, Keyspace
 

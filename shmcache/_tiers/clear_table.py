@@ -19,8 +19,8 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Mapping
 
-from shmcache._pool.tier_area import MAX_SCOPES, Stamp
-from shmcache._pool.tier_requests import EVERYTHING
+from shmcache._pool.tier.area import MAX_SCOPES, Stamp
+from shmcache._pool.tier.requests import EVERYTHING
 
 # The row that stores `local_until`. No namespace has this scope.
 LOCAL_ROW = 1 << 63

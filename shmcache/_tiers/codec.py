@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import zstandard
 
-from shmcache._pool.tier_bytes import join_planes, split_planes
+from shmcache._pool.tier.planes import join_planes, split_planes
 from shmcache._tiers.record import BadRecord
 
 # Whole pages, for direct I/O. With a server's own header it still fits a 512 KiB allocation, and

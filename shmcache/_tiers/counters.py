@@ -6,8 +6,8 @@ import logging
 import math
 import time
 
-from shmcache._pool.tier_area import Count, TierArea
-from shmcache._pool.tier_prefetch import TIER_NAMES
+from shmcache._pool.tier.area import Count, TierArea
+from shmcache._pool.tier.prefetch import TIER_NAMES
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable
 
-from shmcache._pool.tier_chunks import Chunks
+from shmcache._pool.tier.chunks import Chunks
 
 # The pause after a scan is this many times its cost, so scans take 0.5% of a core at most.
 _PAUSE_RATIO = 200

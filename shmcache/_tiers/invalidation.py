@@ -23,8 +23,8 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from shmcache._pool.tier_area import MAX_SCOPES, REMOTE, Stamp, TierArea
-from shmcache._pool.tier_requests import EVERYTHING, scope_of
+from shmcache._pool.tier.area import MAX_SCOPES, REMOTE, Stamp, TierArea
+from shmcache._pool.tier.requests import EVERYTHING, scope_of
 from shmcache._tiers.clear_table import ClearTable
 from shmcache._tiers.disk.tier import DiskTier
 from shmcache._tiers.record import Keyspace

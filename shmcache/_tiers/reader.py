@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from shmcache._pool.chunk import Reservation
-from shmcache._pool.tier_area import DISK, REMOTE, Outcome, Request, TierArea
-from shmcache._pool.tier_chunks import Chunks, Loader
+from shmcache._pool.tier.area import DISK, REMOTE, Outcome, Request, TierArea
+from shmcache._pool.tier.chunks import Chunks, Loader
 from shmcache._tiers.base import Tier
 from shmcache._tiers.invalidation import Clears
 from shmcache._tiers.record import Header, TierError

@@ -25,7 +25,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from shmcache._pool.tier_chunks import Outgoing
+from shmcache._pool.tier.chunks import Outgoing
 
 VERSION = 1
 MAX_VALUE_BYTES = 1 << 30

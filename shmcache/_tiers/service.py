@@ -12,8 +12,8 @@ from collections.abc import Callable
 from functools import partial
 
 from shmcache._pool.mapping import Pool
-from shmcache._pool.tier_area import DISK, REMOTE, TierArea
-from shmcache._pool.tier_chunks import Chunks
+from shmcache._pool.tier.area import DISK, REMOTE, TierArea
+from shmcache._pool.tier.chunks import Chunks
 from shmcache._tiers.base import Tier
 from shmcache._tiers.config import TierConfig
 from shmcache._tiers.counters import TierCounters

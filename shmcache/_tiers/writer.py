@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shmcache._pool.tier_area import DISK, TierArea
-from shmcache._pool.tier_chunks import Chunk, Chunks, Outgoing
+from shmcache._pool.tier.area import DISK, TierArea
+from shmcache._pool.tier.chunks import Chunk, Chunks, Outgoing
 from shmcache._tiers.base import Tier
 from shmcache._tiers.hits import HandleQueue, Hits
 from shmcache._tiers.invalidation import Clears

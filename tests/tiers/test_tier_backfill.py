@@ -3,7 +3,7 @@
 import pytest
 from tier_nodes import KIB, MIB, prefix, records
 
-from shmcache._pool.tier_area import DISK, TierArea
+from shmcache._pool.tier.area import DISK, TierArea
 from shmcache._tiers import TierConfig
 from shmcache._tiers.writer import Writer
 

@@ -12,7 +12,7 @@ import pytest
 import zstandard
 from tier_nodes import floats, noise
 
-from shmcache._pool.tier_chunks import NO_PARENT
+from shmcache._pool.tier.chunks import NO_PARENT
 from shmcache._tiers import codec
 from shmcache._tiers.disk.record_file import RecordFile
 from shmcache._tiers.record import BadRecord, Header, Keyspace, checksum

@@ -23,7 +23,7 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from shmcache._pool.tier_area import MAX_SCOPES, Stamp
+from shmcache._pool.tier.area import MAX_SCOPES, Stamp
 from shmcache._tiers.clear_table import ClearTable
 from shmcache._tiers.disk.lock import DirectoryLock
 from shmcache._tiers.record import checksum

@@ -20,7 +20,7 @@ from types import TracebackType
 
 import xxhash
 
-from shmcache._pool.tier_bytes import buffer_address
+from shmcache._pool.tier.planes import buffer_address
 from shmcache._tiers import codec
 from shmcache._tiers.record import BadRecord, Header, Keyspace, checksum
 

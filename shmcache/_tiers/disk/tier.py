@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from shmcache._pool.chunk import Reservation
-from shmcache._pool.tier_chunks import NO_PARENT, Outgoing
-from shmcache._pool.tier_requests import scope_of
+from shmcache._pool.tier.chunks import NO_PARENT, Outgoing
+from shmcache._pool.tier.requests import scope_of
 from shmcache._tiers.base import Reserve
 from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.disk.folder import DiskFolder

@@ -22,7 +22,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shmcache._pool.tier_requests import EVERYTHING
+from shmcache._pool.tier.requests import EVERYTHING
 from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.record import TierError
 from shmcache._tiers.remote.client import Clients

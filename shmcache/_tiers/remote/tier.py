@@ -18,7 +18,7 @@ from typing import Any
 
 import xxhash
 
-from shmcache._pool.tier_chunks import Outgoing
+from shmcache._pool.tier.chunks import Outgoing
 from shmcache._tiers import codec
 from shmcache._tiers.base import Reserve
 from shmcache._tiers.counters import TierCounters

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import xxhash
 
-from shmcache._pool.tier_chunks import Outgoing
+from shmcache._pool.tier.chunks import Outgoing
 from shmcache._tiers import codec
 from shmcache._tiers.record import Header, Keyspace, TierError
 from shmcache._tiers.remote.client import RemoteClient

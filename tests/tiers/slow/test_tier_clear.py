@@ -11,7 +11,7 @@ from tier_servers import eventually
 
 from shmcache import Reservation
 from shmcache._pool.native import lib
-from shmcache._pool.tier_requests import EVERYTHING, follow_clear, scope_of
+from shmcache._pool.tier.requests import EVERYTHING, follow_clear, scope_of
 from shmcache._tiers import TierConfig, clear_table
 
 OLD = prefix(1)

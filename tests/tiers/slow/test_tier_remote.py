@@ -13,7 +13,7 @@ import pytest
 from tier_nodes import KIB, MIB, DaemonNode, noise, prefix, recovers
 from tier_servers import add_documented_user, certificate, eventually, free_port
 
-from shmcache._pool.tier_chunks import Loader
+from shmcache._pool.tier.chunks import Loader
 from shmcache._tiers.remote import connection
 from shmcache._tiers.remote.client import RemoteClient
 from shmcache._tiers.remote.credentials import Credentials

@@ -11,7 +11,7 @@ from typing import Any
 
 from shmcache._pool.native import ffi, lib
 from shmcache._pool.ownership import open_path
-from shmcache._pool.tier_prefetch import POLL_MS, MappedPool, Prefetch
+from shmcache._pool.tier.prefetch import POLL_MS, MappedPool, Prefetch
 
 log = logging.getLogger(__name__)
 

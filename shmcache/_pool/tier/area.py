@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 
 from shmcache._pool.mapping import Pool
 from shmcache._pool.native import ffi, lib, text_of
-from shmcache._pool.tier_chunks import key_of
-from shmcache._pool.tier_requests import EVERYTHING
+from shmcache._pool.tier.chunks import key_of
+from shmcache._pool.tier.requests import EVERYTHING
 
 DISK, REMOTE = 0, 1
 MAX_SCOPES: int = lib.SHMC_TIER_STAMPS
