@@ -18,7 +18,7 @@ from shmcache._tiers import hits, service, writer
 from shmcache._tiers.disk.record_file import RecordFile
 
 PACKAGE = Path(shmcache.__file__).parent
-TIER_CODE = str(PACKAGE / "_tiers"), str(PACKAGE / "_pool" / "tier_")
+TIER_CODE = str(PACKAGE / "_tiers"), str(PACKAGE / "_pool" / "tier")
 # These are the outermost guard of each thread. Giving up a lock cannot fail either.
 GUARDS = ("_loop", "_attempt", "_close")
 INFALLIBLE = ("__exit__", "release")
