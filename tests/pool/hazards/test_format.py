@@ -58,7 +58,7 @@ def make_extended_sample():
         engine.end_prefix(PROMPT, [ARRAY + i for i in range(4)], finish_reason="tool_calls")
         engine.put_prefix(RUNNING, [ARRAY - i for i in range(3)])
         engine.begin_prefix(RUNNING, lease=5)
-        lib.shmc_report_tokens(engine._client, [768, 256, 0, 10, 0, 0])
+        lib.shmc_report_tokens(engine._client, [[768, 256, 0, 10, 0, 0]])
         with engine.pin(RUNNING[0]):
             EXTENDED_SAMPLE.write_bytes(lzma.compress(engine._pool.readable))
     shmcache.destroy(name)
