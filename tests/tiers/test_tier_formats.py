@@ -1,4 +1,4 @@
-"""What format version 1 stored stays readable. Never write `formats/` again: add to it."""
+"""What a release stored stays readable. Never write `formats/` again: add to it."""
 
 import hashlib
 import json
@@ -43,10 +43,40 @@ def test_disk_written_by_version_1_is_served(boot, tmp_path):
     assert_served(boot(disk=disk))
 
 
-def test_server_written_by_version_1_is_served(boot, serve):
-    server, saved = serve(), json.loads((FORMATS / "remote-v1.json").read_text())
+def test_disk_that_version_0_2_cleared_while_it_was_full_is_served(boot, tmp_path):
+    """`marks` is empty, and the table is in `marks.base` and in the names of two files."""
+    disk = shutil.copytree(FORMATS / "disk-0.2-cleared-while-full", tmp_path / "disk")
+    assert len(records(disk)) == len(CHUNKS) + 1, "it still has the record that was cleared"
+    node = boot(disk=disk)
+    for _ in range(2):
+        assert_served(node)
+        assert_other_namespace_is_cleared(node)
+        node.reboot()
+
+
+def assert_other_namespace_is_cleared(node):
+    with node.attach("other") as other:
+        assert node.fetch(["forgotten"], [None], other) == 0
+
+
+def restore(server, name):
+    saved = json.loads((FORMATS / name).read_text())
     server.client.zadd("shmcache:clears", saved["clears"])
     for key, fields in saved["records"].items():
         server.client.hset(key, mapping={name: bytes.fromhex(raw) for name, raw in fields.items()})
+    return server
+
+
+def test_server_written_by_version_1_is_served(boot, serve):
+    server = restore(serve(), "remote-v1.json")
     assert len(server.records()) == len(CHUNKS) + 1, "it still has the record that was cleared"
     assert_served(boot(remote=server.url))
+
+
+def test_server_written_by_version_0_2_is_served(boot, serve):
+    server = restore(serve(), "remote-0.2.json")
+    assert len(server.records()) == len(CHUNKS) + 3, "it still has two records that were cleared"
+    node = boot(remote=server.url)
+    assert_served(node)
+    assert node.fetch(["two frames"], [bytes(600 << 10)]) == 1
+    assert_other_namespace_is_cleared(node)
