@@ -124,7 +124,7 @@ class Reader:
             if len(waiting) >= _MAX_WAITING:
                 for withdrawn in [t for t in waiting if not self._area.is_wanted(t.request)]:
                     waiting.remove(withdrawn)
-            if len(waiting) >= _MAX_WAITING and len(self._tiers) > 1 and task.request.reads_reply:
+            if len(waiting) >= _MAX_WAITING and len(self._tiers) > 1 and not task.request.is_delete:
                 return False
             waiting.append(task)
             self._arrived[tier].notify()

@@ -61,8 +61,8 @@ typedef struct {
                                                                       SHMC_TIER_EVERYTHING */
     _Atomic uint64_t stamps[SHMC_TIER_STAMPS][3]; /* scope or 0, value, published */
 
-    /* Version 0.1 neither reads nor writes the fields below. Each word of the two arrays names the
-     * request that it belongs to, so one that is left over from an earlier request is ignored. */
+    /* Each word of these two arrays names the request that it belongs to, so one that is left over
+     * from an earlier request is ignored. */
     _Atomic uint64_t options[TIER_REQUESTS]; /* by slot: the ticket, and then 8 bits of options */
     _Atomic uint64_t replies[TIER_REPLIES];  /* a ring, because a slot is reused at once */
     _Atomic uint64_t backfill;               /* see tier/backfill.c */

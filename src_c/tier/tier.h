@@ -108,8 +108,9 @@ typedef struct {
     shmc_key keys[110];
 } shmc_tier_request;
 
-/* A request's options. The lowest SHMC_TIERS bits name the tiers that must not be read. */
-enum { SHMC_TIER_DELETE = 4, SHMC_TIER_READS_REPLY = 8 };
+/* A request's options. The lowest SHMC_TIERS bits name the tiers that must not be read. Released
+ * clients also set 8, which means nothing. */
+enum { SHMC_TIER_DELETE = 4 };
 
 /* Why the daemon stopped reading. */
 enum { SHMC_TIER_EXHAUSTED, SHMC_TIER_NO_ROOM, SHMC_TIER_DEFERRED };

@@ -49,11 +49,6 @@ class Request(NamedTuple):
     def allows(self, tier: int) -> bool:
         return not self.options >> tier & 1
 
-    @property
-    def reads_reply(self) -> bool:
-        """False for a client of version 0.1, which takes every answer as final."""
-        return bool(self.options & lib.SHMC_TIER_READS_REPLY)
-
 
 class Commit(NamedTuple):
     handle: int

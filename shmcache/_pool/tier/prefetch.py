@@ -2,7 +2,7 @@
 
 A request to the daemon holds at most `SHMC_TIER_WINDOW` keys, so a long prefix takes several. The
 client learns what has arrived by looking in the pool. The daemon's reply only adds which tier
-served the keys and why it stopped, and a daemon of version 0.1 sends none.
+served the keys and why it stopped.
 """
 
 from __future__ import annotations
@@ -77,8 +77,7 @@ class Prefetch:
         self._cancelled, self._on_done = cancelled, on_done
         self._total = total = len(packed_keys) // PACKED_KEY_BYTES
         self._tiers = [name for name in served_tiers(pool) if name in tiers]
-        skipped = sum(1 << tier for tier, name in enumerate(TIER_NAMES) if name not in tiers)
-        self._options = lib.SHMC_TIER_READS_REPLY | skipped
+        self._options = sum(1 << tier for tier, name in enumerate(TIER_NAMES) if name not in tiers)
         self._mutex = threading.Lock()
         self._pins: Any = None
         if pin:

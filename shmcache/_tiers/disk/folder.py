@@ -5,7 +5,7 @@
     DIR/records-ID/                  one file for each record
     DIR/cleared-SCOPE                empty; left by a client that cleared while no daemon ran
     DIR/stamp-SCOPE-VALUE-PUBLISHED  empty; a row of the table, while `marks` cannot be written
-    DIR/marks.base                   the rest of the table during that time; `marks` is then empty
+    DIR/marks.base                   read if `marks` is empty, as version 0.2 left a full disk
 
 Records are good only with the table that they are named after. If the table is lost or damaged,
 nobody knows what was cleared, and all of them are given up. Other files in DIR are left alone.
@@ -112,10 +112,6 @@ class DiskFolder:
         """Stores the changed rows in files' names, which takes no free block and no descriptor."""
         has_clear = any(s.value > self.stamps.get(k, Stamp()).value for k, s in stamps.items())
         try:
-            if has_clear and self._table_path.stat().st_size:
-                # Version 0.1 ignores these files. An empty `marks` has it give up the records.
-                self._table_path.replace(self._base_path)
-                os.mknod(self._table_path, stat.S_IFREG | 0o600)
             for scope, stamp in stamps.items():
                 old = self.stamps.get(scope, Stamp())
                 if stamp != old:

@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 class DirectoryLock:
     """Locks both the directory and the file `lock` in it.
 
-    NFS passes a lock on a file to its server, but keeps a lock on a directory to one node. Daemons
-    of version 0.1 lock only the directory.
+    NFS passes a lock on a file to its server, but keeps a lock on a directory to one node. The
+    directory's lock holds even if the disk is too full for the file.
     """
 
     def __init__(self, path: Path) -> None:
