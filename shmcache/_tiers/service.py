@@ -75,6 +75,7 @@ class TierService:
                 self._sync = ServerSync(self._clears, remote)
                 held.callback(self._sync.close)
                 _attempt(remote.topology.check, remote.counters)
+                remote.topology.require_new_enough()
                 _attempt(self._sync.exchange, remote.counters)
                 _attempt(remote.check_health, remote.counters)
             self._clears.save()

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from shmcache._tiers.record import TierError
 from shmcache._tiers.remote.connection import (
+    PING,
     Address,
+    BadReply,
     Command,
     Connection,
     ErrorReply,
-    TooLong,
     Unreachable,
 )
 from shmcache._tiers.remote.topology import Topology
@@ -129,7 +130,8 @@ class RemoteClient:
         for node, positions in by_node.items():
             with self._failing(node, positions, replies):
                 connection = self.connection(node)
-                connection.send([c for i in positions for c in routes[i].commands_for(commands[i])])
+                pipeline = [c for i in positions for c in routes[i].commands_for(commands[i])]
+                connection.send([*pipeline, PING])
                 sent[node] = connection
         for node, connection in sent.items():
             with self._failing(node, by_node[node], replies):
@@ -137,6 +139,7 @@ class RemoteClient:
                     if routes[i].asking:
                         connection.read_reply()
                     replies[i] = require_serving(connection.read_reply())
+                connection.read_pong()
 
     @contextlib.contextmanager
     def _failing(
@@ -145,7 +148,7 @@ class RemoteClient:
         try:
             with self.guard(node):
                 yield
-        except (Unreachable, TooLong) as error:
+        except (Unreachable, BadReply) as error:
             # A copy has no traceback, which would keep the commands and the pool's bytes alive.
             failure = type(error)(str(error))
             for i in positions:

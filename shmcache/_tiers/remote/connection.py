@@ -3,6 +3,9 @@
 The tier needs what client libraries do not offer: a limit on the time and the size of a whole call,
 so that a server which trickles or sends a huge value cannot hold a thread or take our memory, and
 values that move between the socket and the pool with no copy.
+
+A reply does not say which command it answers, so one surplus reply, as from a faulty proxy, would
+shift all that follow. Each pipeline therefore ends with a PING, whose reply no other command gives.
 """
 
 from __future__ import annotations
@@ -24,10 +27,11 @@ TIMEOUT_SECONDS = 1.0  # The longest silence.
 CALL_SECONDS = 5.0  # The longest time from sending commands to their last reply.
 
 _REPLY_BYTES = 2 << 20  # The longest reply that we ask for is a large cluster's list of slots.
-_LINE_BYTES = 512
+_LINE_BYTES = 16 << 10  # An error is one line, and may hold several paragraphs of advice.
 _MAX_DEPTH = 8
 
 Command = tuple[str | bytes | int | float | memoryview, ...]
+PING: Command = ("PING",)
 
 
 class Address(NamedTuple):
@@ -39,8 +43,12 @@ class Unreachable(TierError):
     """The server did not answer, did not let us in, or cannot serve any key for now."""
 
 
-class TooLong(TierError):
-    """A reply is longer than any that we ask for."""
+class BadReply(TierError):
+    """A reply is longer than any that we ask for, or answers no command of ours."""
+
+
+class ServerTooOld(ConnectionError):
+    """The server would accept our records, but lacks a command that reading them needs."""
 
 
 class ErrorReply(TierError):
@@ -69,41 +77,58 @@ class _Receiver(io.RawIOBase):
 
 
 class Connection:
-    """For one thread at a time. Calls raise `OSError` or `TooLong`, and then it must be closed."""
+    """For one thread at a time. Calls raise `OSError` or `BadReply`. It must then be closed."""
 
     def __init__(self, url: RemoteUrl, credentials: Credentials, address: Address) -> None:
-        """Connects, logs in and selects the database."""
+        """Connects, logs in, selects the database and checks the server's age."""
         self._credentials = credentials
         self._socket = _connect(url, credentials, address)
         self._receiver = _Receiver(self._socket)
         self._replies = io.BufferedReader(self._receiver)
         self._unread = self._budget = 0
+        self._last_error = ""  # The text of the latest reply, if that was an error.
         try:
-            login: list[Command] = [("SELECT", url.db)] if url.db else []
-            if password := credentials.password():
-                login.insert(0, ("AUTH", *filter(None, [url.username]), password))
-            for command, reply in zip(login, self.call(login), strict=True):
-                if isinstance(reply, ErrorReply):
-                    step = f"database {url.db}" if command[0] == "SELECT" else "the login"
-                    raise ConnectionError(f"{step} was refused: {reply}")
+            self._greet(url)
         except BaseException:
             self.close()
             raise
+
+    def _greet(self, url: RemoteUrl) -> None:
+        steps: dict[str, Command] = {}
+        if password := self._credentials.password():
+            steps["the login"] = ("AUTH", *filter(None, [url.username]), password)
+        if url.db:
+            steps[f"database {url.db}"] = ("SELECT", url.db)
+        # ZMSCORE is the newest command that the tier uses. INFO would give the version, but a
+        # restricted user need not have it.
+        self.send([*steps.values(), ("ZMSCORE", f"{url.prefix}:probe", "member"), PING])
+        for step in steps:
+            if isinstance(reply := self.read_reply(), ErrorReply):
+                raise ConnectionError(f"{step} was refused: {reply}")
+        reply = self.read_reply()
+        if isinstance(reply, ErrorReply) and str(reply).startswith("ERR unknown command"):
+            raise ServerTooOld(
+                "the server lacks the command ZMSCORE. The remote tier needs Valkey, or Redis 6.2 "
+                "or later."
+            )
+        self.read_pong()
 
     def close(self) -> None:
         self._socket.close()
 
     def is_reusable(self) -> bool:
-        """False if replies were left unread, or the server has hung up."""
+        """False if replies were left unread, or the server has hung up or sent more."""
         if self._unread:
             return False
         readable = select.poll()
-        readable.register(self._socket, select.POLLRDHUP)
+        readable.register(self._socket, select.POLLIN)
         return not readable.poll(0)
 
     def call(self, commands: Sequence[Command]) -> list[Any]:
-        self.send(commands)
-        return [self.read_reply() for _ in commands]
+        self.send([*commands, PING])
+        replies = [self.read_reply() for _ in commands]
+        self.read_pong()
+        return replies
 
     def send(self, commands: Sequence[Command]) -> None:
         """Sends the commands as one pipeline. A `memoryview` in them is not copied."""
@@ -131,6 +156,17 @@ class Connection:
         self._unread -= 1
         return reply
 
+    def read_pong(self) -> None:
+        """Reads the reply to the PING that ends a pipeline, which vouches for those before it."""
+        reply = self._parse(self._line(), _MAX_DEPTH)
+        if isinstance(reply, ErrorReply):
+            # A server that cannot save its data refuses writes and PING, but still serves reads.
+            if reply.code != "MISCONF":
+                raise ConnectionError(str(reply))
+        elif reply != b"PONG":
+            raise BadReply("the server, or a proxy, sent a reply that no command asked for")
+        self._unread -= 1
+
     def read_value_into(self, place: memoryview) -> int | ErrorReply | None:
         """Reads the next reply's value into `place`, and returns its length.
 
@@ -155,7 +191,7 @@ class Connection:
         if kind == b"+":
             return line[1:]
         if kind == b"-":
-            return ErrorReply(self._credentials.scrub(line[1:].decode(errors="replace")))
+            return ErrorReply(self._last_error)
         if kind == b":":
             return _number(line)
         if kind not in (b"$", b"*") or not depth:
@@ -170,10 +206,20 @@ class Connection:
         return bytes(value)
 
     def _line(self) -> bytes:
-        line = self._replies.readline(_LINE_BYTES)
+        try:
+            line = self._replies.readline(_LINE_BYTES)
+        except ConnectionResetError:
+            line = b""
         self._spend(len(line))
+        if line.startswith(b"-"):
+            self._last_error = self._credentials.scrub(line[1:].decode(errors="replace")).strip()
+        elif line:
+            self._last_error = ""
         if not line.endswith(b"\r\n"):
-            raise ConnectionError("the server hung up, or does not speak the Redis protocol")
+            # A server that turns a client away gives its reason once, and then hangs up.
+            raise ConnectionError(
+                self._last_error or "the server hung up, or does not speak the Redis protocol"
+            )
         return line[:-2]
 
     def _fill(self, place: memoryview) -> None:
@@ -183,7 +229,7 @@ class Connection:
     def _spend(self, nbytes: int) -> None:
         self._budget -= nbytes
         if self._budget < 0:
-            raise TooLong("a reply is far longer than it should be")
+            raise BadReply("a reply is far longer than it should be")
 
 
 def _number(line: bytes) -> int:

@@ -57,6 +57,9 @@ class Credentials:
 
 def _tls_context(files: dict[str, str]) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    # Python 3.13 turns this on, and then refuses certificates that managed services issue, such as
+    # those with no Authority Key Identifier. The chain and the host name are still verified.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if "ssl_ca_certs" in files:
         context.load_verify_locations(files["ssl_ca_certs"])
     if "ssl_certfile" in files:

@@ -36,6 +36,7 @@ from shmcache._tiers.remote.url import RemoteUrl
 _SENDERS = 3
 _MEMORY_SECONDS = 2.0
 _READ_ATTEMPTS = 3
+_WRITE_BANS = ("OOM", "NOPERM", "MISCONF", "NOREPLICAS")
 
 
 class TableChanged(Exception):
@@ -127,7 +128,7 @@ class RemoteTier:
         self.counters.add("written_bytes", sum(m.nbytes for m in group if m.chunk.stored))
         self._count_refusal([member.error for member in group])
         for member in group:
-            if isinstance(member.error, ErrorReply) and member.error.code in ("OOM", "NOPERM"):
+            if isinstance(member.error, ErrorReply) and member.error.code in _WRITE_BANS:
                 refusing.add(self.topology.node_for(member.name))
 
     def read(self, keyspace: Keyspace, keys: Sequence[bytes], reserve: Reserve) -> None:

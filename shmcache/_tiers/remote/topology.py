@@ -11,14 +11,22 @@ from collections import Counter
 from typing import Any
 
 from shmcache._tiers.counters import TierCounters
-from shmcache._tiers.remote.connection import Address, Command, Connection, ErrorReply, TooLong
+from shmcache._tiers.remote.connection import (
+    Address,
+    BadReply,
+    Connection,
+    ErrorReply,
+    ServerTooOld,
+)
 from shmcache._tiers.remote.credentials import Credentials
 from shmcache._tiers.remote.url import RemoteUrl
+from shmcache.errors import ShmCacheError
 
 log = logging.getLogger(__name__)
 
 SLOTS = 16384
 _RETRY_SECONDS = 1.0
+_CAUSE_CHARACTERS = 2000  # Redis explains its protected mode in over 1,000.
 
 
 def slot_of(key: str) -> int:
@@ -47,6 +55,7 @@ class Topology:
         self.failures: Counter[Address] = Counter()
         self._outdated = False
         self._next_check = 0.0
+        self._too_old: str | None = None
 
     @property
     def is_cluster(self) -> bool:
@@ -55,6 +64,11 @@ class Topology:
     @property
     def any_up(self) -> bool:
         return any(map(self.is_up, self.primaries))
+
+    def require_new_enough(self) -> None:
+        """Raises `ShmCacheError` if a node has turned out to be too old, which no retry mends."""
+        if self._too_old:
+            raise ShmCacheError(self._too_old)
 
     def is_up(self, address: Address | None) -> bool:
         return address is not None and address not in self._down
@@ -76,7 +90,10 @@ class Topology:
         with self._lock:
             self._down.add(address)
             self.failures[address] += 1
-        self._counters.fail(f"{self.describe(address)}: {str(error)[:300]}")
+        cause = f"{self.describe(address)}: {str(error)[:_CAUSE_CHARACTERS]}"
+        if isinstance(error, ServerTooOld):
+            self._too_old = cause
+        self._counters.fail(cause)
 
     def follow(self, redirect: ErrorReply, sender: Address) -> Address | None:
         """The node to which a MOVED or ASK reply leads. None if it is not to be followed."""
@@ -114,15 +131,11 @@ class Topology:
         self._next_check = time.monotonic() + _RETRY_SECONDS
 
     def _probe(self, address: Address, *, with_slots: bool) -> bool:
-        commands: list[Command] = [("PING",), *[("CLUSTER", "SLOTS")] * with_slots]
         try:
             with contextlib.closing(self.connect(address)) as connection:
-                pong, *slots = connection.call(commands)
-            if pong != b"PONG":
-                raise ConnectionError(pong if isinstance(pong, ErrorReply) else "it sent no PONG")
-            if slots:
-                self._learn(slots[0], address)
-        except (OSError, TooLong) as error:
+                if with_slots:
+                    self._learn(connection.call([("CLUSTER", "SLOTS")])[0], address)
+        except (OSError, BadReply) as error:
             self.note_failure(address, error)
             return False
         with self._lock:

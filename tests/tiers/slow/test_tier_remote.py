@@ -173,9 +173,8 @@ def test_server_that_trickles_or_talks_nonsense_is_given_up(monkeypatch, opening
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=trickle, daemon=True).start()
         url = RemoteUrl.parse(f"valkey://127.0.0.1:{listener.getsockname()[1]}")
-        peer = connection.Connection(url, Credentials(url), connection.Address(url.host, url.port))
-        with contextlib.closing(peer), pytest.raises((ConnectionError, TimeoutError)):
-            peer.call([("PING",)])
+        with pytest.raises((ConnectionError, TimeoutError)):
+            connection.Connection(url, Credentials(url), connection.Address(url.host, url.port))
 
 
 @pytest.mark.parametrize("event", ["evicted", "replaced"])
