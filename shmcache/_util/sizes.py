@@ -15,10 +15,10 @@ MAX_POOL_BYTES = 4 * TIB
 
 _PREFIXES = {"k": "kilo", "m": "mega", "g": "giga", "t": "tera", "p": "peta"}
 _SIZE = re.compile(
-    r"\+?(?P<number>[0-9.,_']*[0-9][.]?)(?P<exponent>e\+?[0-9]{1,2})?(?P<unit>[a-z]*)"
+    r"\+?(?P<number>[0-9.,_' ]*[0-9][.]?)(?P<exponent>e\+?[0-9]{1,2})?(?P<unit>[a-z]*)"
 )
 _PLAIN = re.compile(r"[0-9]*\.?[0-9]*")
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}([,_'])[0-9]{3}(\1[0-9]{3})*(\.[0-9]+)?")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([,_' ])[0-9]{3}(\1[0-9]{3})*(\.[0-9]+)?")
 _EXAMPLES = "Write it like 64GiB, 64Gi, 64 GB or 1.5t, or as a number of bytes."
 
 
@@ -43,9 +43,14 @@ def _number(digits: str, unit: str, text: str) -> Fraction:
             f"{digits.replace(',', '')} or {digits.replace(',', '.')}? Write it without a comma."
         )
     if _GROUPED.fullmatch(digits):
-        digits = re.sub(r"[,_']", "", digits)
+        digits = re.sub(r"[,_' ]", "", digits)
     elif re.fullmatch(r"[0-9]+,[0-9]{1,2}", digits):
         digits = digits.replace(",", ".")
+    if re.fullmatch(r"[0-9]+ [0-9]+", digits):
+        raise ValueError(
+            f"the space in {text!r} is ambiguous: did you mean "
+            f"{digits.replace(' ', '')} or {digits.replace(' ', '.')}? Write it without a space."
+        )
     if not _PLAIN.fullmatch(digits):
         raise ValueError(f"{text!r} is not a size. {_EXAMPLES}")
     return Fraction(digits.rstrip("."))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import fnmatch
+import re
 import unicodedata
 from collections.abc import Iterable
+
+_SPACE_OUTSIDE_NUMBERS = re.compile(r"(?<![0-9.,_']) | (?![0-9.,_'])")
 
 
 def printable(text: str) -> str:
@@ -23,6 +26,13 @@ def matches_any(name: str, patterns: Iterable[str]) -> bool:
 
 
 def normalize(text: str) -> str:
-    """`text` in lower case without white space, even the invisible kinds that pasting brings."""
-    folded = unicodedata.normalize("NFKC", text).lower()
-    return "".join(c for c in folded if not c.isspace() and unicodedata.category(c) != "Cf")
+    """`text` in lower case without white space, even the invisible kinds that pasting brings.
+
+    It never makes one number of two: `1 5` keeps one space, and `2³` keeps its superscript.
+    """
+    folded = "".join(
+        c if unicodedata.category(c) == "No" else unicodedata.normalize("NFKC", c)
+        for c in text
+        if unicodedata.category(c) != "Cf"
+    )
+    return _SPACE_OUTSIDE_NUMBERS.sub("", " ".join(folded.lower().split()))

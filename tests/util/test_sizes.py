@@ -5,7 +5,15 @@ import random
 import numpy as np
 import pytest
 
-from shmcache._util.sizes import GIB, MIB, format_size, parse_pool_size, parse_size, size_flag
+from shmcache._util.sizes import (
+    GIB,
+    MIB,
+    format_size,
+    parse_pool_request,
+    parse_pool_size,
+    parse_size,
+    size_flag,
+)
 
 
 @pytest.mark.parametrize(
@@ -25,6 +33,8 @@ from shmcache._util.sizes import GIB, MIB, format_size, parse_pool_size, parse_s
         ("17179869184", 16 * GIB),
         ("17,179,869,184", 16 * GIB),
         ("17_179_869_184 bytes", 16 * GIB),
+        ("17\u202f179\u202f869\u202f184", 16 * GIB),
+        ("1 500 MiB", 1500 * MIB),
         ("64e9", 64 * 10**9),
         ("1.0009KiB", 1024),
         (4096, 4096),
@@ -44,6 +54,14 @@ def test_nonsense_is_refused(typed):
         parse_size(typed)
 
 
+@pytest.mark.parametrize(
+    "typed", ["1. 5GiB", "1 ,5GiB", "1 5 0M", "1e1 0", "2³⁰", "8 0%", "1 2.5G"]
+)
+def test_two_numbers_are_never_joined(typed):
+    with pytest.raises(ValueError, match=r"is not a (size|percentage)"):
+        parse_pool_request(typed)
+
+
 @pytest.mark.parametrize("value", [None, True, 1.5, float("inf"), b"64GiB", [1]])
 def test_other_types_are_refused(value):
     with pytest.raises(TypeError):
@@ -57,6 +75,8 @@ def test_other_types_are_refused(value):
         (950, "950MiB or 950GiB?"),
         ("1.5", "1.5GiB or 1.5TiB?"),
         ("1,500 MiB", "1500 or 1.500?"),
+        ("1 5GiB", "15 or 1.5?"),
+        ("1\u00a0\u200b 25 GiB", "125 or 1.25?"),
     ],
 )
 def test_doubtful_size_gets_a_question(typed, question):

@@ -146,7 +146,7 @@ def _expiry(text: str) -> int:
     with contextlib.suppress(ValueError):
         if (seconds := float(parse_seconds(text, most=_MAX_EXPIRY, allow_zero=False))).is_integer():
             return int(seconds)
-    raise ValueError("expiry must be whole seconds above 0, or a time such as 30m, 6h or 2d.")
+    raise ValueError("expiry must be whole seconds above 0, or a time such as 30m, 1h30m or 2d.")
 
 
 def _prefix(text: str) -> str:
