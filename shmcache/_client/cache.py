@@ -77,7 +77,7 @@ class Cache(ClientBase):
         """Return a validated copy of the chunk, or None for a miss."""
         try:
             with self._pin(key) as pin:
-                return bytes(pin.data)
+                return pin._copy()
         except (KeyError, PinExpired):
             return None
 
@@ -211,7 +211,7 @@ class Cache(ClientBase):
         Returns:
             False if the pool did not have it.
         """
-        return calls.delete(self._pool, self._client, key)
+        return calls.delete(self._pool, self._client, [key]) == 1
 
     def clear(self) -> None:
         """Empty this namespace, in every tier. A store begun before this never becomes visible."""

@@ -109,8 +109,7 @@ def put_prefix(
     except Exception:
         # The call failed as a whole. With too many values, none may be under its own key.
         if calls.is_usable(client):
-            for key in reversed(stored):
-                calls.delete(pool, client, key)
+            calls.delete(pool, client, stored[::-1])
         raise
     return store.count()
 

@@ -146,10 +146,10 @@ def fill(address: int, value: Fields) -> None:
     lib.copy_batch([ffi.cast("uint8_t *", address)], [value], 1, lib.INTO_POOL)
 
 
-def delete(pool: Pool, client: Any, key: Key) -> bool:
-    """Remove a chunk from the pool and from the tiers."""
-    deleted = require_count(lib.shmc_delete(client, *held_form(key))) == OK
-    follow_delete(pool, client, pack_keys([key]))
+def delete(pool: Pool, client: Any, keys: list[Key]) -> int:
+    """Remove chunks from the pool and from the tiers. Return how many the pool had."""
+    deleted = sum(require_count(lib.shmc_delete(client, *held_form(key))) == OK for key in keys)
+    follow_delete(pool, client, pack_keys(keys))
     return deleted
 
 

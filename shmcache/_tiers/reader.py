@@ -145,7 +145,8 @@ class Reader:
     def _delete(self, task: _Task, tier: Tier) -> None:
         keyspace = self._clears.keyspace(task.request.namespace, tier.counters.tier)
         try:
-            tier.remove(keyspace, task.request.keys[0])
+            for key in task.request.keys:
+                tier.remove(keyspace, key)
         except TierError as error:
             tier.counters.fail(str(error))
 

@@ -1,6 +1,11 @@
 /* The base of shmcache.Pin. */
 #include "python/objects.h"
 
+#include "copy/copy.h"
+
+/* A smaller copy takes microseconds, and getting the GIL back can take milliseconds. */
+enum { RELEASE_GIL_FROM = 64 << 10 };
+
 typedef struct {
     PyObject ob_base;
     attachment owner; /* its client is dropped by the release */
@@ -80,6 +85,21 @@ static PyObject *get_data(Pin *self, void *Py_UNUSED(closure)) {
     return data;
 }
 
+static PyObject *copy(Pin *self, PyObject *Py_UNUSED(ignored)) {
+    uint8_t *chunk = (uint8_t *)self->owner.base + self->hold->offset;
+    Py_ssize_t nbytes = (Py_ssize_t)self->hold->nbytes;
+    if (nbytes < RELEASE_GIL_FROM)
+        return PyBytes_FromStringAndSize((const char *)chunk, nbytes);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, nbytes);
+    if (bytes) {
+        shmc_value out = {.data = PyBytes_AsString(bytes), .nbytes = (size_t)nbytes};
+        PyThreadState *thread = PyEval_SaveThread();
+        copy_batch(&chunk, &out, 1, OUT_OF_POOL);
+        PyEval_RestoreThread(thread);
+    }
+    return bytes;
+}
+
 static PyObject *get_address(Pin *self, void *Py_UNUSED(closure)) {
     return PyLong_FromVoidPtr(self->owner.base + self->hold->offset);
 }
@@ -95,6 +115,7 @@ static PyObject *get_label(Pin *self, void *Py_UNUSED(closure)) {
 static PyMethodDef methods[] = {
     {"__enter__", enter, METH_NOARGS, NULL},
     {"__exit__", METHOD(leave), METH_FASTCALL, NULL},
+    {"_copy", METHOD(copy), METH_NOARGS, NULL},
     {"_renew", METHOD(renew), METH_NOARGS, NULL},
     {0},
 };

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
+from shmcache._pool.keys import PACKED_KEY_BYTES
 from shmcache._pool.native import ffi, lib
 from shmcache._pool.ownership import open_path
 from shmcache._pool.tier.prefetch import POLL_MS, MappedPool, Prefetch
@@ -41,14 +42,23 @@ def prefetch(pool: MappedPool, client: Any, packed_keys: bytes, timeout: float) 
     return future
 
 
-def follow_delete(pool: MappedPool, client: Any, packed_key: bytes) -> None:
-    """Has the daemon remove a deleted chunk's records, and gives it a moment to."""
-    handle, ticket = pool.handle, 0
+def follow_delete(pool: MappedPool, client: Any, packed_keys: bytes) -> None:
+    """Has the daemon remove deleted chunks' records, and gives it one moment for all of them."""
+    handle, tickets = pool.handle, list[int]()
     deadline = time.monotonic() + _DELETE_SECONDS
     while lib.shmc_tier_is_served(handle) and time.monotonic() < deadline:
         doorbell = lib.shmc_tier_doorbell(handle, _ANSWERED)
-        ticket = ticket or lib.shmc_tier_ask(client, packed_key, 1, lib.SHMC_TIER_DELETE)
-        if ticket < 0 or (ticket and not lib.shmc_tier_is_open(handle, ticket)):
+        while packed_keys:
+            count = min(len(packed_keys) // PACKED_KEY_BYTES, lib.SHMC_TIER_WINDOW)
+            ticket = lib.shmc_tier_ask(client, packed_keys, count, lib.SHMC_TIER_DELETE)
+            if ticket < 0:
+                return
+            if not ticket:
+                break  # The queue is full.
+            tickets.append(ticket)
+            packed_keys = packed_keys[count * PACKED_KEY_BYTES :]
+        tickets = [ticket for ticket in tickets if lib.shmc_tier_is_open(handle, ticket)]
+        if not tickets and not packed_keys:
             return
         lib.shmc_tier_wait(handle, _ANSWERED, doorbell, POLL_MS)
 
