@@ -15,7 +15,7 @@ from shmcache._pool.native import NULL, error_for, ffi, lib, require_count
 
 #: A shmc_replay_event.
 EVENT = np.dtype([("start", np.uint64), ("length", np.uint32), ("usage", np.uint32)])
-#: A trace must have fewer blocks than this.
+#: The requests of a trace must have fewer blocks than this in all.
 MAX_BLOCKS = 2**31
 
 _PAGE: int = lib.SHMC_PAGE  # the least that a chunk takes
@@ -35,14 +35,15 @@ class Traffic(NamedTuple):
 
 
 def number_blocks(
-    ids: npt.NDArray[np.int64], lengths: npt.NDArray[np.uint32]
+    ids: npt.NDArray[np.int64], requests: npt.NDArray[np.void]
 ) -> tuple[npt.NDArray[np.uint32], int]:
-    """Each block's number, and how many unique ones there are. `lengths` divides the ids."""
+    """Each block's number, and how many unique ones there are. Each request is an `EVENT`."""
     blocks = np.empty(len(ids), np.uint32)
     unique = lib.shmc_replay_number(
         ffi.from_buffer("int64_t[]", ids),
-        ffi.from_buffer("uint32_t[]", lengths),
-        len(lengths),
+        len(ids),
+        ffi.from_buffer("shmc_replay_event[]", requests),
+        len(requests),
         ffi.from_buffer("uint32_t[]", blocks),
     )
     return blocks, _result(unique)

@@ -17,8 +17,13 @@ _COMMANDS = ("daemon", "stats", "check", "clear", "destroy", "doctor", "size", "
 _OTHER_WORDS = {"start": "daemon", "serve": "daemon", "run": "daemon", "create": "daemon"}
 
 
+def _usage_error(message: str, ctx: click.Context | None) -> click.UsageError:
+    """click quotes what was typed as it is. Only an indented line counts as a line of our own."""
+    return click.UsageError("\n  ".join(map(printable, message.split("\n  "))), ctx)
+
+
 def _with_hint(error: click.UsageError, hint: str) -> click.UsageError:
-    return click.UsageError(f"{error.format_message()}\n  {hint}", error.ctx)
+    return _usage_error(f"{error.format_message()}\n  {hint}", error.ctx)
 
 
 class _Failure(click.ClickException):
@@ -64,7 +69,7 @@ class _Program(click.Group):
             if error.message.startswith("Got unexpected extra argument"):
                 hint = "A pool is named with --pool, and a value with a space needs quotes."
                 raise _with_hint(error, hint) from None
-            raise
+            raise _usage_error(error.format_message(), error.ctx) from None
         except BadEnvironment as error:
             raise click.UsageError(str(error)) from None
         except ShmCacheError as error:
@@ -72,7 +77,7 @@ class _Program(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly, as `shmcache stats | head` should
         except OSError as error:
-            where = f"{error.filename}: " if error.filename else ""
+            where = f"{printable(str(error.filename))}: " if error.filename else ""
             raise _Failure(f"{where}{error.strerror or error}") from error
 
 

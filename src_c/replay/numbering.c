@@ -5,6 +5,7 @@
 #include "replay/replay.h"
 
 #define ROOT UINT32_MAX
+#define UNNUMBERED UINT32_MAX
 
 typedef struct {
     int64_t id;
@@ -40,18 +41,25 @@ static uint32_t find_or_add(trie *t, trie_node node) {
     return t->count - 1;
 }
 
-int64_t shmc_replay_number(const int64_t *ids, const uint32_t *lengths, size_t requests,
-                           uint32_t *blocks) {
-    size_t total = 0;
-    for (size_t i = 0; i < requests; i++)
-        total += lengths[i];
-    trie t = {.nodes = malloc((total + 1) * sizeof *t.nodes),
-              .slots = calloc(2 * total + 1, sizeof *t.slots),
-              .slot_count = (uint32_t)(2 * total + 1)};
+/* An earlier turn of the same conversation may have numbered the start of the request. */
+static void number_request(trie *t, const int64_t *ids, uint32_t *blocks, uint32_t length) {
+    uint32_t depth = length;
+    while (depth && blocks[depth - 1] == UNNUMBERED)
+        depth--;
+    for (; depth < length; depth++)
+        blocks[depth] = find_or_add(t, (trie_node){ids[depth], depth ? blocks[depth - 1] : ROOT});
+}
+
+int64_t shmc_replay_number(const int64_t *ids, size_t id_count, const shmc_replay_event *requests,
+                           size_t request_count, uint32_t *blocks) {
+    trie t = {.nodes = malloc((id_count + 1) * sizeof *t.nodes),
+              .slots = calloc(2 * id_count + 1, sizeof *t.slots),
+              .slot_count = (uint32_t)(2 * id_count + 1)};
     bool allocated = t.nodes && t.slots;
-    for (size_t i = 0; allocated && i < requests; i++)
-        for (uint32_t depth = 0, block = ROOT; depth < lengths[i]; depth++)
-            *blocks++ = block = find_or_add(&t, (trie_node){*ids++, block});
+    for (size_t i = 0; i < id_count; i++)
+        blocks[i] = UNNUMBERED;
+    for (size_t i = 0; allocated && i < request_count; i++)
+        number_request(&t, ids + requests[i].start, blocks + requests[i].start, requests[i].length);
     free(t.nodes);
     free(t.slots);
     return allocated ? (int64_t)t.count : SHMC_SYSTEM;

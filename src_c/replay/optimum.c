@@ -13,8 +13,15 @@ typedef struct {
     uint32_t front, back;
 } block_queue;
 
+/* Neighbouring blocks of one event that are next used by the same event. A conversation's turn is
+ * one run, however long its history is. */
 typedef struct {
-    uint32_t *next_use;  /* for each block of each event, the event that uses it next */
+    uint32_t length, next_use;
+} block_run;
+
+typedef struct {
+    block_run *runs; /* a stack, with the first event's last blocks on top */
+    size_t run_count, run_room;
     uint32_t *behind;    /* for each block, the next in its queue */
     block_queue *queues; /* one for each event */
     uint32_t *heap;      /* the events whose queues are not empty, latest first */
@@ -63,22 +70,40 @@ static void evict(belady *cache) {
         heap_pop(cache);
 }
 
+static bool push_run(belady *cache, uint32_t next_use) {
+    if (cache->run_count == cache->run_room) {
+        cache->run_room = 2 * cache->run_room + 1024;
+        block_run *larger = realloc(cache->runs, cache->run_room * sizeof *larger);
+        if (!larger)
+            return false;
+        cache->runs = larger;
+    }
+    cache->runs[cache->run_count++] = (block_run){0, next_use};
+    return true;
+}
+
 /* A block that is never used again gets the event after the last. */
-static void find_next_uses(belady *cache, const shmc_trace *trace) {
+static bool find_next_uses(belady *cache, const shmc_trace *trace) {
     uint32_t *upcoming = cache->behind; /* borrowed, as no queue exists yet */
     for (uint32_t block = 0; block < trace->unique_blocks; block++)
         upcoming[block] = (uint32_t)trace->event_count;
     for (size_t i = trace->event_count; i-- > 0;) {
         shmc_replay_event event = trace->events[i];
-        for (uint64_t place = event.start; place < event.start + event.length; place++) {
-            cache->next_use[place] = upcoming[trace->blocks[place]];
-            upcoming[trace->blocks[place]] = (uint32_t)i;
+        for (uint32_t depth = 0; depth < event.length; depth++) {
+            uint32_t *next_use = &upcoming[trace->blocks[event.start + depth]];
+            bool continues = depth && cache->runs[cache->run_count - 1].next_use == *next_use;
+            if (!continues && !push_run(cache, *next_use))
+                return false;
+            cache->runs[cache->run_count - 1].length++;
+            *next_use = (uint32_t)i;
         }
     }
+    return true;
 }
 
 static int64_t simulate(belady *cache, const shmc_trace *trace, uint32_t capacity) {
-    find_next_uses(cache, trace);
+    if (!find_next_uses(cache, trace))
+        return SHMC_SYSTEM;
     int64_t hits = 0;
     uint32_t cached = 0;
     for (size_t i = 0; i < trace->event_count; i++) {
@@ -90,25 +115,22 @@ static int64_t simulate(belady *cache, const shmc_trace *trace, uint32_t capacit
         hits += found;
         for (cached += stored - found; cached > capacity; cached--)
             evict(cache);
-        for (uint32_t depth = stored; depth-- > 0;)
-            keep(cache, request[depth], cache->next_use[event.start + depth]);
+        for (uint32_t depth = event.length; depth;)
+            for (block_run run = cache->runs[--cache->run_count]; run.length; run.length--)
+                if (--depth < stored)
+                    keep(cache, request[depth], run.next_use);
     }
     return hits;
 }
 
 int64_t shmc_replay_optimum(const shmc_trace *trace, uint32_t capacity) {
-    uint64_t places = 1;
-    for (size_t i = 0; i < trace->event_count; i++)
-        places = MAX(places, trace->events[i].start + trace->events[i].length);
-    belady cache = {.next_use = calloc(places, sizeof(uint32_t)),
-                    .behind = calloc(trace->unique_blocks, sizeof(uint32_t)),
+    belady cache = {.behind = calloc(trace->unique_blocks, sizeof(uint32_t)),
                     .queues = calloc(trace->event_count + 1, sizeof(block_queue)),
                     .heap = calloc(trace->event_count + 1, sizeof(uint32_t)),
                     .is_cached = calloc(trace->unique_blocks, sizeof(bool))};
-    bool allocated =
-        cache.next_use && cache.behind && cache.queues && cache.heap && cache.is_cached;
+    bool allocated = cache.behind && cache.queues && cache.heap && cache.is_cached;
     int64_t hits = allocated ? simulate(&cache, trace, capacity) : SHMC_SYSTEM;
-    free(cache.next_use);
+    free(cache.runs);
     free(cache.behind);
     free(cache.queues);
     free(cache.heap);

@@ -14,7 +14,8 @@ typedef struct {
     uint32_t usage;
 } shmc_replay_event;
 
-/* Blocks are numbered from 0, in order of first use. Equal numbers mean equal prefixes. */
+/* Blocks are numbered from 0, in order of first use. Equal numbers mean equal prefixes. The turns
+ * of one conversation have the same `start`, so that its blocks are listed only once. */
 typedef struct {
     const uint32_t *blocks;
     uint32_t unique_blocks;
@@ -22,10 +23,10 @@ typedef struct {
     size_t event_count;
 } shmc_trace;
 
-/* Turns the ids of a trace file into block numbers. `lengths` divides `ids` into requests. Returns
- * the number of unique blocks, or SHMC_SYSTEM. There must be fewer than 2^31 ids. */
-int64_t shmc_replay_number(const int64_t *ids, const uint32_t *lengths, size_t requests,
-                           uint32_t *blocks);
+/* Turns the ids of a trace file into block numbers, in the order of the requests. Returns the
+ * number of unique blocks, or SHMC_SYSTEM. There must be fewer than 2^31 ids. */
+int64_t shmc_replay_number(const int64_t *ids, size_t id_count, const shmc_replay_event *requests,
+                           size_t request_count, uint32_t *blocks);
 
 /* Each of these returns how many blocks hit, or an error. A request hits its longest cached prefix
  * when it arrives. ARC and the optimum take plain events only. `capacity` is at least 1. */

@@ -156,6 +156,7 @@ def test_trace_may_come_from_standard_input():
         (["--sizes", "5"], "did you mean 5%"),
         (["--sizes", "64GiB"], "--model"),
         (["--sizes", "0%"], "not a share"),
+        (["--sizes", "1 5%"], "not a share"),
         (["--plot", "picture"], ".png"),
         (["--kv-dtype", "fp8"], "needs --model"),
     ],
@@ -169,3 +170,40 @@ def test_bad_usage_says_what_to_do(trace, flags, advice):
 def test_replay_runs_on_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr("os.memfd_create", raising=False)
     assert pool_hits(Trace.of([[0, 1], [0, 1]]), 2) == 2
+
+
+def test_sessions_replay_as_their_whole_prompts_do():
+    rng, histories, turns, whole = random.Random(0), {}, [], []
+    for _ in range(400):
+        session, ids = rng.randrange(30), [rng.randrange(2) for _ in range(rng.randint(1, 4))]
+        histories[session] = histories.get(session, []) + ids
+        turns.append({"session_id": session, "hash_ids": ids})
+        whole.append({"hash_ids": histories[session]})
+    flags = "-", "--json", "--session-rows", "deltas", "--workers", 2
+    of_turns, of_whole = (replay(*flags, input=lines(*rows)).stdout for rows in (turns, whole))
+    assert json.loads(of_turns) == json.loads(of_whole)
+
+
+def peak_mib(path):
+    show = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
+    program = f"{show}; from shmcache.cli import main; main()"
+    command = [sys.executable, "-c", program, "replay", path, "--sizes", "1%"]
+    status = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def test_long_session_takes_little_more_memory_than_a_short_one(tmp_path):
+    row = {"session_id": "a", "input_length": 512}
+    (short := tmp_path / "short").write_text(lines(row))
+    (long := tmp_path / "long").write_text(lines(*[row] * 4000))
+    assert peak_mib(long) - peak_mib(short) < 16
+
+
+@pytest.mark.parametrize("flags", [[], ["-", "--plot"], ["-", "--sizes"], ["-", "--model"]])
+def test_name_is_shown_without_its_escape_codes(flags):
+    result = replay(
+        *flags, "no\x1b]0;title\x07\x1b[2J\rname", input=lines({"hash_ids": [0]}), color=True
+    )
+    assert result.exit_code
+    assert "no\\x1b]0;title" in result.stderr
+    assert result.stderr.replace("\n", "").isprintable()

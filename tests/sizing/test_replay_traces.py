@@ -192,3 +192,31 @@ def test_session_rows_that_hold_whole_prompts_are_read_so():
     assert requests(read_rows(other, session_rows="whole")) == [[0], [1]]
     declared = [row | {"context_mode": "message_array_with_responses"} for row in other]
     assert requests(read_rows(declared)) == [[0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"input_length": 2e9}, "line 1: input_length is 2,000,000,000 tokens"),
+        ({"session_id": 1, "output_length": 2e9}, "line 1: output_length is 2,000,000,000 tokens"),
+        ({"input_length": 16e6, "block_tokens": 16}, "line 17: .* 16,999,983 blocks that no"),
+    ],
+)
+def test_absurd_length_is_refused_with_its_line_and_the_limit(row, cause):
+    with pytest.raises(TraceError, match=f"{cause}.*the limit is 16,777,216"):
+        read_rows([{"hash_ids": [number]} | row for number in range(200)])
+
+
+def test_session_too_long_to_replay_is_refused_with_its_line_and_the_limit():
+    with pytest.raises(TraceError, match=r"line 2072: .* the limit is 2,147,483,647"):
+        read_rows([{"session_id": 1, "input_length": 512_000}] * 3000)
+
+
+def test_turns_of_a_session_share_one_list_of_blocks():
+    trace = read_rows([turn("a", [number]) for number in range(5000)])
+    assert (trace.blocks, len(trace.instant.blocks)) == (5000 * 5001 // 2, 5000)
+
+
+def test_turns_whose_timestamps_run_backwards_keep_their_history():
+    rows = [turn("a", [1], timestamp=9), turn("a", [2], timestamp=0), turn("a", [3], timestamp=5)]
+    assert requests(read_rows(rows)) == [[0, 1], [0, 1, 2], [0]]

@@ -6,23 +6,37 @@ row with a `session_id` holds only what its turn adds to the conversation.
 
 from __future__ import annotations
 
-import itertools
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from shmcache._pool.replay import MAX_BLOCKS
 from shmcache._sizing.replay.rows import EXAMPLE, Row, TraceError, Warnings
 
 SessionRows = Literal["auto", "deltas", "whole"]
 
-_MOST_UNNAMED_BLOCKS = 1 << 22  # in one prompt, so that a wrong length cannot use up the memory
+# A length takes a few bytes of a file, so without limits a wrong one would use up time and memory.
+_MOST_TOKENS = 1 << 24  # in one row's input or output; no model's context is as long
+_MOST_UNNAMED_BLOCKS = 1 << 24  # in a whole trace
+
+
+@dataclass(slots=True, eq=False)
+class Conversation:
+    """The turns of one session, or a request that stands alone."""
+
+    #: Runs of ids, by the position of the first. Any other block is one that nothing shares.
+    named: dict[int, array[int]] = field(default_factory=dict)
+    tokens: int = 0
+    end_ms: float | None = None
 
 
 class Prompt(NamedTuple):
-    """The ids of a request's full blocks, which are all that an engine stores."""
+    """A request's full blocks, which are all that an engine stores."""
 
-    ids: array[int]
+    conversation: Conversation
+    #: The request has this many of the conversation's first blocks.
+    blocks: int
     arrival_ms: float | None = None
     duration_ms: float | None = None
     finish_reason: str | None = None
@@ -30,19 +44,12 @@ class Prompt(NamedTuple):
     in_session: bool = False
 
 
-@dataclass
-class _Conversation:
-    ids: array[int] = field(default_factory=lambda: array("q"))
-    tokens: int = 0
-    end_ms: float | None = None
-
-
 class PromptBuilder:
-    """Use one for all the files of a trace, so that no two unnamed blocks get the same id."""
+    """Use one for all the files of a trace, since the limits hold for all together."""
 
     def __init__(self, block_tokens: int, session_rows: SessionRows) -> None:
         self._block_tokens, self._session_rows = block_tokens, session_rows
-        self._unused_ids = itertools.count(-(2**63))
+        self._blocks = self._unnamed_blocks = 0
 
     def prompts(self, rows: Sequence[Row], warnings: Warnings) -> Iterator[Prompt]:
         if rows and all(row.ids is None and row.session_id is None for row in rows):
@@ -50,13 +57,13 @@ class PromptBuilder:
         default_is_delta = self._session_rows == "deltas" or (
             self._session_rows == "auto" and not _repeat_their_history(rows)
         )
-        sessions: dict[object, _Conversation] = {}
+        sessions: dict[object, Conversation] = {}
         last_timestamp = None
         for row in rows:
             is_delta = row.session_id is not None and (
                 row.context_mode.startswith("deltas") if row.context_mode else default_is_delta
             )
-            conversation = _Conversation()
+            conversation = Conversation()
             if is_delta:
                 conversation = sessions.setdefault(row.session_id, conversation)
             if (arrival := row.timestamp) is not None:
@@ -69,16 +76,19 @@ class PromptBuilder:
                 warnings.add(row.line, "duration_ms is ignored without a timestamp")
             try:
                 self._add_input(conversation, row, warnings)
-                ids = conversation.ids[:]
+                blocks = conversation.tokens // self._block_tokens
+                self._count(blocks)
                 if is_delta and row.context_mode != "deltas_with_responses":
-                    self._add_unnamed(conversation, int(row.output_length or 0))
+                    self._add(
+                        conversation, int(row.output_length or 0), array("q"), "output_length"
+                    )
             except ValueError as error:
                 raise TraceError(f"{warnings.name}, line {row.line}: {error}") from None
             duration = None if arrival is None else row.duration_ms
             conversation.end_ms = None if arrival is None else arrival + (duration or 0)
-            yield Prompt(ids, arrival, duration, row.finish_reason, is_delta)
+            yield Prompt(conversation, blocks, arrival, duration, row.finish_reason, is_delta)
 
-    def _add_input(self, conversation: _Conversation, row: Row, warnings: Warnings) -> None:
+    def _add_input(self, conversation: Conversation, row: Row, warnings: Warnings) -> None:
         size, ids = self._block_tokens, row.ids or array("q")
         if row.ids is None and row.input_length is None:
             warnings.add(row.line, "a row with neither hash_ids nor input_length adds no blocks")
@@ -95,18 +105,35 @@ class PromptBuilder:
                 f"hash_ids cover only the start of a prompt, so its other blocks count as new; "
                 f"if a block is not {size} tokens, give its size with --block-tokens",
             )
-        # Ids say nothing about blocks that begin at another offset than theirs.
-        if conversation.tokens % size == 0:
-            conversation.ids += ids[: tokens // size]
-        self._add_unnamed(conversation, tokens)
+        self._add(conversation, tokens, ids[: tokens // size], "input_length")
 
-    def _add_unnamed(self, conversation: _Conversation, tokens: int) -> None:
-        """Add tokens, and give each full block that has no id yet one that nothing shares."""
+    def _add(self, conversation: Conversation, tokens: int, ids: array[int], source: str) -> None:
+        """Add tokens, whose first blocks have these ids. `source` is the field that counts them."""
+        if tokens > _MOST_TOKENS and len(ids) < tokens // self._block_tokens:
+            raise ValueError(
+                f"{source} is {tokens:,} tokens, which are too many for one request; "
+                f"the limit is {_MOST_TOKENS:,}"
+            )
+        first, offset = divmod(conversation.tokens, self._block_tokens)
         conversation.tokens += tokens
-        missing = conversation.tokens // self._block_tokens - len(conversation.ids)
-        if missing > _MOST_UNNAMED_BLOCKS:
-            raise ValueError(f"{tokens:,} tokens are too many for one request")
-        conversation.ids.extend(itertools.islice(self._unused_ids, missing))
+        self._unnamed_blocks += conversation.tokens // self._block_tokens - first
+        # Ids say nothing about blocks that begin at another offset than theirs.
+        if ids and not offset:
+            conversation.named[first] = ids
+            self._unnamed_blocks -= len(ids)
+        if self._unnamed_blocks > _MOST_UNNAMED_BLOCKS:
+            raise ValueError(
+                f"with this {source}, the trace has {self._unnamed_blocks:,} blocks that no "
+                f"hash_ids name; the limit is {_MOST_UNNAMED_BLOCKS:,}, so use part of the trace"
+            )
+
+    def _count(self, blocks: int) -> None:
+        self._blocks += blocks
+        if self._blocks >= MAX_BLOCKS:
+            raise ValueError(
+                f"the prompts up to here have {self._blocks:,} blocks; the limit is "
+                f"{MAX_BLOCKS - 1:,}, so use part of the trace"
+            )
 
 
 def _repeat_their_history(rows: Sequence[Row]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,8 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 from shmcache._pool.prefix_usage import Usage
-from shmcache._pool.replay import EVENT, MAX_BLOCKS, Traffic, number_blocks
-from shmcache._sizing.replay.prompts import Prompt, PromptBuilder, SessionRows
+from shmcache._pool.replay import EVENT, Traffic, number_blocks
+from shmcache._sizing.replay.prompts import Conversation, Prompt, PromptBuilder, SessionRows
 from shmcache._sizing.replay.rows import Row, TraceError, Warnings, read_rows
 
 DEFAULT_BLOCK_TOKENS = 512
@@ -34,7 +35,8 @@ class Trace:
         """A trace with no times, from each request's block ids."""
         numbers: dict[Hashable, int] = {}
         packed = ([numbers.setdefault(id_, len(numbers)) for id_ in ids] for ids in prompts)
-        return _build([Prompt(array("q", ids)) for ids in packed if ids], DEFAULT_BLOCK_TOKENS, ())
+        requests = [Prompt(Conversation({0: array("q", ids)}), len(ids)) for ids in packed if ids]
+        return _build(requests, DEFAULT_BLOCK_TOKENS, ())
 
     @property
     def requests(self) -> int:
@@ -42,7 +44,7 @@ class Trace:
 
     @property
     def blocks(self) -> int:
-        return len(self.instant.blocks)
+        return int(self.instant.events["length"].sum())
 
     @property
     def unique_blocks(self) -> int:
@@ -73,7 +75,7 @@ def read_traces(
     builder, prompts = PromptBuilder(size, session_rows), list[Prompt]()
     for rows, warnings in tables:
         start = len(prompts)
-        prompts += (prompt for prompt in builder.prompts(rows, warnings) if prompt.ids)
+        prompts += (prompt for prompt in builder.prompts(rows, warnings) if prompt.blocks)
         if len(files) > 1 and start < len(prompts) and prompts[-1].arrival_ms is None:
             warnings.add(
                 rows[0].line, "with no timestamp to merge it by, it follows the file before"
@@ -116,19 +118,31 @@ def _by_arrival(prompts: list[Prompt]) -> list[Prompt]:
 
 
 def _build(prompts: Sequence[Prompt], block_tokens: int, warnings: tuple[str, ...]) -> Trace:
-    lengths = np.array([len(prompt.ids) for prompt in prompts], np.uint32)
-    if lengths.sum() >= MAX_BLOCKS:
-        raise TraceError(f"a replay takes fewer than {MAX_BLOCKS:,} blocks; use part of the trace")
-    ids = np.frombuffer(b"".join(prompt.ids for prompt in prompts), np.int64)
-    blocks, unique = number_blocks(ids, lengths)
+    ids, starts = _list_ids(prompts)
     arrivals = np.zeros(len(prompts), EVENT)
-    arrivals["start"], arrivals["length"] = lengths.cumsum() - lengths, lengths
+    arrivals["start"] = [starts[prompt.conversation] for prompt in prompts]
+    arrivals["length"] = [prompt.blocks for prompt in prompts]
+    blocks, unique = number_blocks(ids, arrivals)
 
     requests, usages = _schedule(prompts)
     events = arrivals[requests]
     events["usage"] = usages
     instant, timed = Traffic(blocks, unique, arrivals), Traffic(blocks, unique, events)
     return Trace(instant, timed, requests, block_tokens, warnings)
+
+
+def _list_ids(prompts: Sequence[Prompt]) -> tuple[npt.NDArray[np.int64], dict[Conversation, int]]:
+    """The ids of every conversation's longest prompt, and where in that list each one starts."""
+    lengths: dict[Conversation, int] = {}
+    for prompt in prompts:
+        lengths[prompt.conversation] = max(prompt.blocks, lengths.get(prompt.conversation, 0))
+    starts = dict(zip(lengths, itertools.accumulate(lengths.values(), initial=0), strict=False))
+    ids = np.arange(sum(lengths.values()), dtype=np.int64)
+    ids += -(2**63)  # A block that no row names keeps this id, which is its own.
+    for conversation, start in starts.items():
+        for first, named in conversation.named.items():
+            ids[start + first :][: len(named)] = named
+    return ids, starts
 
 
 def _schedule(prompts: Sequence[Prompt]) -> tuple[npt.NDArray[np.intp], list[Usage]]:
