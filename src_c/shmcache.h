@@ -154,15 +154,22 @@ int shmc_clear(shmc_client *client);
  * namespace of that name instead, which the pool need not know: the tiers may still hold it. */
 int shmc_clear_for(shmc_client *client, const char *name, const char *reason);
 int shmc_describe(shmc_client *client, const char *description);
+/* Copies the name and the description of the first namespace from `position` on that has one.
+ * Returns the position after it, or 0 if there is none. */
+uint32_t shmc_next_description(const shmc_pool *pool, uint32_t position, char name[256],
+                               char description[2048]);
 
 typedef struct {
     uint64_t bytes;
     char pattern[256];
 } shmc_quota;
 
-/* Replaces the quotas. A namespace gets the first whose glob matches its name, or one of the
- * aliases that api/quota.c describes. */
+/* Replaces the quotas. A namespace gets the first whose glob matches its name. */
 int shmc_set_quotas(shmc_client *client, const shmc_quota *quotas, size_t count);
+/* Copies the quotas, at most SHMC_MAX_QUOTAS, and returns how many. */
+size_t shmc_read_quotas(const shmc_client *client, shmc_quota *quotas);
+/* Chooses one namespace's quota again. Those whose bits are set count as matching its name. */
+void shmc_apply_quotas(shmc_client *client, const char *name, uint32_t also_matching);
 
 /* ---- What engines report (api/reports.c) ---- */
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import operator
 import os
 import sys
@@ -270,7 +269,7 @@ class Cache(ClientBase):
         """
         if not all(isinstance(text, str) for pair in fields.items() for text in pair):
             raise TypeError("the fields' names and values must be str")
-        calls.describe(self._client, json.dumps(dict(fields), separators=(",", ":")).encode())
+        calls.describe(self._client, self._namespace, fields)
 
     def replaced(self) -> bool:
         """Return whether the pool was destroyed or replaced.

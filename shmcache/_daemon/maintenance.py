@@ -15,6 +15,7 @@ from shmcache.errors import PoolInvalid, PoolNotFound
 log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.25
+_QUOTA_SECONDS = 5.0
 _NAMED_CLIENTS = 3
 # A client with this many times fewer pins than the worst one is taken to be busy, not leaking.
 _FAR_FEWER = 10
@@ -75,6 +76,7 @@ class Maintenance:
         self._leaks = LeakWatch()
         self._last = stats_without_fields(pool)
         self._orphaned = False
+        self._quotas_due = 0.0
         self._clears = ClearLog(self._last)
 
     def step(self) -> None:
@@ -90,6 +92,10 @@ class Maintenance:
         self._clears.follow(stats)
         self._leaks.sample(stats, time.monotonic())
         self._last = stats
+        # Clients apply a quota by their model themselves. This covers those that could not.
+        if stats.quotas and time.monotonic() >= self._quotas_due:
+            self._quotas_due = time.monotonic() + _QUOTA_SECONDS
+            self._pool.apply_quotas()
         if self._orphaned and not stats.clients:
             raise PoolNotFound(
                 f"{self._pool.location.path} was removed or replaced, and the old pool has no "

@@ -6,9 +6,12 @@
 from __future__ import annotations
 
 import inspect
+import json
 import weakref
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from shmcache._pool import quotas
 from shmcache._pool.chunk import Pin, Reservation, adopt_pin, adopt_reservation
 from shmcache._pool.extension import ClientBase, make_shortcut
 from shmcache._pool.keys import PACKED_KEY_BYTES, Key, held_form, pack_keys
@@ -71,10 +74,13 @@ def epoch(client: Any) -> int:
     return require_count(lib.shmc_epoch(client))
 
 
-def describe(client: Any, description: bytes) -> None:
+def describe(client: Any, namespace: str, fields: Mapping[str, str]) -> None:
+    description = json.dumps(dict(fields), separators=(",", ":")).encode()
     if len(description) >= lib.SHMC_NAMESPACE_DESCRIPTION:
         raise ValueError(f"the fields take {len(description)} bytes as JSON, but 2047 is the most")
     require_ok(lib.shmc_describe(client, description))
+    # The daemon does this too, but the quota must hold from the first store, and with no daemon.
+    quotas.apply_by_model(client, namespace, fields)
 
 
 def lookup(client: Any, keys: bytes, lease: float) -> int:

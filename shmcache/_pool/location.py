@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from shmcache._pool.ownership import open_path
+from shmcache._pool.ownership import HAS_SHM_OPEN, open_path, open_shared_memory
 from shmcache.errors import PoolInvalid, PoolNotFound, ShmCacheError
 
 #: A pool's name, or the path of its file. None stands for `$SHMCACHE_POOL`, or "default".
@@ -94,6 +94,8 @@ class Location:
             return fd
 
     def _open(self, flags: int) -> Any:
+        if HAS_SHM_OPEN and "/" not in self.name:
+            return open_shared_memory(f"/shmcache.{self.name}", flags)
         return open_path(self.path, flags | os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
 
     def _explain(self, error: Exception, create: bool) -> ShmCacheError:

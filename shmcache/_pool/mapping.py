@@ -23,8 +23,9 @@ from shmcache._pool.native import (
     text_of,
 )
 from shmcache._pool.ownership import client_cell, keeping, pool_cell
+from shmcache._pool.quotas import apply_by_model, names_by_model
 from shmcache._pool.stats import Stats
-from shmcache._pool.stats_reader import read_stats
+from shmcache._pool.stats_reader import read_descriptions, read_stats
 from shmcache._pool.tier.requests import follow_clear
 from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
 
@@ -158,6 +159,14 @@ class Pool:
         _retry_while_busy(
             lib.shmc_set_quotas, self.admin_client, ffi.new("shmc_quota[]", rows), len(rows)
         )
+        if quotas:
+            self.apply_quotas()
+
+    def apply_quotas(self) -> None:
+        """Give each namespace its quota again, going by its model as well as by its name."""
+        for namespace, fields in read_descriptions(self.handle):
+            if names_by_model(namespace, fields):
+                apply_by_model(self.admin_client, namespace, fields)
 
 
 def _retry_while_busy(call: Any, *arguments: Any, allow: tuple[int, ...] = ()) -> int:

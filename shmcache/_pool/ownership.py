@@ -8,19 +8,43 @@ a `with` block on the cell, or when the last reference to the cell goes.
 
 from __future__ import annotations
 
+import errno
 import functools
 import operator
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from shmcache._pool.native import ffi, lib, require_ok
 
+#: Whether `open_shared_memory` may be called. Later versions of Python have no wheel of posix-ipc.
+HAS_SHM_OPEN = sys.version_info < (3, 14)
+if HAS_SHM_OPEN:
+    import posix_ipc
+
 
 def open_path(path: str | bytes, flags: int, mode: int = 0o600) -> Any:
     """Return a cell whose item 0 is the descriptor from `os.open`."""
+    return _own_descriptor(map(os.open, [path], [flags], [mode]))
+
+
+def open_shared_memory(name: str, flags: int, mode: int = 0o600) -> Any:
+    """Return a cell whose item 0 is the descriptor from `shm_open`. Raises `OSError`."""
+    opening = map(posix_ipc.SharedMemory, [name], [flags], [mode])
+    try:
+        return _own_descriptor(map(operator.attrgetter("fd"), opening))
+    except posix_ipc.ExistentialError:
+        code = errno.EEXIST if flags & os.O_EXCL else errno.ENOENT
+    except posix_ipc.PermissionsError:
+        code = errno.EACCES
+    raise OSError(code, os.strerror(code))
+
+
+def _own_descriptor(opening: Iterator[int]) -> Any:
+    """`opening` is lazy and calls only C functions, so the file opens as the cell is filled."""
     cell = ffi.gc(ffi.new("int *", -1), lib.shmc_drop_descriptor)
-    # Both maps are lazy and call only C functions, so the file opens as the cell is filled.
-    next(map(cell.__setitem__, [0], map(os.open, [path], [flags], [mode])))
+    next(map(cell.__setitem__, [0], opening))
     return cell
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from shmcache._pool.native import ffi, lib, text_of
+from shmcache._pool.quotas import names_model
 from shmcache._pool.stats import (
     ByteStats,
     ClearStats,
@@ -76,12 +79,35 @@ def _tiers(handle: Any) -> tuple[TierStats, ...]:
     return tuple(_record(TierStats, tier, name=_name(tier)) for tier in tiers[0:count])
 
 
+def _quota(raw: Any, namespaces: Sequence[NamespaceStats]) -> QuotaStats:
+    pattern = _text(raw.pattern)
+    by_model = sum(
+        names_model(pattern, it.name, it.fields) and not fnmatchcase(it.name, pattern)
+        for it in namespaces
+    )
+    return QuotaStats(pattern, raw.bytes, raw.namespaces + by_model)
+
+
+def read_descriptions(handle: Any) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each namespace's name and fields, one at a time. Unlike `read_stats`, it visits no chunk."""
+    name = ffi.new("char[]", lib.SHMC_NAMESPACE_NAME)
+    description = ffi.new("char[]", lib.SHMC_NAMESPACE_DESCRIPTION)
+    position = 0
+    while position := lib.shmc_next_description(handle, position, name, description):
+        yield _text(name), _fields(description)
+
+
 def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
     """Read the pool's figures. Without `with_fields`, the namespaces' `fields` are left empty."""
     raw = ffi.new("shmc_stats *")
     lib.shmc_read_stats(handle, raw)
     counters = raw.counters
     held = raw.evictable_bytes, raw.pinned_bytes, raw.writing_bytes
+    namespaces = tuple(
+        _namespace(namespace, with_fields)
+        for namespace in raw.namespaces[0 : raw.namespace_count]
+        if _name(namespace)
+    )
     return _record(
         Stats,
         raw,
@@ -117,11 +143,7 @@ def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
             )
             for client in raw.clients[0 : raw.client_count]
         ),
-        namespaces=tuple(
-            _namespace(namespace, with_fields)
-            for namespace in raw.namespaces[0 : raw.namespace_count]
-            if _name(namespace)
-        ),
+        namespaces=namespaces,
         slabs=tuple(
             _record(SlabStats, slab)
             for slab in sorted(raw.slabs, key=lambda slab: slab.chunk_bytes)
@@ -129,10 +151,7 @@ def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
         ),
         tiers=_tiers(handle),
         tokens=_tokens(raw.tokens),
-        quotas=tuple(
-            _record(QuotaStats, quota, pattern=_text(quota.pattern))
-            for quota in raw.quotas[0 : raw.quota_count]
-        ),
+        quotas=tuple(_quota(quota, namespaces) for quota in raw.quotas[0 : raw.quota_count]),
         recent_clears=tuple(
             _clear(clear)
             for clear in sorted(raw.recent_clears, key=lambda clear: clear.serial)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import difflib
+import glob
 import os
+from collections.abc import Sequence
 
 import click
 
-from shmcache._diagnostics.sharing import with_aliases
 from shmcache._pool.location import Location, user_name
 from shmcache._pool.mapping import encode_namespace
+from shmcache._pool.quotas import names_model
+from shmcache._pool.stats import NamespaceStats
 from shmcache._util.sizes import format_size
 from shmcache._util.text import counted, printable
 from shmcache.cli.options import Parsed, pool_option
@@ -27,7 +30,7 @@ def clear(location: Location, namespace: str | None) -> None:
     """Empty a pool or one namespace, in every tier."""
     pool = open_pool(location)
     known = pool.stats().namespaces
-    names = [None] if namespace is None else with_aliases(namespace, known)
+    names = [None] if namespace is None else _meant_by(namespace, known)
     held = [it for it in known if namespace is None or it.name in names]
     for name in names:
         # A namespace that the pool does not know may still be in a tier, so it is cleared too.
@@ -41,6 +44,15 @@ def clear(location: Location, namespace: str | None) -> None:
     if namespace is not None and not held:
         hint = _hint(namespace, [it.name for it in known])
         click.echo(printable(f"warning: the pool had no such namespace. {hint}"), err=True)
+
+
+def _meant_by(typed: str, known: Sequence[NamespaceStats]) -> list[str]:
+    """`typed`, and the namespaces that it names by their model."""
+    # An engine that caches for itself alone has such a name as its real one.
+    if any(it.name == typed and it.fields and "_superseded" not in it.fields for it in known):
+        return [typed]
+    literal = glob.escape(typed)
+    return [*(it.name for it in known if names_model(literal, it.name, it.fields)), typed]
 
 
 def _hint(typed: str, names: list[str]) -> str:

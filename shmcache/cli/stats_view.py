@@ -48,7 +48,6 @@ class Earlier:
 
 def view(stats: Stats, earlier: Earlier | None = None) -> RenderableType:
     warnings = [paragraph(f"! {symptom.cause}", "yellow", hang=2) for symptom in symptoms(stats)]
-    stats = sharing.without_unused_predecessors(stats)
     attached = {client.namespace for client in stats.clients}
     used = [
         it

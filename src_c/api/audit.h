@@ -3,11 +3,12 @@
  * An audit holds the writer lock only in slices of about a millisecond, so that stores go on. The
  * invariants are therefore of two kinds:
  *
- *   local   Those between an entry and its neighbours, in check.c. Each is verified within one
- * slice, so they are verified whatever others do between slices. They are the ones that keep two
- * chunks from sharing bytes, and a key from leading to the wrong chunk. totals  Counts, and that no
- * list has lost a member, in check_totals.c. They span the whole pool, so they are verified only if
- * no other writer took the lock during the audit. */
+ * Local invariants hold between an entry and its neighbours, and are in check.c. Each is verified
+ * within one slice, so whatever others do between slices does not matter. They are the ones that
+ * keep two chunks from sharing bytes, and a key from leading to the wrong chunk.
+ *
+ * Totals are the counts, and that no list has lost a member. They are in check_totals.c. They span
+ * the whole pool, so they are verified only if no other writer took the lock during the audit. */
 #ifndef SHMC_API_AUDIT_H
 #define SHMC_API_AUDIT_H
 

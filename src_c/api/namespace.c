@@ -144,7 +144,7 @@ static void assign_name(const shmc_pool *pool, namespace_slot *ns, const char *n
         STORE(ns->stripes[i].hits, 0);
         STORE(ns->stripes[i].misses, 0);
     }
-    quota_apply(pool, ns);
+    quota_apply(pool, ns, 0);
 }
 
 int namespace_join(shmc_client *client, const char *name) {
@@ -176,12 +176,26 @@ int shmc_describe(shmc_client *client, const char *description) {
     if (status != SHMC_OK)
         return status;
     text_store(client->ns->description, description, SHMC_NAMESPACE_DESCRIPTION);
-    /* The description may name aliases, which a quota's pattern may match. */
-    if (LOAD(client->pool->header->quota_count)) {
-        bool locked = lock_acquire(client); /* which only orders this with a change of the quotas */
-        quota_apply(client->pool, client->ns);
-        if (locked)
-            lock_release(client);
-    }
     return SHMC_OK;
+}
+
+uint32_t shmc_next_description(const shmc_pool *pool, uint32_t position,
+                               char name[SHMC_NAMESPACE_NAME],
+                               char description[SHMC_NAMESPACE_DESCRIPTION]) {
+    for (; position < pool->namespace_count; position++) {
+        const namespace_slot *ns = &pool->namespaces[position];
+        if (atomic_load(&ns->state) == NAMESPACE_FREE || !LOAD(ns->description[0]))
+            continue;
+        text_load(name, ns->name, SHMC_NAMESPACE_NAME);
+        text_load(description, ns->description, SHMC_NAMESPACE_DESCRIPTION);
+        return position + 1;
+    }
+    return 0;
+}
+
+/* This takes no lock. If it loses a race, the daemon's next look at the quotas mends that. */
+void shmc_apply_quotas(shmc_client *client, const char *name, uint32_t also_matching) {
+    namespace_slot *ns = shmc_usable(client) == SHMC_OK ? namespace_find(client->pool, name) : NULL;
+    if (ns)
+        quota_apply(client->pool, ns, also_matching);
 }

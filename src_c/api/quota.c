@@ -1,79 +1,32 @@
-/* Matching quotas to namespaces.
- *
- * An engine that has moved to a new namespace lists its earlier names as aliases, so that a quota
- * written for them still applies. They are the first field of its description, which is JSON:
- * {"_aliases":"one,two", ...}. */
+/* Matching quotas to the names of namespaces. shmcache/_pool/quotas.py matches them to models. */
 #include "api/quota.h"
 
 #include <fnmatch.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "sync/liveness.h"
 #include "sync/lock.h"
 
-static const char ALIASES[] = "{\"_aliases\":\"";
+static_assert(SHMC_MAX_QUOTAS <= 32, "a set of quotas is a 32-bit mask");
 
-/* Writes a code point as UTF-8, and returns where it ends. */
-static char *put_utf8(char *out, unsigned point) {
-    static const unsigned LEADS[] = {0, 0xc0, 0xe0, 0xf0};
-    int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-    *out++ = (char)(LEADS[more] | point >> 6 * more);
-    while (more--)
-        *out++ = (char)(0x80 | (point >> 6 * more & 0x3f));
-    return out;
-}
-
-/* Decodes a JSON string in place, up to its closing quote. The text may be torn or damaged. */
-static void unescape(char *text) {
-    char *out = text;
-    for (const char *in = text; *in && *in != '"';) {
-        unsigned high, low;
-        int length = 0;
-        if (*in != '\\') {
-            *out++ = *in++;
-        } else if (sscanf(in, "\\u%4x%n", &high, &length) == 1 && length == 6) {
-            in += length;
-            if (high >> 10 == 0xd800 >> 10 && sscanf(in, "\\u%4x%n", &low, &length) == 1) {
-                high = 0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff));
-                in += length;
-            }
-            out = put_utf8(out, high & 0x1fffff);
-        } else if (*++in) {
-            *out++ = *in++;
-        }
-    }
-    *out = '\0';
-}
-
-static bool glob_matches(const char *pattern, const char *name) {
-    return strcmp(pattern, name) == 0 || fnmatch(pattern, name, 0) == 0;
+static uint32_t quota_count(const shmc_pool *pool) {
+    uint32_t count = LOAD(pool->header->quota_count);
+    return MIN(count, SHMC_MAX_QUOTAS);
 }
 
 bool quota_matches(const quota_rule *rule, const namespace_slot *ns) {
-    char pattern[SHMC_NAMESPACE_NAME], text[SHMC_NAMESPACE_DESCRIPTION];
+    char pattern[SHMC_NAMESPACE_NAME], name[SHMC_NAMESPACE_NAME];
     text_load(pattern, rule->pattern, sizeof pattern);
-    text_load(text, ns->name, SHMC_NAMESPACE_NAME);
-    if (glob_matches(pattern, text))
-        return true;
-    text_load(text, ns->description, sizeof ALIASES);
-    if (strcmp(text, ALIASES) != 0)
-        return false;
-    text_load(text, ns->description + strlen(ALIASES), sizeof text - strlen(ALIASES));
-    unescape(text);
-    for (char *rest = text, *alias; (alias = strsep(&rest, ","));)
-        if (*alias && glob_matches(pattern, alias))
-            return true;
-    return false;
+    text_load(name, ns->name, sizeof name);
+    return strcmp(pattern, name) == 0 || fnmatch(pattern, name, 0) == 0;
 }
 
-void quota_apply(const shmc_pool *pool, namespace_slot *ns) {
+void quota_apply(const shmc_pool *pool, namespace_slot *ns, uint32_t also_matching) {
     const pool_header *header = pool->header;
-    uint32_t count = LOAD(header->quota_count);
     uint64_t pages = 0;
-    for (uint32_t i = 0; !pages && i < MIN(count, SHMC_MAX_QUOTAS); i++) {
+    for (uint32_t i = 0; !pages && i < quota_count(pool); i++) {
         uint64_t bytes = LOAD(header->quotas[i].bytes);
-        if (quota_matches(&header->quotas[i], ns))
+        if (also_matching >> i & 1 || quota_matches(&header->quotas[i], ns))
             pages = MAX(bytes / SHMC_PAGE, 1);
     }
     STORE(ns->quota_pages, (uint32_t)MIN(pages, UINT32_MAX));
@@ -95,7 +48,17 @@ int shmc_set_quotas(shmc_client *client, const shmc_quota *quotas, size_t count)
     STORE(header->quota_count, (uint32_t)count);
     for (uint32_t i = 0; i < pool->namespace_count; i++)
         if (LOAD(pool->namespaces[i].state) != NAMESPACE_FREE)
-            quota_apply(pool, &pool->namespaces[i]);
+            quota_apply(pool, &pool->namespaces[i], 0);
     lock_release(client);
     return SHMC_OK;
+}
+
+size_t shmc_read_quotas(const shmc_client *client, shmc_quota *quotas) {
+    size_t count = shmc_usable(client) == SHMC_OK ? quota_count(client->pool) : 0;
+    for (size_t i = 0; i < count; i++) {
+        const quota_rule *rule = &client->pool->header->quotas[i];
+        quotas[i].bytes = LOAD(rule->bytes);
+        text_load(quotas[i].pattern, rule->pattern, sizeof quotas[i].pattern);
+    }
+    return count;
 }

@@ -4,9 +4,10 @@
 
 #include "pool.h"
 
-/* Does the rule's pattern match the namespace's name, or one of its aliases? */
+/* Does the rule's pattern match the namespace's name? */
 bool quota_matches(const quota_rule *rule, const namespace_slot *ns);
-/* Gives the namespace the size of the first rule that matches it, or no limit. */
-void quota_apply(const shmc_pool *pool, namespace_slot *ns);
+/* Gives the namespace the size of the first rule that matches it, or no limit. The rules whose
+ * bits are set in `also_matching` count as matches. */
+void quota_apply(const shmc_pool *pool, namespace_slot *ns, uint32_t also_matching);
 
 #endif

@@ -2,9 +2,7 @@
  *
  *   bits   63..38        37           36..32   31..0
  *          fingerprint   not in use   kind     tick of last use
- *
- * Version 0.1 takes bit 37 for a part of the fingerprint that is always set. So it sees the ghost
- * of a chunk in use as that of some other key, which does no harm. */
+ */
 #include "evict/ghosts.h"
 
 #include "evict/hit_density.h"

@@ -7,8 +7,7 @@
  *
  * An engine may also say that a prefix is in use, which means that it holds a copy of its own and
  * will store it again when the request ends. Such chunks are cheap to evict. This is recorded by
- * adding KINDS to the entry's kind. Version 0.1 reads that field modulo KINDS, and its hits
- * overwrite it, so it can share the pool. */
+ * adding KINDS to the entry's kind. */
 #ifndef SHMC_EVICT_POLICY_H
 #define SHMC_EVICT_POLICY_H
 

@@ -188,33 +188,7 @@ def test_stats_and_doctor_say_why_engines_of_one_model_do_not_share(cache, pool_
     assert doctor.count("are of one model") == 1
 
 
-def test_namespace_of_version_0_1_is_shown_only_if_something_uses_it(cache, pool_name):
-    with shmcache.attach(pool_name, namespace="tiny/old", name="engine (upgraded)") as watcher:
-        watcher.describe({"_superseded": "yes"})
-        assert "tiny/old" not in shown(pool_name) and "(upgraded)" not in shown(pool_name)
-        with shmcache.attach(pool_name, namespace="tiny/old", name="engine"):
-            assert "tiny/old" in shown(pool_name)
-        watcher.put("key", b"value")
-        assert "tiny/old" in shown(pool_name) and "(upgraded)" in shown(pool_name)
-
-
 def test_quota_that_matches_no_namespace_is_a_warning(cache, pool_name):
     cache._pool.set_quotas({"def*": MIB, "Qwen": MIB})
     for text in said_by_both(pool_name):
         assert re.findall("quota '(.*?)' matches no namespace", text) == ["Qwen"]
-
-
-@pytest.mark.parametrize("alias", ["Qwen/1", 'a "b" \\/1', "modèle 模型 🦙/1"])
-def test_quota_and_clear_cover_an_alias(cache, pool_name, alias):
-    quotas = {alias: MIB}
-    cache._pool.set_quotas(quotas)
-    cache.describe({"_aliases": f"first,{alias}", "weights": "a"})
-    for _ in range(2):
-        stats = cache.stats()
-        assert (stats.namespaces[0].quota_bytes, stats.quotas[0].namespaces) == (MIB, 1)
-        cache._pool.set_quotas(quotas)
-    with shmcache.attach(pool_name, namespace=alias) as released:
-        for name in ("default", alias):
-            cache.put("key", b"new"), released.put("key", b"old")
-            assert invoke("clear", "--pool", pool_name, "--namespace", name).exit_code == 0
-            assert "key" not in cache and "key" not in released

@@ -29,7 +29,7 @@ from pathlib import Path
 
 import pytest
 
-COMMIT = "c814339"
+COMMIT = "ee226ea"
 PATIENCE = 300
 
 _CHECKOUT = Path(__file__).parents[2]
@@ -125,7 +125,7 @@ def _install(destination):
         subprocess.run([sys.executable, "src_c/bind.py", "binding.c"], cwd=work, check=True)
         command = [os.environ.get("CC", "cc"), "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
         command += ["-D_GNU_SOURCE", "-DPy_LIMITED_API=0x030A0000", "-iquotesrc_c", "-pthread"]
-        command += ["-I", sysconfig.get_path("include"), "binding.c", *work.glob("src_c/*.c")]
+        command += ["-I", sysconfig.get_path("include"), "binding.c", *work.glob("src_c/**/*.c")]
         subprocess.run([*command, "-lm", "-o", "shmcache/_native.abi3.so"], cwd=work, check=True)
         site.mkdir()
         (work / "shmcache").rename(site / "shmcache")

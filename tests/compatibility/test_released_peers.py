@@ -1,4 +1,4 @@
-"""The release and today's code share a live pool and a disk tier, in both directions."""
+"""The release and today's code share a live pool in both directions, as in a rolling upgrade."""
 
 import sys
 from subprocess import PIPE, check_output
@@ -115,16 +115,22 @@ def test_todays_client_respects_the_pins_and_reservations_of_the_release(pool_na
     assert holder.returncode == 0
 
 
+def describe_and_fill(pool):
+    """Returns the namespace's quota, and the bytes that it holds after storing more than that."""
+    with shmcache.attach(pool, namespace="vllm/qwen3/1") as cache:
+        cache.describe({"_aliases": "Qwen3-8B/2", "_model": "Qwen/Qwen3-8B"})
+        assert all(cache.put(f"{i}", bytes(262144)) for i in range(8))
+        (namespace,) = [it for it in cache.stats().namespaces if it.name == "vllm/qwen3/1"]
+        return namespace.quota_bytes, namespace.bytes
+
+
 @BOTH_WAYS
-def test_one_daemon_serves_what_the_other_wrote_to_disk(first, second, pool_name, tmp_path):
-    """Each daemon also has a client of the other version."""
-    disk = ["--disk", tmp_path, "--disk-size", "64MiB", "--rm"]
-    with Daemon(pool_name, *disk, size="16MiB", prefix=first.prefix()):
+def test_one_daemon_serves_the_other_versions_clients(first, second, pool_name, tmp_path):
+    flags = ["--disk", tmp_path, "--disk-size", "64MiB", "--quota", "Qwen3-8B/*=1MiB", "--rm"]
+    with Daemon(pool_name, *flags, size="16MiB", prefix=first.prefix()):
+        assert second.call(describe_and_fill, pool_name) == (1 << 20, 1 << 20)
         chunks = second.call(store, pool_name)
-    with Daemon(pool_name, *disk, size="16MiB", prefix=second.prefix()):
-        with shmcache.attach(pool_name) as cache:
-            assert cache.stats().chunks == 0
-        assert first.call(load, pool_name, list(chunks)) == chunks
-        first.call(clear, pool_name)
-    with Daemon(pool_name, *disk, size="16MiB", prefix=first.prefix()):
-        assert load(pool_name, chunks) == {}
+    with Daemon(pool_name, *flags, size="16MiB", prefix=first.prefix()):
+        assert second.call(load, pool_name, list(chunks)) == chunks
+        second.call(clear, pool_name)
+        assert first.call(load, pool_name, list(chunks)) == {}

@@ -151,3 +151,21 @@ def test_swap_is_noticed_unless_something_forbids_it(tmp_path, swap, options, li
     }
     make_tree(tmp_path, files)
     assert procfs.may_swap(str(tmp_path), tmp_path) == may_swap
+
+
+SHM_OPEN = r"""
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+
+int main(int count, char **arguments) {
+    char *pool = mmap(0, 4096, PROT_READ, MAP_SHARED, shm_open(arguments[1], O_RDONLY, 0), 0);
+    return pool == MAP_FAILED || printf("%.8s", pool) < 0;
+}
+"""
+
+
+def test_any_program_can_open_a_named_pool_with_shm_open(cache, pool_name, tmp_path):
+    program = tmp_path / "open"
+    subprocess.run(["cc", "-xc", "-", "-o", program, "-lrt"], input=SHM_OPEN, text=True, check=True)
+    assert subprocess.check_output([program, f"/shmcache.{pool_name}"]) == b"shmcache"

@@ -92,13 +92,12 @@ def newest_vllm(tmp_path):
 
 
 def upgrade_shmcache(machine):
-    """Returns an upgraded engine, and an answer whose KV only version 0.1 has used."""
+    """Returns an upgraded engine."""
     release = {"PYTHONPATH": released.environment()["PYTHONPATH"]}
     machine.shell.run(f"TODAY=$PYTHONPATH PYTHONPATH={release['PYTHONPATH']}")
     machine.shell.run("shmcache daemon --size 32GiB &")
-    assert "0.1.0" in machine.shell.run("shmcache --version")
     old = machine.serve("v1", environment=release)
-    kept, untouched = machine.store(old), machine.store(old)
+    kept = machine.store(old)
 
     machine.shell.run("PYTHONPATH=$TODAY")
     machine.follow_next_block()
@@ -107,16 +106,15 @@ def upgrade_shmcache(machine):
     assert_hits(old, machine.store(new))
     old.kill()
     assert_hits(new, kept)
-    return new, untouched
+    return new
 
 
-def upgrade_vllm(machine, old, only_released, environment):
+def upgrade_vllm(machine, old, environment):
     new = machine.serve("v1", machine.settings.pop(0), environment)
     assert ["0.33.0" in engine.get("/version") for engine in (old, new)] == [True, False]
     assert "sharing" not in machine.shell.run("shmcache doctor")
     assert_hits(new, machine.store(old))
     assert_hits(old, machine.store(new))
-    assert new.complete(only_released.prompt_tokens, 4).cached_tokens == 0
     return new
 
 
@@ -186,8 +184,8 @@ def test_recipes_hold_one_after_another(newest_vllm):
         machine = Machine(stack)
         for seed, model in enumerate(["v1", "v2"]):
             write_servable_model(machine.models / model, seed)
-        engine, only_released = upgrade_shmcache(machine)
-        newest = upgrade_vllm(machine, engine, only_released, newest_vllm)
+        engine = upgrade_shmcache(machine)
+        newest = upgrade_vllm(machine, engine, newest_vllm)
         resize(machine, engine, newest)
         newest.kill()
         replay_a_trace(machine, roll_out_weights(machine, engine))

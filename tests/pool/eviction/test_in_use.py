@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import pytest
-from compatibility import released
 from daemons import Daemon
 from stand_in import stand_in_pool
 from support import chain
@@ -137,34 +136,3 @@ def test_agents_gain_from_storing_at_the_end_and_again_from_the_finish_reason():
     plain, timed, informed = (100 * pool_hits(trace, room) / trace.blocks for trace in traces)
     assert timed > plain + 6
     assert informed > timed + 1
-
-
-def serve_as_released(pool, keys):
-    """Returns how many keys hit, how many are then present, and the bytes that are held."""
-    with shmcache.attach(pool) as cache:
-        hits, stored = cache.lookup(keys), cache.put_prefix(keys, keys)
-        assert [cache.get(key) for key in keys[:stored]] == keys[:stored]
-        cache._pool.check()
-        return hits, stored, cache.stats().bytes.pinned
-
-
-def test_released_client_shares_a_pool_with_prefixes_in_use(pool_name):
-    with shmcache.create(pool_name, size="16MiB") as cache:
-        cache._pool.set_quotas({"*": 200 * 4096})
-        prompts = [chain(number, 10) for number in range(20)]
-        for keys in prompts:
-            cache.put_prefix(keys, keys)
-        running, wanted = prompts[-2:]
-        assert cache.begin_prefix(running) == cache.begin_prefix(wanted) == 10
-
-        # To the release the mark is neither a miss nor a lease, and its hit takes the mark off.
-        assert released.call(serve_as_released, pool_name, wanted) == (10, 10, 0)
-        serve(cache, chain("new", 20))
-        assert present(cache, running) < present(cache, wanted) == 10
-
-        # It can store what was evicted while in use, and evict what is in use.
-        assert released.call(serve_as_released, pool_name, running)[1] == 10
-        assert cache.end_prefix(running) == cache.begin_prefix(wanted) == 10
-        assert released.call(serve_as_released, pool_name, chain("long", 200)) == (0, 200, 0)
-        assert present(cache, wanted) == 0
-        cache._pool.check()
