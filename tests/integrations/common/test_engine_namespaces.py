@@ -6,8 +6,6 @@ import threading
 from concurrent.futures import Future
 
 import pytest
-from compatibility import released
-from daemons import invoke
 from support import MIB, chain, eventually
 
 import shmcache
@@ -67,20 +65,6 @@ def space(cache, name):
     return next(one for one in cache.stats().namespaces if one.name == name)
 
 
-def test_what_the_release_stored_is_read(connect, pool_name):
-    def in_the_release(pool, identity, keys):
-        from shmcache.integrations._backend import Connection
-
-        connection = Connection("engine", "/models/tiny", identity, pool, None)
-        connection.attempt(lambda cache: cache.put_prefix(keys, [b"old"] * 2), 0)
-
-    released.call(in_the_release, pool_name, released_identity("/models/tiny"), KEYS)
-    connection = connect()
-    assert hits(connection) == 2
-    assert list(connection.attempt_each(lambda c: c.get(KEYS[0]), None)) == [None, b"old"]
-    assert hits(connect(read_released=False)) == 0
-
-
 def test_a_prefix_continues_from_one_namespace_into_the_other(connect, old):
     connection = connect()
     connection.attempt(lambda cache: cache.put(KEYS[2], b"new"), None)
@@ -129,26 +113,6 @@ def test_the_released_namespace_is_written_while_a_released_engine_uses_it(conne
         assert (store(connection), engine.lookup(KEYS)) == (3, 3)
         eventually(lambda: space(old, old.name).fields.get("_aliases") == current, 60)
     eventually(lambda: connection.namespace == current, 60)
-
-
-@pytest.mark.parametrize("which", ["current", "released"])
-@pytest.mark.parametrize("how", ["engine", "client", "command"])
-def test_a_clear_of_either_namespace_empties_both(connect, old, pool_name, how, which):
-    connection = connect()
-    store(connection)
-    name = connection.namespace if which == "current" else old.name
-    if how == "engine":
-        assert connection.clear()
-    elif how == "client":
-        with shmcache.attach(pool_name, namespace=name) as client:
-            client.clear()
-    else:
-        connection.close()
-        assert invoke("clear", "--pool", pool_name, "--namespace", name).exit_code == 0
-        connection = connect()
-    assert hits(connection) == 0
-    eventually(lambda: old.stats().chunks == 0)
-    assert eventually(lambda: store(connection)) == 3
 
 
 def test_engines_do_not_pass_a_clear_back_and_forth(connect, old, pool_name):

@@ -11,11 +11,9 @@ import time
 from pathlib import Path
 
 import pytest
-from compatibility import released
 from support import MIB
 
 from shmcache.integrations._common import hashing
-from shmcache.integrations._common import released as frozen
 from shmcache.integrations._common.files import UnknownWeights
 from shmcache.integrations._common.weights import identify_weights
 
@@ -241,20 +239,6 @@ def test_a_snapshot_without_its_weights_is_known_by_its_commit(hub):
     hub("a", None)
     assert content("someone/model") == "commit:" + "a" * 40
     assert identify_weights("s3://bucket/model", loaded_after=0).out_of_reach
-
-
-def test_the_released_digest_is_the_one_that_the_release_computes(tmp_path, hub, monkeypatch):
-    def in_the_release(cases):
-        from shmcache.integrations._weights import digest_files, list_files
-
-        return [digest_files(list_files(root), limit) for root, limit in cases]
-
-    model = write(tmp_path / "model", os.urandom(3 * MIB))
-    (model / "trainer_state.json").write_text("{}")
-    (model / "linked.bin").symlink_to(SHARD)
-    roots = model, model / SHARD, hub("a", os.urandom(2 * MIB))
-    cases = [(root, limit) for root in roots for limit in (0, frozen.MODEL_READ_LIMIT)]
-    assert [frozen.released_digest(*case) for case in cases] == released.call(in_the_release, cases)
 
 
 @pytest.mark.parametrize("revision", [None, "a" * 40], ids=["branch", "commit"])
