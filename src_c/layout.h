@@ -47,6 +47,7 @@ enum {
     KINDS = 24,
     AGES = 18,
     PERIODS = 512,
+    REGIONS = 4096,
     CLIENT_ID_BITS = 44,
     LOCK_TURN_BITS = 64 - CLIENT_ID_BITS,
 };
@@ -219,6 +220,25 @@ typedef struct {
 } clear_record;
 
 typedef struct {
+    _Atomic uint64_t words[REGIONS / 64];
+} region_set;
+
+/* See api/erase.c. Only `dirty`, `requests` and `daemon` are ever changed without the lock. */
+typedef struct {
+    region_set dirty, owed;
+    _Atomic uint64_t requests;
+    _Atomic uint64_t accepted;
+    _Atomic uint64_t daemon; /* the id of the last daemon that erases */
+    _Atomic uint32_t cursor; /* a page */
+} erasure_state;
+
+/* How far clears have got in the tiers. See tier/clears.c. */
+typedef struct {
+    _Atomic uint32_t past_tiers, unreached_tiers; /* a bit for each tier */
+    _Atomic uint64_t erase_backlog[SHMC_TIERS];
+} clear_progress;
+
+typedef struct {
     _Atomic uint64_t magic;
     uint64_t version;
     pool_shape shape;
@@ -234,6 +254,7 @@ typedef struct {
     /* See sync/lock.c and sync/journal.c. */
     alignas(CACHE_LINE) _Atomic uint64_t lock;
     _Atomic uint64_t stuck_lock;
+    _Atomic uint32_t marking_turn; /* an extension: see alloc/dirt.h */
     alignas(CACHE_LINE) _Atomic uint32_t journal_count;
     _Atomic uint32_t removing; /* the entry whose removal may have begun */
     journal_write journal[JOURNAL_WRITES];
@@ -260,7 +281,10 @@ typedef struct {
     _Atomic uint64_t clear_count;
     clear_record clears[SHMC_RECENT_CLEARS]; /* indexed by serial, modulo their number */
 
-    alignas(CACHE_LINE) uint64_t spare[192];
+    /* More extensions. */
+    alignas(CACHE_LINE) erasure_state erasure;
+    clear_progress progress;
+    uint64_t spare[57];
 } pool_header;
 
 typedef struct {
@@ -274,6 +298,7 @@ static_assert(sizeof(client_slot) == 256, "the format changed");
 static_assert(sizeof(namespace_slot) == 3008, "the format changed");
 static_assert(sizeof(policy_state) == 54464, "the format changed");
 static_assert(sizeof(pool_header) == 5 * SHMC_PAGE, "the format changed");
+static_assert(offsetof(pool_header, erasure) == 5 * SHMC_PAGE - 192 * 8, "the format changed");
 static_assert(sizeof(shmc_counters) == COUNTERS * 8, "stats copy the counters as an array");
 
 #endif

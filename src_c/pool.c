@@ -45,6 +45,9 @@ void pool_lay_out(shmc_pool *pool, void *base, const pool_shape *shape) {
     pool->ghosts = next_region(pool, pool->ghost_count * sizeof(uint64_t));
     pool->entries = next_region(pool, pool->entry_count * sizeof(entry));
     pool->capacity = (uint32_t)(MIN(usable, shape->size - pool->data_offset) / SHMC_PAGE);
+    pool->region_shift = 0;
+    while (pool->capacity >> pool->region_shift >= REGIONS)
+        pool->region_shift++;
 }
 
 uint64_t pool_checksum(const pool_shape *shape) {

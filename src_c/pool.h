@@ -35,7 +35,8 @@ struct shmc_pool {
     uint32_t bucket_count;
     uint32_t ghost_count;
     uint32_t entry_count;
-    uint32_t capacity; /* in pages */
+    uint32_t capacity;     /* in pages */
+    uint32_t region_shift; /* a region of alloc/dirt.h has 2 to this power of pages */
     int fd;
     uint64_t device, inode; /* of the file that `fd` named when the pool was opened */
     int64_t clock_offset;

@@ -52,6 +52,7 @@ enum {
     SHMC_EXPIRED = 7,
     SHMC_DECLINED = 8, /* an engine's save is worth less than what it would evict */
     SHMC_PARTLY_CHECKED = 30,
+    SHMC_MORE = 31, /* a pass is not over */
 
     SHMC_SYSTEM = -1, /* see errno */
     SHMC_CLOSED = -2,
@@ -197,6 +198,18 @@ void shmc_set_copy_threads(unsigned count);
  * run time. SHMC_MISS if this CPU lacks the loop. */
 int shmc_force_copy_loop(const char *name);
 
+/* ---- Erasure (api/erase.c, which says in which order to call these) ---- */
+
+/* May the pool hold bytes that were cleared or deleted? */
+int shmc_erasure_is_due(const shmc_pool *pool);
+/* Does a daemon run that sees to it? Those of older releases do not. */
+int shmc_daemon_erases(const shmc_pool *pool);
+uint64_t shmc_erasure_demand(const shmc_pool *pool);
+int shmc_erase_begin(shmc_client *client, uint64_t demand);
+/* Zeroes up to `slices` slices. Returns SHMC_OK at the end of the pass, and SHMC_MORE before it.
+ * `*hint` is 0 at first, and then helps the next call to find its place. */
+int shmc_erase(shmc_client *client, uint32_t *hint, uint32_t slices);
+
 /* ---- Maintenance (api/sweep.c, api/check.c, api/stats.c) ---- */
 
 /* Visits up to `count` entries from `*cursor`: expires leaked pins and reservations, and frees
@@ -242,7 +255,7 @@ typedef struct {
 
 typedef struct {
     uint64_t size_bytes, capacity_bytes, huge_page_bytes, min_chunk_bytes, pin_timeout_ms;
-    uint64_t evictable_bytes, pinned_bytes, writing_bytes;
+    uint64_t evictable_bytes, pinned_bytes, writing_bytes, unerased_bytes;
     uint64_t chunks, evictions, expired_pins, dead_clients, daemon_alive;
     uint64_t eviction_ages[32]; /* bucket b: stored under 2^b seconds before its eviction */
     shmc_counters counters;

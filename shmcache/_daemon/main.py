@@ -161,11 +161,13 @@ class Daemon:
         while True:
             began = time.monotonic()
             maintenance.step()
+            is_erasing = maintenance.erase()
             self._log.report_repeats()
             self._last_round = time.monotonic()
             log.debug("a round of maintenance took %.1f ms", (self._last_round - began) * 1000)
             # A larger pool has longer rounds, so it gets fewer.
-            process.pause(min(max(10 * (self._last_round - began), 0.25), 2.0))
+            if not is_erasing:
+                process.pause(min(max(10 * (self._last_round - began), 0.25), 2.0))
 
     def _why_not_live(self) -> str | None:
         idle = time.monotonic() - self._last_round

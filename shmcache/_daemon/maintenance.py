@@ -7,6 +7,7 @@ import time
 from collections import deque
 
 from shmcache._diagnostics.health import describe, describe_clear
+from shmcache._pool import erasure
 from shmcache._pool.mapping import Pool
 from shmcache._pool.stats import ClientStats, Stats
 from shmcache._pool.stats_reader import read_stats
@@ -15,6 +16,7 @@ from shmcache.errors import PoolInvalid, PoolNotFound
 log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.25
+_ERASE_SECONDS = 1.0
 _QUOTA_SECONDS = 5.0
 _NAMED_CLIENTS = 3
 # A client with this many times fewer pins than the worst one is taken to be busy, not leaking.
@@ -77,6 +79,7 @@ class Maintenance:
         self._last = stats_without_fields(pool)
         self._orphaned = False
         self._quotas_due = 0.0
+        self._erasure: erasure.ErasurePass | None = None
         self._clears = ClearLog(self._last)
 
     def step(self) -> None:
@@ -101,6 +104,18 @@ class Maintenance:
                 f"{self._pool.location.path} was removed or replaced, and the old pool has no "
                 "client left.\n  Its memory is freed now. Start the daemon again for a new pool."
             )
+
+    def erase(self) -> bool:
+        """Zeroes what was cleared or deleted, for a second at most. True if it has more to do."""
+        if self._erasure is None and erasure.is_due(self._pool.handle):
+            self._erasure = erasure.ErasurePass(self._pool.handle, self._pool.admin_client)
+        try:
+            if self._erasure is not None and self._erasure.run(_ERASE_SECONDS):
+                self._erasure = None
+        except PoolInvalid as error:
+            log.error("cannot erase what was cleared or deleted: %s", str(error))
+            self._erasure = None
+        return self._erasure is not None
 
     def _watch_file(self) -> None:
         location = self._pool.location

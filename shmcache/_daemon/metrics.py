@@ -25,6 +25,7 @@ _POOL = (
     ("capacity_bytes", "capacity_bytes", "The part of the file that can hold chunks."),
     ("huge_page_bytes", "huge_page_bytes", "The part of the file that is in huge pages."),
     ("chunks", "chunks", "Chunks in the pool."),
+    ("unerased_bytes", "unerased_bytes", "Bytes that may still hold cleared or deleted values."),
     ("stores", "stores_total", "Chunks stored."),
     ("evictions", "evictions_total", "Chunks evicted."),
     ("expired_pins", "expired_pins_total", "Pins that timed out."),

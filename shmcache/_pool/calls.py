@@ -34,6 +34,8 @@ from shmcache.errors import PutRefused, PutResult
 
 ClientType = TypeVar("ClientType", bound=type[ClientBase])
 
+_ERASE_SECONDS = 0.005  # How long a delete spends on erasing, in a pool that has no daemon.
+
 #: The attachment of a client that is closed.
 DETACHED = (0, 0, NULL, None)
 
@@ -155,6 +157,7 @@ def fill(address: int, value: Fields) -> None:
 def delete(pool: Pool, client: Any, keys: list[Key]) -> int:
     """Remove chunks from the pool and from the tiers. Return how many the pool had."""
     deleted = sum(require_count(lib.shmc_delete(client, *held_form(key))) == OK for key in keys)
+    pool.erase_unless_daemon_does(client, _ERASE_SECONDS)
     follow_delete(pool, client, pack_keys(keys))
     return deleted
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from shmcache._pool import erasure
 from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.location import Location
 from shmcache._pool.native import (
@@ -32,7 +33,7 @@ from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
 MAX_QUOTAS: int = lib.SHMC_MAX_QUOTAS
 
 _SWEEP_STRIDE = 4096  # entries between two looks at the time
-_CLIENT_SWEEP_SECONDS = 0.05  # what a clear has not freed by then, the daemon or later stores free
+_CLEAR_SECONDS = 0.05  # how long a client spends on freeing or erasing what it has cleared
 _LOCK_WAIT_SECONDS = 2.0  # maintenance can wait for the writer lock longer than a store can
 
 _OTHER_KERNEL = (
@@ -62,6 +63,7 @@ class Pool:
         self.writable = memoryview(ffi.buffer(base, self.size))
         self.readable = self.writable.toreadonly()
         self._cursor = ffi.new("uint32_t *")
+        self._eraser = erasure.ClientEraser(handle)
 
     @classmethod
     def open(cls, location: Location, timeout: float = 0.0) -> Pool:
@@ -125,7 +127,15 @@ class Pool:
         requester = self.admin_client if client is None else client
         require_ok(lib.shmc_clear_for(requester, name, reason.encode(errors="replace")))
         follow_clear(self, namespace)
-        self.sweep(1.0 if client is None else _CLIENT_SWEEP_SECONDS, client)
+        if not self.erase_unless_daemon_does(requester, _CLEAR_SECONDS):
+            self.sweep(_CLEAR_SECONDS, requester)
+
+    def erase_unless_daemon_does(self, client: Any, seconds: float) -> bool:
+        """Erase what was cleared or deleted: for `seconds` here, and then in the background."""
+        if erasure.is_left_to_daemon(self.handle):
+            return False
+        self._eraser.start(client, seconds, lambda: self.admin_client, self.replaced)
+        return True
 
     def sweep(self, seconds: float, client: Any = None) -> bool:
         """Expire leaked pins and free what dead clients left, for one pass or `seconds` at most.

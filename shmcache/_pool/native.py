@@ -6,7 +6,7 @@ import importlib
 import os
 from typing import Any
 
-from shmcache.errors import CacheClosed, PinExpired, PoolBusy, PutResult, ShmCacheError
+from shmcache.errors import CacheClosed, PinExpired, PoolBusy, PoolInvalid, PutResult, ShmCacheError
 
 try:
     _native = importlib.import_module("shmcache._native")
@@ -48,6 +48,7 @@ _ERRORS: dict[int, tuple[type[ShmCacheError], str]] = {
         "another process holds the pool's writer lock and is not letting go; "
         "look for a client that is stopped, and resume or kill it",
     ),
+    lib.SHMC_DAMAGED: (PoolInvalid, "the pool is damaged; `shmcache check` says how"),
     lib.SHMC_NO_SLOT: (
         PoolBusy,
         f"the pool already has {lib.SHMC_MAX_CLIENTS} clients; close some, or share one Cache "

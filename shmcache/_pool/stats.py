@@ -250,6 +250,7 @@ class Stats:
         clears: How many clears clients have asked for.
         recent_clears: The last eight of those, oldest first.
         quotas: The daemon's quotas, in order.
+        unerased_bytes: At most this much of the pool may still hold cleared or deleted values.
 
     Example:
         >>> tokens = cache.stats().tokens
@@ -288,6 +289,7 @@ class Stats:
     clears: int = 0
     recent_clears: tuple[ClearStats, ...] = ()
     quotas: tuple[QuotaStats, ...] = ()
+    unerased_bytes: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         """Return the figures as plain dicts and lists, as `shmcache stats --json` prints them."""

@@ -58,7 +58,12 @@ def view(stats: Stats, earlier: Earlier | None = None) -> RenderableType:
     sections: list[Sequence[RenderableType]] = [
         [_heading(stats), *_usage(stats)],
         warnings,
-        [_activity(stats, earlier), *_reasons_for_misses(stats), *_last_clear(stats)],
+        [
+            _activity(stats, earlier),
+            *_reasons_for_misses(stats),
+            *_last_clear(stats),
+            *_erasure(stats),
+        ],
         [*_namespaces(namespaces), *_cut_short(len(used)), *_differences(namespaces)],
         list(_clients(stats, namespaces)),
         list(_slabs(stats)),
@@ -162,6 +167,11 @@ def _last_clear(stats: Stats) -> Iterator[Text]:
     for clear in stats.recent_clears[-1:]:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(clear.unix_time))
         yield paragraph(f"{counted(stats.clears, 'clear')}. At {when}, {describe_clear(clear)}.")
+
+
+def _erasure(stats: Stats) -> Iterator[Text]:
+    if stats.unerased_bytes:
+        yield paragraph(f"Left to erase: up to {format_size(stats.unerased_bytes)} of the pool.")
 
 
 def _reasons_for_misses(stats: Stats) -> Iterator[Text]:

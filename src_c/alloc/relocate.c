@@ -6,6 +6,7 @@
 
 #include <string.h>
 
+#include "alloc/dirt.h"
 #include "alloc/extents.h"
 #include "table/entry.h"
 
@@ -34,6 +35,7 @@ bool relocate_down(const shmc_pool *pool, uint32_t number) {
     if (!relocate_is_possible(pool, e, word) || (uint64_t)from + pages > pool->capacity)
         return false;
 
+    dirt_mark(pool, to, from - to + pages);
     /* A copy that leaves the old bytes intact is made first, while readers can still use them. */
     bool overlaps = from - to < pages;
     if (!overlaps)

@@ -129,6 +129,9 @@ void shmc_detach(shmc_client *client) {
 
 int shmc_claim_daemon(shmc_client *client) {
     int status = shmc_usable(client);
-    return status == SHMC_OK ? liveness_take(client->pool, DAEMON_BYTE, &client->daemon_lock)
-                             : status;
+    if (status == SHMC_OK)
+        status = liveness_take(client->pool, DAEMON_BYTE, &client->daemon_lock);
+    if (status == SHMC_OK)
+        atomic_store(&client->pool->header->erasure.daemon, client->id);
+    return status;
 }

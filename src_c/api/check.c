@@ -35,6 +35,8 @@ static bool header_is_sane(audit *a) {
         return audit_fail(a, "the count of entries is out of range");
     if (!LOAD(header->pin_timeout_ms))
         return audit_fail(a, "the pin timeout is zero");
+    if (LOAD(header->erasure.cursor) > a->pool->capacity)
+        return audit_fail(a, "the cursor of erasure is out of range");
     if (!owns_an_extent(a, header->frontier))
         return audit_fail(a, "the frontier rests on no chunk");
     if (!ends_or_continues_free_list(a, header->free_entries))

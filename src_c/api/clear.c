@@ -1,7 +1,8 @@
 /* Clears. A key belongs to an epoch of its namespace, so a clear raises the epoch and takes no
- * lock. The sweep frees the chunks later. */
+ * lock. The sweep frees the chunks later, and api/erase.c zeroes their bytes. */
 #include <time.h>
 
+#include "api/erase.h"
 #include "api/namespace.h"
 
 /* A NULL name stands for every namespace, here and below. */
@@ -52,6 +53,7 @@ int shmc_clear_for(shmc_client *client, const char *name, const char *reason) {
     shmc_tier_note_clear(client->pool, name ? shmc_tier_scope(name) : SHMC_TIER_EVERYTHING);
     /* A prefetch that began between the two steps above would bring the old chunks back. */
     raise_epochs(client->pool, name);
+    erase_request(client->pool); /* A name that has lost its slot may have left bytes too. */
     return SHMC_OK;
 }
 

@@ -1,6 +1,7 @@
 /* Stats, gathered without the lock. While others work, the figures are not all of one instant. */
 #include <string.h>
 
+#include "api/erase.h"
 #include "api/namespace.h"
 #include "api/quota.h"
 #include "sync/liveness.h"
@@ -138,6 +139,7 @@ void shmc_read_stats(const shmc_pool *pool, shmc_stats *stats) {
         stats->eviction_ages[bucket] = LOAD(header->eviction_ages[bucket]);
     add_tokens(&stats->tokens, header->tokens);
     add_clears(header, stats);
+    stats->unerased_bytes = erase_bytes_left(pool);
     add_chunks(pool, stats);
     add_clients(pool, stats);
     add_namespaces(pool, stats);

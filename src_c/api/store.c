@@ -1,4 +1,5 @@
 /* Storing and deleting one chunk. */
+#include "api/erase.h"
 #include "api/prefix.h"
 #include "api/reservation.h"
 #include "api/sweep.h"
@@ -69,6 +70,7 @@ int shmc_delete(shmc_client *client, const char *bytes, size_t length) {
         hidden = hide(client->pool, &key);
         lock_release(client);
     }
+    erase_request(client->pool); /* An evicted copy of the chunk may still lie in a gap. */
     if (!hidden.number)
         return SHMC_MISS;
     sweep_hidden(client, hidden);

@@ -2,6 +2,7 @@
  * gone, and shows the eviction policy which chunks were hit. */
 #include "api/sweep.h"
 
+#include "alloc/dirt.h"
 #include "evict/clock.h"
 #include "sync/liveness.h"
 #include "sync/lock.h"
@@ -86,8 +87,12 @@ int shmc_sweep(shmc_client *client, uint32_t *cursor, uint32_t count) {
     uint32_t end = (uint32_t)MIN((uint64_t)*cursor + count, used);
     size_t found = 0;
     for (uint32_t number = MAX(*cursor, FIRST_ENTRY); number < end; number++) {
-        entry_expire(pool, entry_at(pool, number), now);
-        if (is_garbage(pool, entry_at(pool, number), now))
+        entry *e = entry_at(pool, number);
+        entry_expire(pool, e, now);
+        uint64_t word = entry_word(e);
+        if (holds_chunk(word) && entry_is_unwanted(pool, e, word))
+            dirt_mark(pool, LOAD(e->page), pages_of(e)); /* even if it is held: see api/erase.c */
+        if (is_garbage(pool, e, now))
             garbage[found++] = number;
         if (found == REMOVALS_PER_TURN || (found && number + 1 == end)) {
             if (!remove_garbage(client, garbage, found))

@@ -8,6 +8,7 @@
 
 #include <time.h>
 
+#include "alloc/dirt.h"
 #include "sync/journal.h"
 #include "sync/liveness.h"
 #include "sync/robust_futex.h"
@@ -76,6 +77,7 @@ static bool wait_for_lock(shmc_client *client) {
 bool lock_acquire(shmc_client *client) {
     if (!spin(client) && !wait_for_lock(client))
         return false;
+    dirt_note_turn(client->pool, lock_turn(client->pool));
     /* Rule 4: these do nothing unless the last holder died in the middle of a change. */
     journal_replay(client->pool);
     chunk_finish_removal(client->pool);

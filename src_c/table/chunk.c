@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "alloc/dirt.h"
 #include "alloc/extents.h"
 #include "evict/clock.h"
 #include "table/entry.h"
@@ -112,6 +113,7 @@ void chunk_finish_removal(const shmc_pool *pool) {
     if (!number || state_of(word) != DYING)
         return;
     ASSERT(pool->header->used_pages >= pages_of(e));
+    dirt_mark(pool, LOAD(e->page), pages_of(e));
     step s = {.pool = pool};
     index_remove(&s, e);
     extent_remove(&s, number);

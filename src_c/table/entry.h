@@ -103,6 +103,11 @@ static inline bool entry_is_cleared(const shmc_pool *pool, const entry *e) {
     return LOAD(e->epoch) != LOAD(namespace_of(pool, e)->epoch);
 }
 
+/* Was the chunk cleared, deleted or aborted? Its bytes are then to be erased. */
+static inline bool entry_is_unwanted(const shmc_pool *pool, const entry *e, uint64_t word) {
+    return state_of(word) == HIDDEN || entry_is_cleared(pool, e);
+}
+
 static inline uint32_t short_generation(const entry *e) {
     return (uint32_t)generation_of(LOAD(e->word));
 }

@@ -138,6 +138,30 @@ void sweep(user *u) {
     REQUIRE(shmc_sweep(u->client, &cursor, UINT32_MAX) >= SHMC_OK);
 }
 
+int erase_bytes(user *u) {
+    uint64_t demand = shmc_erasure_demand(u->client->pool);
+    uint32_t position = 0;
+    int status = shmc_sweep(u->client, &position, UINT32_MAX);
+    if (status == SHMC_OK)
+        status = shmc_erase_begin(u->client, demand);
+    return status == SHMC_OK ? shmc_erase(u->client, &position, 100000) : status;
+}
+
+void require_erased(user *u) {
+    const shmc_pool *pool = u->client->pool;
+    REQUIRE(erase_bytes(u) == SHMC_OK && !shmc_erasure_is_due(pool));
+    const uint8_t *data = pool->base + pool->data_offset;
+    size_t start = 0;
+    for (uint32_t number = ORIGIN; start < (size_t)pool->capacity * SHMC_PAGE;) {
+        number = pool->entries[number].address.next;
+        const entry *e = &pool->entries[number];
+        size_t end = (size_t)(number == ORIGIN ? pool->capacity : LOAD(e->page)) * SHMC_PAGE;
+        REQUIRE(start == end ||
+                (!data[start] && !memcmp(data + start, data + start + 1, end - start - 1)));
+        start = end + LOAD(e->nbytes);
+    }
+}
+
 void require_sound(user *u) {
     char problem[200] = "the checker could not run";
     if (shmc_check(u->client, problem, sizeof problem) != SHMC_OK)

@@ -56,6 +56,10 @@ void *bytes_of(const user *u, const shmc_hold *hold);
 bool get(user *u, test_key key);
 
 void sweep(user *u);
+/* One pass of erasure. Returns the result of the call at which it ended. */
+int erase_bytes(user *u);
+/* With nothing held and the lock free, a pass must leave no byte outside the live chunks. */
+void require_erased(user *u);
 void require_sound(user *u);
 /* With nothing held, one chunk must be able to take every byte of the pool. Empties it. */
 void require_no_byte_is_lost(user *u);

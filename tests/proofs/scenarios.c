@@ -55,6 +55,13 @@ static void missing_a_head(user *u) {
     REQUIRE(erase(u, SMALL(0)) == SHMC_OK);
 }
 
+/* Deleted bytes lie in a gap, behind a newer chunk and under a pin, between chunks that stay. */
+static void due_to_erase(user *u) {
+    deleted_but_pinned(u);
+    REQUIRE(put(u, NEW_AND_LARGE, NO_KEY) == SHMC_OK && erase(u, NEW_AND_LARGE) == SHMC_OK);
+    REQUIRE(put(u, NEW, NO_KEY) == SHMC_OK);
+}
+
 static void let_a_client_die(user *u, bool uses_device) {
     roomy(u);
     pid_t child = fork();
@@ -156,6 +163,8 @@ static void clear(user *u) {
     sweep(u);
 }
 
+static void erase_once(user *u) { REQUIRE(erase_bytes(u) >= SHMC_OK); }
+
 static void look_up(user *u) { REQUIRE(shmc_lookup(u->client, (char *)keys, BATCH, 1000) >= 0); }
 
 static void copy_out(user *u) {
@@ -220,6 +229,7 @@ static const scenario SCENARIOS[] = {
     {"abort", roomy, reserve_and_abort, .key = NEW},
     {"delete", full, delete_chunk, .key = SMALL(5)},
     {"clear", roomy, clear, .key = SMALL(0)},
+    {"erase", due_to_erase, erase_once, .key = NEW, .erases = true},
     {"sweep", left_by_the_dead, sweep, .key = NEW},
     {"lookup", full, look_up, .key = SMALL(1), .reads_only = true},
     {"get", full, copy_out, .key = SMALL(1), .reads_only = true},

@@ -125,7 +125,7 @@ static void crash_here(const scenario *s, const state *here, const key_set *kept
     restore(here, copy);
     recover_by_storing(copy, s->key, kept);
     restore(here, copy);
-    recover_by_sweeping(copy, kept);
+    recover_by_sweeping(copy, s, kept);
     *timeline = here->time;
     totals.states++;
 }

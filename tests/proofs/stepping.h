@@ -32,6 +32,7 @@ typedef struct {
     bool reads_only;        /* it is short, and takes no lock */
     bool learns;            /* the policy's lesson is long, so the others put it off */
     bool moves;             /* it moves a leased chunk, which misses meanwhile */
+    bool erases;            /* erasure is due from the start */
     bool step_recovery;     /* also step the recovery from each half-done state that it leaves */
 } scenario;
 
@@ -51,7 +52,7 @@ typedef struct {
 key_set keys_present(user *u);
 /* `copy` is the pool as a dead victim left it. `kept` are the keys that it had no business with. */
 void recover_by_storing(shmc_pool *copy, test_key key, const key_set *kept);
-void recover_by_sweeping(shmc_pool *copy, const key_set *kept);
+void recover_by_sweeping(shmc_pool *copy, const scenario *s, const key_set *kept);
 
 typedef struct {
     user *rival;

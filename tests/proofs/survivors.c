@@ -72,7 +72,7 @@ void recover_by_storing(shmc_pool *copy, test_key key, const key_set *kept) {
     }
 }
 
-void recover_by_sweeping(shmc_pool *copy, const key_set *kept) {
+void recover_by_sweeping(shmc_pool *copy, const scenario *s, const key_set *kept) {
     user u;
     REQUIRE(join(&u, copy, "main", 2) == SHMC_OK);
     for (int pass = 0; pass < 2; pass++) { /* the first starts a device's grace */
@@ -85,6 +85,12 @@ void recover_by_sweeping(shmc_pool *copy, const key_set *kept) {
     REQUIRE(stats->namespaces[0].bytes == stats->evictable_bytes);
     for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++)
         REQUIRE(!LOAD(copy->clients[i].id) || &copy->clients[i] == u.client->slot);
+    /* What the victim had begun to erase is finished with no new request. */
+    if (s->erases)
+        require_erased(&u);
+    /* Whatever it left in the gaps, a later delete erases. */
+    REQUIRE(erase(&u, key_for(1, NUMBERS)) == SHMC_MISS);
+    require_erased(&u);
     require_reads_go_on(&u, kept);
     require_all_comes_back(&u);
     leave(&u);
@@ -131,7 +137,7 @@ static void overtake(const stall *s) {
 static void delete_and_clear(const stall *s) {
     erase(s->rival, s->key);
     REQUIRE(shmc_clear(s->rival->client) == SHMC_OK);
-    sweep(s->rival);
+    REQUIRE(erase_bytes(s->rival) >= SHMC_OK);
 }
 
 static void clear_held(const stall *s) {

@@ -85,6 +85,20 @@ SABOTAGE = {
         "get-moving",
         "stalls",
     ),
+    "a removal leaves its bytes unmarked": (
+        "table/chunk.c",
+        "dirt_mark(pool, LOAD(e->page), pages_of(e));",
+        "",
+        "erase",
+        "crashes",
+    ),
+    "a region is given up before it is zeroed": (
+        "api/erase.c",
+        "walk_slice(pool, &w, zero);",
+        "region_remove(&state->owed, region); walk_slice(pool, &w, zero);",
+        "erase",
+        "crashes",
+    ),
     "a joiner does not look again": (
         "api/namespace.c",
         "atomic_load(&ns->state) != NAMESPACE_NAMED || !has_name(ns, name)",

@@ -133,6 +133,9 @@ static void keep_house(worker *w) {
     case 4:
         sweep(&w->user);
         break;
+    case 5:
+        expect(w, erase_bytes(&w->user) >= SHMC_OK);
+        break;
     default:
         attach_again(w);
     }
