@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from support import as_engine
 
 from shmcache._transfer import job
 from shmcache._transfer.copier import open_copier
@@ -34,10 +35,14 @@ class Engine:
         return self._view(*(buffer.cpu().clone() for buffer in self.buffers))
 
     def save(self, cache, keys, table, **options):
-        return self.copier.save(cache, 0, keys, table, after=self.copier.record_event(), **options)
+        return self.copier.save(
+            as_engine(cache), 0, keys, table, after=self.copier.record_event(), **options
+        )
 
     def load(self, cache, keys, table, **options):
-        return self.copier.load(cache, 0, keys, table, after=self.copier.record_event(), **options)
+        return self.copier.load(
+            as_engine(cache), 0, keys, table, after=self.copier.record_event(), **options
+        )
 
 
 def engine_in(layout, *place, dtype=torch.bfloat16):
@@ -170,5 +175,5 @@ class PagedCases:
 
     def test_stats_show_the_method(self, cache, place):
         copier = engine_in("LBHNC", *place).copier
-        copier.prepare(cache, wait=True)
+        copier.prepare(as_engine(cache), wait=True)
         assert [client.copy_method for client in cache.stats().clients] == [copier.method]

@@ -2,6 +2,8 @@
 
 import time
 
+from shmcache._client.engine import EngineClient
+
 KIB, MIB = 1 << 10, 1 << 20
 
 
@@ -17,3 +19,9 @@ def eventually(condition, seconds=10.0):
 def chain(name, length):
     """The keys of one prompt."""
     return [f"{name}/{position}".encode() for position in range(length)]
+
+
+def as_engine(cache):
+    """Give a client the calls that integrations have. They need no state of their own."""
+    cache.__class__ = EngineClient
+    return cache

@@ -176,6 +176,7 @@ class EngineFinder(importlib.abc.Loader):
 def integrations():
     """Import each path that users write in their settings. Run this in a process of its own."""
     sys.meta_path.insert(0, EngineFinder())
+    importlib.import_module("vllm").__version__ = "0.36.0"
     for found in pkgutil.walk_packages([str(PACKAGE / "integrations")], INTEGRATIONS):
         if "._" in found.name:
             continue

@@ -14,8 +14,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-import shmcache
-from shmcache._engine import reports
+from shmcache._client.engine import EngineClient
 
 COMMAND = [sys.executable, "-m", "shmcache"]
 POOL = "picture"
@@ -36,9 +35,8 @@ def serve(cache, chunk, chats, chance):
     keys = chance.choice(chats[-8:])
     keys += [chance.randbytes(16) for _ in range(chance.randint(1, 4))]
     found = cache.lookup(keys)
-    tail, evicted = chance.randrange(CHUNK_TOKENS), reports.count_evicted(cache, keys[found:])
-    reports.report_request(
-        cache,
+    tail, evicted = chance.randrange(CHUNK_TOKENS), cache.find_evicted(keys[found:])
+    cache.report_request(
         missed=len(keys) * CHUNK_TOKENS + tail,
         served=found * CHUNK_TOKENS,
         evicted=evicted * CHUNK_TOKENS,
@@ -66,7 +64,7 @@ def stats_in_a_terminal():
 def stats_under_traffic(held):
     chance, chats, engines = random.Random(1), {}, []
     for name, namespace, dtype, nbytes, requests in ENGINES:
-        cache = held.enter_context(shmcache.attach(POOL, namespace=namespace, name=name))
+        cache = held.enter_context(EngineClient.open(POOL, namespace, name))
         cache.describe({"weights": "chat-model", "kv_dtype": dtype})
         engines += [
             (cache, bytearray(chance.randbytes(nbytes)), chats.setdefault(namespace, []))

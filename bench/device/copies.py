@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 import shmcache
+from shmcache._client.engine import EngineClient
 from shmcache._device.driver import Driver
 from shmcache._transfer.copier import open_copier
 from shmcache._transfer.pages import PagedKV
@@ -197,7 +198,8 @@ def main():
     if not torch.cuda.is_available():
         sys.exit("error: this benchmark needs a CUDA GPU, and a build of torch that sees it")
     pool = f"bench-gpu-{os.getpid()}"
-    with shmcache.create(pool, size=options.tokens * (160 << 10) + (64 << 20)) as cache:
+    shmcache.create(pool, size=options.tokens * (160 << 10) + (64 << 20)).close()
+    with EngineClient.open(pool, "default", "bench") as cache:
         try:
             measure(cache, options)
         finally:

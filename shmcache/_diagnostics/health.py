@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shmcache._engine.remarks import WARNING
+from shmcache._pool.remarks import WARNING
 from shmcache._pool.stats import ClearStats, ClientStats, Stats
 from shmcache._util.text import counted
 
@@ -93,6 +93,13 @@ def _namespaces(stats: Stats) -> Iterator[Symptom]:
         if namespace.name in attached and (warning := namespace.fields.get(WARNING)):
             fix = "The engine's log has the details."
             yield Symptom("sharing", f"In the namespace '{namespace.name}': {warning}", fix)
+    # An engine's worker has no namespace before its first copy, but has said how it copies.
+    if hashing := [it for it in stats.clients if not it.namespace and not it.copy_method]:
+        yield Symptom(
+            "sharing",
+            f"{_some(hashing)} has no namespace yet, as its engine is still hashing the weights.",
+            "Wait. The engine misses until the hash is done.",
+        )
     for quota in stats.quotas:
         if not quota.namespaces:
             yield Symptom(

@@ -6,10 +6,9 @@ A field whose name starts with an underscore is a remark, and is no part of an e
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from shmcache._engine.remarks import ALIASES, MODEL, SUPERSEDED, UPGRADED_CLIENT
-from shmcache._pool.mapping import encode_namespace
+from shmcache._pool.remarks import MODEL
 from shmcache._pool.stats import NamespaceStats, Stats
 
 _FEW_FIELDS = 2
@@ -54,7 +53,7 @@ def _unlike_fields(one: NamespaceStats, other: NamespaceStats) -> tuple[str, ...
 
 def differences(namespaces: Sequence[NamespaceStats]) -> Iterator[Difference]:
     """Compare each namespace with the closest one before it, if any is alike."""
-    described = [it for it in namespaces if it.fields and SUPERSEDED not in it.fields]
+    described = [it for it in namespaces if it.fields]
     for position, namespace in enumerate(described):
         pairs = (
             Difference(namespace, other, _unlike_fields(namespace, other))
@@ -77,37 +76,3 @@ def notable_namespaces(stats: Stats, most: int) -> list[NamespaceStats]:
     attached = {client.namespace for client in stats.clients}
     ranked = sorted(stats.namespaces, key=lambda it: (it.name not in attached, -it.bytes, it.name))
     return sorted(ranked[:most], key=lambda it: it.name)
-
-
-def without_unused_predecessors(stats: Stats) -> Stats:
-    """Leave out each empty namespace of version 0.1 that only upgraded engines are attached to.
-
-    Every engine watches one, and to somebody who never ran 0.1 it would look like a second model.
-    """
-    in_use = {it.namespace for it in stats.clients if not it.name.endswith(UPGRADED_CLIENT)}
-    empty = {it.name for it in stats.namespaces if SUPERSEDED in it.fields and not it.chunks}
-    unused = empty - in_use
-    return replace(
-        stats,
-        namespaces=tuple(it for it in stats.namespaces if it.name not in unused),
-        clients=tuple(it for it in stats.clients if it.namespace not in unused),
-    )
-
-
-def _is_name(text: str) -> bool:
-    try:
-        return bool(encode_namespace(text))
-    except ValueError:
-        return False
-
-
-def with_aliases(name: str, namespaces: Sequence[NamespaceStats]) -> list[str]:
-    """`name`, followed by each name that it lists as an alias or that lists it."""
-    names = [name]
-    for namespace in namespaces:
-        aliases = list(filter(_is_name, namespace.fields.get(ALIASES, "").split(",")))
-        if namespace.name == name:
-            names += aliases
-        elif name in aliases:
-            names.append(namespace.name)
-    return list(dict.fromkeys(names))

@@ -12,12 +12,12 @@ _METHOD_BYTES = 8
 
 
 def note_device(client: Any, registered_bytes: int, failures: int, method: str) -> None:
-    """Record how `client` copies KV: host, batch, kernel, torch or none.
+    """Record how `client` copies KV: host, batch, kernel, torch, none, or "" for no copies.
 
     Any method but host also means that DMA may briefly outlive the client, so its reservations
     are kept for a moment after its death.
     """
-    if not (method.isascii() and method.isalnum() and len(method) <= _METHOD_BYTES):
+    if method and not (method.isascii() and method.isalnum() and len(method) <= _METHOD_BYTES):
         raise ValueError(f"a copy method is 1 to {_METHOD_BYTES} ASCII letters, not {method!r}")
     require_ok(lib.shmc_note_device(client, registered_bytes, failures, method.encode()))
 

@@ -11,3 +11,6 @@
 
 Most modules here import torch, so the package itself imports none of them.
 """
+
+#: Stands for a block whose bytes a load must throw away, because the engine has them already.
+SKIP = -1

@@ -7,12 +7,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from shmcache import Cache
+from shmcache._client.engine import EngineClient, Usage
 from shmcache._device.driver import DeviceError
 from shmcache._device.gpu import gpu_of
 from shmcache._device.stream import Stream
-from shmcache._engine import copies
-from shmcache._engine.prefixes import Usage
 from shmcache._transfer.device import DeviceTransfer
 from shmcache._transfer.host import HostTransfer
 from shmcache._transfer.job import Chain, Control, SaveResult
@@ -78,15 +76,15 @@ class Copier:
         self.method = method
         self.failure = failure
 
-    def prepare(self, cache: Cache, *, wait: bool) -> None:
+    def prepare(self, cache: EngineClient, *, wait: bool) -> None:
         """Show the method in `stats`, and register the pool's memory with the GPU.
 
         With `wait` that is done now, at full speed. Otherwise it is paced, in the background.
         """
         if not self._streams:
-            copies.report_method(cache, self.method)
+            cache.report_copy_method(self.method)
             return
-        with copies.registered(cache, self._streams[0].gpu, self.method, wait=wait):
+        with cache.registered(self._streams[0].gpu, self.method, wait=wait):
             pass
 
     def record_event(self) -> Any:
@@ -95,7 +93,7 @@ class Copier:
 
     def load(
         self,
-        cache: Cache,
+        cache: EngineClient,
         index: int,
         keys: Sequence[bytes],
         table: BlockTable,
@@ -117,7 +115,7 @@ class Copier:
 
     def save(
         self,
-        cache: Cache,
+        cache: EngineClient,
         index: int,
         keys: Sequence[bytes],
         table: BlockTable,

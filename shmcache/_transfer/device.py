@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from shmcache import Cache, Pin, PutResult
+from shmcache import Pin, PutResult
+from shmcache._client.engine import EngineClient
 from shmcache._device.host_range import HostRange
 from shmcache._device.stream import Stream
-from shmcache._engine import copies
 from shmcache._pool.chunk import try_release
 from shmcache._pool.prefix_store import PrefixStore, ReservedBatch
 from shmcache._pool.tensor_meta import label_for_bytes
@@ -43,7 +43,9 @@ class DeviceTransfer:
         self.kv, self.method = kv, method
         self._load_stream, self._save_stream = load, save
 
-    def load(self, cache: Cache, keys: Sequence[bytes], table: BlockTable, control: Control) -> int:
+    def load(
+        self, cache: EngineClient, keys: Sequence[bytes], table: BlockTable, control: Control
+    ) -> int:
         stream, nbytes = self._load_stream, table.shape[1] * self.kv.block_bytes
         size = chunks_per_batch(nbytes)
         pins: list[Pin] = []
@@ -65,7 +67,7 @@ class DeviceTransfer:
                     if control.stopped() or len(pins) < first:
                         break
                     self._pin(cache, keys[first : first + size], nbytes, pins)
-                    addresses = [copies.address_of(pin) for pin in pins[first:]]
+                    addresses = [pin._address for pin in pins[first:]]
                     self._move(stream, memory, addresses, table[first : len(pins)], save=False)
                     under_way.append((stream.record_event(), len(pins)))
                     if len(under_way) == _DEPTH and not retire():
@@ -78,7 +80,7 @@ class DeviceTransfer:
                 try_release(pin)
 
     def save(
-        self, cache: Cache, chains: Sequence[Chain], control: Control
+        self, cache: EngineClient, chains: Sequence[Chain], control: Control
     ) -> tuple[list[int], int]:
         """Save chains up to the first refusal.
 
@@ -133,14 +135,18 @@ class DeviceTransfer:
         return [store.count() for store in stores], copied
 
     @contextlib.contextmanager
-    def _queueing(self, cache: Cache, stream: Stream, control: Control) -> Iterator[HostRange]:
+    def _queueing(
+        self, cache: EngineClient, stream: Stream, control: Control
+    ) -> Iterator[HostRange]:
         with (
-            copies.registered(cache, stream.gpu, self.method.name) as memory,
+            cache.registered(stream.gpu, self.method.name) as memory,
             stream.following(control.after),
         ):
             yield memory
 
-    def _pin(self, cache: Cache, keys: Sequence[bytes], nbytes: int, pins: list[Pin]) -> None:
+    def _pin(
+        self, cache: EngineClient, keys: Sequence[bytes], nbytes: int, pins: list[Pin]
+    ) -> None:
         """Add a pin for each leading key that is present."""
         for key in keys:
             try:

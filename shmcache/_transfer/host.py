@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shmcache import Cache, Spans
-from shmcache._engine import copies
+from shmcache._client.engine import EngineClient
+from shmcache._pool.values import Batch, Spans
 from shmcache._transfer.job import Chain, Control, chunks_per_batch
 from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
 
@@ -20,7 +20,9 @@ class HostTransfer:
         self._addresses, self._lengths, self._steps = kv.runs()
         self._discarded = np.empty(self._lengths.max(), dtype=np.uint8)
 
-    def load(self, cache: Cache, keys: Sequence[bytes], table: BlockTable, control: Control) -> int:
+    def load(
+        self, cache: EngineClient, keys: Sequence[bytes], table: BlockTable, control: Control
+    ) -> int:
         size, loaded = chunks_per_batch(table.shape[1] * self.kv.block_bytes), 0
         for first in range(0, len(keys), size):
             if loaded < first or control.stopped():
@@ -30,7 +32,7 @@ class HostTransfer:
         return loaded
 
     def save(
-        self, cache: Cache, chains: Sequence[Chain], control: Control
+        self, cache: EngineClient, chains: Sequence[Chain], control: Control
     ) -> tuple[list[int], int]:
         counts, copied = [], 0
         for chain in chains:
@@ -41,15 +43,14 @@ class HostTransfer:
                 break
         return counts, copied
 
-    def _save_chain(self, cache: Cache, chain: Chain, control: Control) -> tuple[int, int]:
+    def _save_chain(self, cache: EngineClient, chain: Chain, control: Control) -> tuple[int, int]:
         size, copied = chunks_per_batch(chain.table.shape[1] * self.kv.block_bytes), 0
         # A chain with no rows still tells eviction of its prompt.
         for first in range(chain.start, chain.start + max(1, len(chain.table)), size):
             rows = chain.table[first - chain.start :][: 0 if control.stopped() else size]
             new = [key not in cache for key in chain.keys[first : first + len(rows)]]
-            present = copies.store_values(
-                chain._replace(start=first).begin(cache), self._spans(rows)
-            )
+            store = chain._replace(start=first).begin(cache)
+            present = store.copy(Batch(self._spans(rows), writable=False))
             copied += sum(new[: max(0, present - first)])
             if present < first + size:
                 break

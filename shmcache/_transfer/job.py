@@ -6,9 +6,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shmcache import Cache
-from shmcache._engine.copies import PrefixStore, begin_store
-from shmcache._engine.prefixes import Usage
+from shmcache._client.engine import EngineClient, Usage
+from shmcache._pool.prefix_store import PrefixStore
 from shmcache._transfer.pages import BlockTable
 
 #: A job can be cancelled between batches of this size, and holds only a few of them in the pool.
@@ -24,8 +23,8 @@ class Chain(NamedTuple):
     epoch: int
     usage: Usage
 
-    def begin(self, cache: Cache) -> PrefixStore:
-        return begin_store(cache, self.keys, self.start, self.epoch, self.usage)
+    def begin(self, cache: EngineClient) -> PrefixStore:
+        return cache.begin_store(self.keys, self.start, self.epoch, self.usage)
 
 
 class Control(NamedTuple):

@@ -15,8 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-#: Stands for a block whose bytes a load must throw away, because the engine has them already.
-SKIP = -1
+from shmcache._transfer import SKIP as SKIP
 
 #: One row of block numbers per chunk.
 BlockTable = npt.NDArray[np.int64]

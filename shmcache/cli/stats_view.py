@@ -14,7 +14,7 @@ from rich.text import Text
 
 from shmcache._diagnostics import sharing
 from shmcache._diagnostics.health import describe_clear, symptoms
-from shmcache._engine.remarks import MODEL
+from shmcache._pool.remarks import MODEL
 from shmcache._pool.stats import EvictionAge, NamespaceStats, Stats
 from shmcache._util.sizes import format_size
 from shmcache._util.text import counted, printable

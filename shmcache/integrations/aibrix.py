@@ -18,11 +18,10 @@ from aibrix_kvcache.l2 import L2Cache
 from aibrix_kvcache.l2.connectors import Connector, ConnectorConfig, ConnectorFeature
 
 from shmcache import Cache, Spans
-from shmcache._engine.pool import pool_name
-from shmcache._engine.tiers import served_tiers
+from shmcache._client.engine import EngineClient, checked_pool_name
 from shmcache._util.procfs import process_start
 from shmcache.integrations._common import plugin
-from shmcache.integrations._common.backend import Connection
+from shmcache.integrations._common.connection import Connection
 from shmcache.integrations._common.options import read_options
 from shmcache.integrations._common.settings import digest, plain
 
@@ -74,7 +73,7 @@ def register(
     options = read_options(
         {"pool": pool, "size": size, **names}, plugin.PARSERS, where="register()"
     )
-    pool, facts = pool_name(pool), plain(settings) if settings else None
+    options["pool"], facts = checked_pool_name(pool), plain(settings) if settings else None
     # A wrapper from an earlier call is replaced, and not wrapped again.
     create, init = (getattr(f, "original", f) for f in (Connector.create, L2Cache.__init__))
 
@@ -88,7 +87,7 @@ def register(
             "dtype": str(block.block_dtype),
             "settings": facts,
         }
-        return Connection("aibrix", model, identity, pool, options.get("size"), weights=weights)
+        return plugin.connect("aibrix", model, identity, weights, options)
 
     def create_connector(config: ConnectorConfig, **others: Any) -> Connector:
         if config.backend_name != _BACKEND:
@@ -140,7 +139,7 @@ class _PoolConnector(Connector):
     async def exists(self, key: bytes) -> Status:
         chain = self._keys([key])
         found = self._connection.attempt(lambda cache: chain[0] in cache, False)
-        if not found and self._connection.attempt(served_tiers, None):
+        if not found and self._connection.attempt(EngineClient.served_tiers, None):
             found = await self._run(lambda: self._look_up(chain), []) == 1
         return _status(found)
 

@@ -9,11 +9,10 @@ from dataclasses import replace
 import pytest
 from daemons import COMMAND, environment, invoke
 from rich.console import Console
-from support import MIB, eventually
+from support import MIB, as_engine, eventually
 
 import shmcache
 from shmcache._daemon.metrics import metrics_of
-from shmcache._engine import reports
 from shmcache._pool.reports import note_device
 from shmcache._pool.stats import TierStats
 from shmcache.cli.stats_view import Earlier, view
@@ -143,8 +142,8 @@ def words(text):
 
 def test_hit_ratio_is_of_the_tokens_that_the_engine_missed(cache, pool_name):
     before = cache.stats()
-    reports.report_request(cache, missed=1000, evicted=100, too_short=50, too_late=250)
-    reports.report_request(cache, missed=1000, served=980, skipped=20)
+    as_engine(cache).report_request(missed=1000, evicted=100, too_short=50, too_late=250)
+    as_engine(cache).report_request(missed=1000, served=980, skipped=20)
     text = words(shown(pool_name))
     assert "tokens 2,000 49.0% hit ratio" in text
     assert "default 0 0 B 49.0%" in text
@@ -160,7 +159,7 @@ def test_hit_ratio_is_of_the_tokens_that_the_engine_missed(cache, pool_name):
 
 
 def test_last_clear_is_shown_with_who_asked(cache, pool_name):
-    reports.clear(cache, "it went to sleep")
+    as_engine(cache).clear_because("it went to sleep")
     assert "cleared the namespace 'default': it went to sleep." in words(shown(pool_name))
 
 
@@ -174,7 +173,6 @@ def test_stats_and_doctor_say_why_engines_of_one_model_do_not_share(cache, pool_
         "vllm/llama/1": base | {"_copies": "2"},
         "vllm/llama/2": base | {"kv_dtype": "fp8"},
         "vllm/llama/3": {"_model": "other", "weights": "b", "layout": "a", "_warning": "Hashing."},
-        "tiny/4": {"_superseded": "yes", "_model": "tiny", "weights": "old"},
     }
     clients = [shmcache.attach(pool_name, namespace=name) for name in described]
     for client, fields in zip(clients, described.values(), strict=True):
@@ -183,7 +181,7 @@ def test_stats_and_doctor_say_why_engines_of_one_model_do_not_share(cache, pool_
     for text in (stats, doctor):
         assert "kv_dtype: fp8, not default" in text
         assert "'vllm/llama/3': Hashing." in text
-        assert "_copies" not in text and "not old" not in text
+        assert "_copies" not in text
     assert "vllm/llama/3 (other)" in stats
     assert doctor.count("are of one model") == 1
 

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import pytest
 from daemons import Daemon
-from support import MIB, eventually
+from support import MIB, as_engine, eventually
 
 import shmcache
-from shmcache._engine import reports
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -55,7 +54,7 @@ def daemon(pool_name, tmp_path):
     with Daemon(pool_name, *flags) as daemon, shmcache.attach(pool_name) as cache:
         for number in range(100):
             cache.put(f"{number}", bytes(MIB))
-        reports.report_request(cache, missed=10, served=5)
+        as_engine(cache).report_request(missed=10, served=5)
         yield daemon
 
 

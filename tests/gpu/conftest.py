@@ -1,6 +1,7 @@
 """These tests run on a real GPU, and on the stand-in for CUDA. They need only torch and pytest."""
 
 import pytest
+from support import as_engine
 
 try:
     import torch
@@ -23,3 +24,8 @@ def small_steps(monkeypatch):
     """Registration takes steps that chunks cross."""
     monkeypatch.setattr("shmcache._device.host_range.LARGE_STEP", 2 << 20)
     monkeypatch.setattr("shmcache._device.host_range.SMALL_STEP", 1 << 20)
+
+
+@pytest.fixture
+def cache(cache):
+    return as_engine(cache)

@@ -8,6 +8,7 @@ import contextlib
 import pytest
 import torch
 from gpu_support import CHUNK_BYTES, KEYS, MIB, TABLE, chunks_of, delay, new_engine
+from support import as_engine
 
 import shmcache
 from shmcache._device.driver import DeviceError
@@ -157,7 +158,7 @@ FENCES = {
 
 def outcome(pool_name, scenario, method, patch):
     try:
-        with shmcache.create(pool_name, size="32MiB") as cache:
+        with as_engine(shmcache.create(pool_name, size="32MiB")) as cache:
             engine = new_engine(method)
             engine.copier.prepare(cache, wait=True)  # Copies to unregistered memory would wait.
             cache.put("first", engine.buffers[0][0])  # So would the self-check of a first `put`.

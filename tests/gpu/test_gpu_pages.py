@@ -10,6 +10,7 @@ import pytest
 import torch
 from gpu_support import KEYS, MIB, TABLE, break_batches, chunks_of, new_engine
 from paged_cases import PagedCases, held_bytes
+from support import as_engine
 
 import shmcache
 from shmcache._device import kernel, stream
@@ -219,7 +220,7 @@ def test_an_error_in_mid_copy_leaves_nothing_held(cache, monkeypatch, way, error
 
 
 def test_a_chunk_recycled_under_a_late_copy_is_a_miss(pool_name, monkeypatch):
-    with shmcache.create(pool_name, size="16MiB", pin_timeout=0.1) as cache:
+    with as_engine(shmcache.create(pool_name, size="16MiB", pin_timeout=0.1)) as cache:
         engine = new_engine("batch")
         cache.put(KEYS[0], bytes(3 * MIB // 2))
         copy = Driver.copy_batch

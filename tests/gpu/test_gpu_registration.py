@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 from gpu_support import KEYS, MIB, TABLE, chunks_of, device_stats, new_engine
-from support import eventually
+from support import as_engine, eventually
 
 import shmcache
 from shmcache._device import registration
@@ -109,7 +109,7 @@ def test_registration_ends_after_the_last_client_and_before_the_mapping(pool_nam
         with open("/proc/self/maps") as maps:
             return pool_name in maps.read()
 
-    with shmcache.create(pool_name, size="16MiB") as cache:
+    with as_engine(shmcache.create(pool_name, size="16MiB")) as cache:
         engines[0].copier.prepare(cache, wait=True)
     del cache
     eventually(lambda: not is_mapped(), 60)
@@ -120,15 +120,15 @@ def test_a_process_ends_only_after_the_step_under_way(cache, pool_name):
     script = f"""
 import threading, time, types, shmcache
 from shmcache._device import registration
-from shmcache._engine import copies
+from shmcache._client.engine import EngineClient
 began = threading.Event()
 def register(address, nbytes):
     began.set()
     registration._exiting.wait(60)
     time.sleep(0.3)
     print("step", flush=True)
-cache = shmcache.attach({pool_name!r})
-with copies.registered(cache, types.SimpleNamespace(register=register), "batch"):
+cache = EngineClient.open({pool_name!r}, "default", "test")
+with cache.registered(types.SimpleNamespace(register=register), "batch"):
     began.wait()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300, cwd="/")
@@ -151,7 +151,7 @@ def capture_beside(action):
 
 def test_pinning_copying_and_unpinning_break_no_graph_capture(pool_name, engines, steps):
     def use_a_pool():
-        with shmcache.create(pool_name, size="16MiB") as cache:
+        with as_engine(shmcache.create(pool_name, size="16MiB")) as cache:
             saver, loader = (engine.copier for engine in engines)
             saver.save(cache, 0, KEYS, TABLE)
             eventually(lambda: device_stats(cache) == (16 * MIB, 0), 60)

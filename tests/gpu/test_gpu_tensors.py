@@ -169,9 +169,11 @@ def test_copies_on_a_second_gpu_make_no_context_on_the_first(cache, pool_name):
         pytest.skip("needs a CUDA GPU besides the first")
     script = f"""
 import threading, numpy, torch, shmcache
+from shmcache._client.engine import EngineClient
 from shmcache._transfer.copier import open_copier
 from shmcache._transfer.pages import PagedKV
-cache, layer = shmcache.attach({pool_name!r}), torch.rand(4, 1000).to("cuda:1")
+cache = EngineClient.open({pool_name!r}, "default", "test")
+layer = torch.rand(4, 1000).to("cuda:1")
 assert cache.put("key", layer.t()) and cache.get_into("key", layer.t())
 copier = open_copier([PagedKV([layer])])
 events = [copier.record_event()]

@@ -3,12 +3,11 @@
 import os
 
 import pytest
-from support import MIB, chain
+from support import MIB, as_engine, chain
 
 import shmcache
 from shmcache._daemon.maintenance import ClearLog
 from shmcache._diagnostics.health import symptoms
-from shmcache._engine import reports
 from shmcache._pool.reports import note_device
 from shmcache._pool.stats import TokenStats
 
@@ -37,9 +36,9 @@ def test_client_with_no_namespace_is_listed_once_it_has_a_copy_method(cache):
 
 
 def test_tokens_add_up_for_the_pool_and_for_each_namespace(cache, pool_name):
-    reports.report_request(cache, missed=100, served=50, evicted=20, too_short=4, too_late=16)
+    as_engine(cache).report_request(missed=100, served=50, evicted=20, too_short=4, too_late=16)
     with shmcache.attach(pool_name, namespace="other") as other:
-        reports.report_request(other, missed=10, skipped=10, too_short=2, evicted=-1)
+        as_engine(other).report_request(missed=10, skipped=10, too_short=2, evicted=-1)
     stats = cache.stats()
     assert stats.tokens == TokenStats(110, 50, 10, 20, 4, 10, 16)
     assert [space.tokens for space in stats.namespaces] == [
@@ -51,7 +50,7 @@ def test_tokens_add_up_for_the_pool_and_for_each_namespace(cache, pool_name):
 def test_tokens_do_not_pass_to_the_next_name_of_the_slot(cache, pool_name):
     for number in range(140):
         with shmcache.attach(pool_name, namespace=f"name {number}") as engine:
-            reports.report_request(engine, missed=1)
+            as_engine(engine).report_request(missed=1)
     stats = cache.stats()
     assert stats.tokens.new == 140
     assert max(space.tokens.new for space in stats.namespaces) == 1
@@ -60,10 +59,10 @@ def test_tokens_do_not_pass_to_the_next_name_of_the_slot(cache, pool_name):
 def test_evicted_keys_are_told_from_new_ones(cache):
     keys = chain(0, 12)
     cache.put_prefix(keys[:8], [bytes(MIB)] * 8)
-    assert reports.count_evicted(cache, keys[8:]) == 0
+    assert as_engine(cache).find_evicted(keys[8:]) == 0
     cache.reserve("everything", cache.stats().capacity_bytes).abort()
     before = cache.stats()
-    assert reports.count_evicted(cache, keys) == 8
+    assert as_engine(cache).find_evicted(keys) == 8
     assert cache.stats() == before
 
 
@@ -71,14 +70,13 @@ def test_each_clear_is_logged_once_with_who_asked(cache, pool_name, caplog):
     log = ClearLog(cache.stats())
     with shmcache.attach(pool_name, namespace="model", name="engine") as engine:
         engine.put("key", b"value")
-        reports.clear(engine, "it was put to sleep")
+        as_engine(engine).clear_because("it was put to sleep")
         assert "key" not in engine
         engine.clear()
     cache._pool.clear()
     log.follow(cache.stats())
     log.follow(cache.stats())
     assert caplog.messages == [
-        "clearing the namespace 'model' for every engine: it was put to sleep",
         f"client 'engine' (pid {os.getpid()}) cleared the namespace 'model': it was put to sleep",
         f"client 'engine' (pid {os.getpid()}) cleared the namespace 'model'",
         f"client 'shmcache' (pid {os.getpid()}) cleared every namespace",

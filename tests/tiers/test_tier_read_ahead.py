@@ -3,10 +3,9 @@
 import signal
 
 import pytest
+from support import as_engine
 from tier_nodes import KIB, MIB, DaemonNode, prefix
 from tier_servers import eventually
-
-from shmcache._engine import tiers
 
 
 def pinned(node):
@@ -26,9 +25,9 @@ def test_long_prefix_arrives_with_no_call_and_stays_pinned_until_closed(boot, on
     node.store(keys[:240], values[:240])
     cache = node.reboot().cache
     cache.put_prefix(keys[:5], values[:5])
-    assert tiers.served_tiers(cache) == (name,)
+    assert as_engine(cache).served_tiers() == (name,)
 
-    prefetch = finished(tiers.start_prefetch(cache, keys, timeout=60))
+    prefetch = finished(as_engine(cache).start_prefetch(keys, timeout=60))
     assert (prefetch.poll(), prefetch.arrived, prefetch.timed_out) == (240, 235, False)
     assert prefetch.sources == {name: 235}
     node.stop()
@@ -44,8 +43,8 @@ def test_dropped_prefetch_releases_its_pins(boot):
     node = boot()
     keys, values = prefix(1)
     node.cache.put_prefix(keys, values)
-    prefetch = tiers.start_prefetch(node.cache, keys, timeout=1)
-    assert (prefetch.done, tiers.served_tiers(node.cache)) == (True, ())
+    prefetch = as_engine(node.cache).start_prefetch(keys, timeout=1)
+    assert (prefetch.done, as_engine(node.cache).served_tiers()) == (True, ())
     assert pinned(node) == 4 * 64 * KIB
     del prefetch
     assert pinned(node) == 0
@@ -57,13 +56,13 @@ def test_three_times_more_prompts_than_the_pool_holds_all_arrive_within_the_budg
     for prompt in waiting:
         node.store(*prompt)
     cache = node.reboot().cache
-    at_once = tiers.read_ahead_bytes(cache) // (4 * 384 * KIB)
+    at_once = as_engine(cache).read_ahead_bytes() // (4 * 384 * KIB)
     assert 2 <= at_once <= 6
     started = []
     while waiting or started:
         while waiting and len(started) < at_once:
             keys, values = waiting.pop()
-            started.append((tiers.start_prefetch(cache, keys, timeout=60), keys, values))
+            started.append((as_engine(cache).start_prefetch(keys, timeout=60), keys, values))
         prefetch, keys, values = started.pop(0)
         finished(prefetch)
         assert [cache.get(key) for key in keys] == values
@@ -77,11 +76,11 @@ def test_deadline_can_be_moved_either_way(boot, tmp_path):
     node.power_off()
     node = boot(DaemonNode, disk=tmp_path)
     node.process.send_signal(signal.SIGSTOP)
-    cut, extended = (tiers.start_prefetch(node.cache, keys, timeout=t) for t in (600, 1))
+    cut, extended = (as_engine(node.cache).start_prefetch(keys, timeout=t) for t in (600, 1))
     extended.extend(600)
     cut.extend(0)
     assert (finished(cut).timed_out, cut.arrived) == (True, 0)
-    assert finished(tiers.start_prefetch(node.cache, keys, timeout=1)).timed_out
+    assert finished(as_engine(node.cache).start_prefetch(keys, timeout=1)).timed_out
     assert not extended.done
     node.process.send_signal(signal.SIGCONT)
     assert (finished(extended).arrived, extended.timed_out) == (4, False)
@@ -103,12 +102,12 @@ def test_each_chunk_is_credited_to_its_tier_and_a_tier_can_be_left_out(boot, ser
     node = boot(disk=tmp_path / "disk", remote=url)
 
     def sources(allowed):
-        prefetch = tiers.start_prefetch(node.reboot().cache, keys, timeout=60, tiers=allowed)
+        prefetch = as_engine(node.reboot().cache).start_prefetch(keys, timeout=60, tiers=allowed)
         return finished(prefetch).sources
 
     assert sources(()) == {}
     assert sources(["disk"]) == {"disk": 4}
-    assert sources(None) == {"disk": 4, "remote": 2}
+    assert sources(["disk", "remote"]) == {"disk": 4, "remote": 2}
     assert sources(["remote"]) == {"remote": 6}
 
 
@@ -118,8 +117,8 @@ def test_prefetch_that_finds_no_room_waits_for_it_and_evicts_no_other(boot, tmp_
     for prompt in prompts:
         node.store(*prompt)
     cache = node.reboot().cache
-    first = finished(tiers.start_prefetch(cache, prompts[0][0], timeout=60))
-    second = tiers.start_prefetch(cache, prompts[1][0], timeout=60)
+    first = finished(as_engine(cache).start_prefetch(prompts[0][0], timeout=60))
+    second = as_engine(cache).start_prefetch(prompts[1][0], timeout=60)
     eventually(lambda: cache.stats().as_dict()["refused"]["full"] > 4)
     assert (first.poll(), second.done) == (10, False)
     first.close()

@@ -29,11 +29,11 @@ class Engine:
     def __init__(self, pool: str, settings: Settings, layers: int, page: int, seed: int) -> None:
         import torch
 
-        import shmcache
+        from shmcache._client.engine import EngineClient
         from shmcache._transfer.copier import open_copier
         from shmcache._transfer.pages import PagedKV
 
-        self.cache, self.page = shmcache.attach(pool), page
+        self.cache, self.page = EngineClient.open(pool, "default", "bench"), page
         self.chunks = settings.round_bytes // (CHUNK_BLOCKS * layers * page)  # in a prompt
         blocks = settings.rounds * self.chunks * CHUNK_BLOCKS
         memory = payload.allocate(layers * blocks * page)

@@ -1,30 +1,45 @@
-"""The options that the LMCache, SGLang and AIBrix plug-ins share, and the weights they name."""
+"""The options and the namespace of an integration that is called with keys, as LMCache is."""
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
+import secrets
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from shmcache._pool.remarks import MODEL, WARNING
 from shmcache._util.sizes import parse_pool_size
-from shmcache.integrations._common.description import known_copies
+from shmcache.integrations._common import hub
+from shmcache.integrations._common.connection import (
+    Connection,
+    Namespace,
+    copies_remark,
+    known_copies,
+    logger,
+)
+from shmcache.integrations._common.files import UnknownWeights
 from shmcache.integrations._common.options import Parser, parse_pool, parse_text
-from shmcache.integrations._common.weights import Weights, identify_weights, named_weights
+from shmcache.integrations._common.settings import digest, short
+from shmcache.integrations._common.weights import (
+    Weights,
+    identify_weights,
+    named_weights,
+    private_warning,
+)
 
 
-def parse_version(value: object) -> object:
-    """Accept text, a whole number or a date, and keep its type, as released namespaces did."""
-    if not isinstance(value, datetime.date):
-        parse_text(value)
-    return value
+def _parse_version(value: object) -> str:
+    """Accept text, a whole number, or a date, which is what YAML makes of 2026-01-01."""
+    text = str(value) if isinstance(value, datetime.date) else parse_text(value)
+    return text if value else ""  # The number 0 names no version.
 
 
 PARSERS: dict[str, Parser] = {
     "pool": parse_pool,
     "size": parse_pool_size,
     "weights_id": parse_text,
-    "weights_version": parse_version,
+    "weights_version": _parse_version,
 }
 
 
@@ -40,14 +55,13 @@ def model_weights(
     """Return the identity of a model's weights, from the operator's word or else from its files.
 
     `weights_id` names the weights outright, while `weights_version` tells apart the versions of
-    one model name. The result's `released` is what shmcache 0.1 put in its namespace, if anything.
+    one model name.
     """
     version = options.get("weights_version")
     if name := options.get("weights_id"):
-        return named_weights(repr((name, str(version))) if version else name)
+        return named_weights(repr((name, version)) if version else name)
     if version:
-        weights = named_weights(repr((model, str(revision or "main"), str(version))))
-        return dataclasses.replace(weights, released=version)
+        return named_weights(repr((model, str(revision or "main"), version)))
     if unknown_because:
         return Weights.unknown(f"{unknown_because}; name its weights with the setting weights_id")
     return identify_weights(
@@ -57,3 +71,54 @@ def model_weights(
         cache_dir=cache_dir,
         known=known_copies(options.get("pool")),
     )
+
+
+def connect(
+    engine: str,
+    model: str,
+    identity: Mapping[str, Any],
+    weights: Weights,
+    options: Mapping[str, Any],
+) -> Connection:
+    """Connect to the namespace of `identity` and `weights`. It misses until those are hashed.
+
+    `identity` holds all else that decides the stored bytes, the format's version included. It must
+    not mention `model`, since equal weights share under any name.
+    """
+
+    def namespace(wait: float = 0.0) -> Namespace | None:
+        try:
+            if (content := weights.content(wait)) is None:
+                return None
+        except UnknownWeights as reason:
+            logger.warning("shmcache: %s", warning := private_warning(reason))
+            private = {**identity, "weights": f"private:{secrets.token_hex(16)}"}
+            return namespace_of(engine, model, private, {WARNING: warning})
+        facts, copies = {**identity, "weights": content}, copies_remark([(weights.copy, content)])
+        return Namespace(f"{engine}/weights/{digest(facts)}", copies | _fields(model, facts))
+
+    first = namespace(weights.start_up_wait())
+    connection = Connection(options.get("pool"), engine, first, size=options.get("size"))
+    if first is None:
+        weights.when_known(lambda: connection.use(namespace()))
+    return connection
+
+
+def namespace_of(
+    engine: str, model: str, identity: Mapping[str, Any], remarks: Mapping[str, str] = {}
+) -> Namespace:
+    """Return the namespace of an identity that covers the weights too."""
+    label = Path(model).name.encode("ascii", "replace").decode()[:24] or "model"
+    return Namespace(
+        f"{engine}/{label}/{digest(identity)}", {**remarks, **_fields(model, identity)}
+    )
+
+
+def _fields(model: str, identity: Mapping[str, Any]) -> dict[str, str]:
+    fields = {MODEL: hub.display_name(model)}
+    for name, value in identity.items():
+        if isinstance(value, str | int | tuple):
+            fields[name] = str(value)[:80]
+        elif value is not None:
+            fields[name] = short(value)
+    return fields

@@ -20,12 +20,12 @@ from shmcache.integrations._common.files import (
     require_unchanged,
 )
 from shmcache.integrations._common.hashing import FAST, SECURE, hash_files, stamp_of
-from shmcache.integrations._common.released import MODEL_READ_LIMIT, released_digest
 
 T = TypeVar("T")
 
 #: What reading a folder raises if it is missing, or if its index is not the JSON that it should be.
 UNREADABLE = (OSError, ValueError, TypeError, AttributeError, RuntimeError)
+_SMALL_MODEL_BYTES = 2 << 30
 _NAME_THEM = "name them with the setting weights_id"
 
 
@@ -34,8 +34,6 @@ class Weights:
     """The identity of one model's weights, which may still be being computed."""
 
     _content: futures.Future[str]
-    #: What shmcache 0.1 called these weights, or None if it had no safe name for them.
-    released: str | None = None
     #: Names this copy of the files, so that a pool can remember their digest. It may be empty.
     copy: str = ""
     size: int = 0
@@ -58,12 +56,20 @@ class Weights:
 
     def start_up_wait(self) -> float:
         """The seconds worth waiting for `content` before serving: hardly any for a large model."""
-        return 10.0 if self.size <= MODEL_READ_LIMIT else 0.5
+        return 10.0 if self.size <= _SMALL_MODEL_BYTES else 0.5
+
+    def when_known(self, call: Callable[[], None]) -> None:
+        """Call this, on any thread, once `content` no longer gives None."""
+        self._content.add_done_callback(lambda _: call())
 
 
-def named_weights(name: str, *, released: str | None = None) -> Weights:
+def private_warning(reason: object) -> str:
+    return f"this engine shares KV with no other, because {reason}"
+
+
+def named_weights(name: str) -> Weights:
     """Weights for which the operator vouches: all that have this name are identical."""
-    return Weights(_finished(f"named:{name}"), released)
+    return Weights(_finished(f"named:{name}"))
 
 
 def identify_weights(
@@ -98,10 +104,9 @@ def identify_weights(
         files = list_files(root, depth=0 if adapter else 2) if root.exists() else []
         whole = has_weights(files) and all(shard.exists() for shard in indexed_shards(root))
         if commit and not whole:  # The loader keeps the weights somewhere else.
-            return Weights(_finished(f"commit:{commit}"), commit)
+            return Weights(_finished(f"commit:{commit}"))
         if not files or (needs_weights and not has_weights(files)):
             raise UnknownWeights(f"{model} holds no weights; {_NAME_THEM}")
-        released = commit or released_digest(root, MODEL_READ_LIMIT)[:32]
         if loaded_after is not None:
             _require_loaded(root, files, loaded_after)
         copy = stamp_of(files)[:16]
@@ -116,7 +121,7 @@ def identify_weights(
         content = _finished(known[copy])
     else:
         content = in_background(lambda: hash_files(files, SECURE if adapter else FAST))
-    return Weights(content, released, copy, sum(file.size for file in files))
+    return Weights(content, copy, sum(file.size for file in files))
 
 
 def in_background(work: Callable[[], T]) -> futures.Future[T]:

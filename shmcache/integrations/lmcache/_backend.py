@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from lmcache.v1.memory_management import MemoryObj, TensorMemoryObj
 
-from shmcache import Cache
-from shmcache._engine import prefixes
-from shmcache.integrations._common.backend import logger
+from shmcache._client.engine import EngineClient
+from shmcache.integrations._common.connection import logger
 from shmcache.integrations._common.options import PREFIX, read_options
 from shmcache.integrations.lmcache import _objects
 from shmcache.integrations.lmcache._lookups import Leases, Parents
@@ -117,15 +116,15 @@ class ShmCacheBackend(StoragePluginInterface):
 
     def unpin(self, key: CacheEngineKey) -> bool:
         """End a chunk's lease unless another lookup holds it. Return whether it is present."""
-        left = self._leases.release(_pool_key(key))
+        pool_key = _pool_key(key)
+        left = self._leases.release(pool_key)
 
-        def unpin(cache: Cache) -> bool:
-            pool_key = self._key_in(cache, key)
+        def unpin(client: EngineClient) -> bool:
             if left:
-                prefixes.end_lease(cache, [pool_key], within=left)
-            return pool_key in cache
+                client.end_lease([pool_key], within=left)
+            return pool_key in client
 
-        return any([*self._connection.attempt_each(unpin, False)])
+        return self._connection.attempt(unpin, False)
 
     def touch_cache(self) -> None:
         """Do nothing, because a lookup has marked its chunks as used already."""
@@ -150,8 +149,8 @@ class ShmCacheBackend(StoragePluginInterface):
         if not values:
             return
 
-        def store(cache: Cache) -> int:
-            chain = [self._key_in(cache, key) for key in keys[: len(values)]]
+        def store(cache: EngineClient) -> int:
+            chain = [_pool_key(key) for key in keys[: len(values)]]
             parent = self._parents.of(chain[0])
             head = [parent] if parent is not None and parent in cache else []
             return max(cache.put_prefix(head + chain, values, start=len(head)) - len(head), 0)
@@ -166,8 +165,7 @@ class ShmCacheBackend(StoragePluginInterface):
 
     def get_blocking(self, key: CacheEngineKey) -> MemoryObj | None:
         """Copy a chunk into a new memory object, which the caller owns. None is a miss."""
-        copies = self._connection.attempt_each(lambda cache: self._load(cache, key), None)
-        return next((memory for memory in copies if memory is not None), None)
+        return self._connection.attempt(lambda cache: self._load(cache, key), None)
 
     def batched_get_blocking(self, keys: Sequence[CacheEngineKey]) -> list[MemoryObj | None]:
         """Like `get_blocking`, for each key."""
@@ -181,31 +179,22 @@ class ShmCacheBackend(StoragePluginInterface):
 
     def remove(self, key: CacheEngineKey, force: bool = True) -> bool:
         """Remove a chunk for every worker that shares it. Return whether it was present."""
-
-        def delete(cache: Cache) -> bool:
-            return cache.delete(self._key_in(cache, key))
-
-        return any([*self._connection.attempt_each(delete, False)])
+        return self._connection.attempt(lambda cache: cache.delete(_pool_key(key)), False)
 
     def clear(self) -> int:
         """Empty this model's namespace. Return its tokens, taking each chunk to be full."""
-        name, stats = self._connection.namespace, self._connection.attempt(Cache.stats, None)
+        name, stats = self._connection.namespace, self._connection.attempt(EngineClient.stats, None)
         chunks = sum(ns.chunks for ns in stats.namespaces if ns.name == name) if stats else 0
-        self._connection.clear()
+        self._connection.clear("lmcache cleared its cache")
         return chunks * int(self.config.chunk_size)
-
-    def _key_in(self, cache: Cache, key: CacheEngineKey) -> bytes:
-        return _pool_key(key, with_model=self._connection.is_released(cache))
 
     def _lookup(self, keys: Sequence[CacheEngineKey], pin: bool, wait: float) -> int:
         chain = [_pool_key(key) for key in keys]
-        released = [_pool_key(key, with_model=True) for key in keys]
         lease = self._leases.seconds if pin else 0.0
-        found = self._connection.lookup(chain, wait=wait, lease=lease, released_keys=released)
+        found = self._connection.lookup(chain, wait=wait, lease=lease)
         if lease:
             self._leases.add(chain[:found])
-        for missing in (chain, released):
-            self._parents.remember(missing[max(found - 1, 0) :])
+        self._parents.remember(chain[max(found - 1, 0) :])
         return found
 
     def _load_leading(self, keys: Sequence[CacheEngineKey]) -> list[MemoryObj]:
@@ -218,8 +207,8 @@ class ShmCacheBackend(StoragePluginInterface):
             self.unpin(key)
         return loaded
 
-    def _load(self, cache: Cache, key: CacheEngineKey) -> MemoryObj | None:
-        pool_key = self._key_in(cache, key)
+    def _load(self, cache: EngineClient, key: CacheEngineKey) -> MemoryObj | None:
+        pool_key = _pool_key(key)
         if (form := _objects.stored_form(cache, pool_key)) is None:
             return None
         # By default, LMCache would wait for ever for room in the staging buffer.
@@ -239,9 +228,10 @@ class ShmCacheBackend(StoragePluginInterface):
         return memory if loaded else None
 
 
-def _pool_key(key: CacheEngineKey, *, with_model: bool = False) -> bytes:
-    """Hash a key. Version 0.1 included the model's name, which differs between equal copies."""
+def _pool_key(key: CacheEngineKey) -> bytes:
+    """Hash a key, but for the model's name, which differs between equal copies of a model."""
     # In LMCache's `to_string`, different tags can read the same and have no limit on length.
-    layer, model = getattr(key, "layer_id", None), key.model_name if with_model else None
-    parts = (model, key.world_size, key.worker_id, key.chunk_hash, key.dtype, key.tags)
+    # Stored keys depend on the None, which stands in the name's place.
+    parts = (None, key.world_size, key.worker_id, key.chunk_hash, key.dtype, key.tags)
+    layer = getattr(key, "layer_id", None)
     return hashlib.blake2b(repr((parts, layer)).encode(), digest_size=32).digest()

@@ -12,7 +12,7 @@ import lmcache
 from shmcache._util.durations import parse_seconds
 from shmcache._util.procfs import process_start
 from shmcache.integrations._common import plugin
-from shmcache.integrations._common.backend import Connection, logger
+from shmcache.integrations._common.connection import Connection, logger
 from shmcache.integrations._common.options import Parser
 from shmcache.integrations._common.settings import plain
 
@@ -45,19 +45,7 @@ def connect(config: Any, metadata: Any, options: Mapping[str, Any]) -> Connectio
         "chunk_tokens": config.chunk_size,
         "hash": config.pre_caching_hash_algorithm,
     }
-    plain_engine = not settings and revision in (None, "main")
-    released = {**identity, "model": model, "weights": weights.released}
-    return Connection(
-        "lmcache",
-        model,
-        {**identity, **settings},
-        options.get("pool"),
-        options.get("size"),
-        weights=weights,
-        released=released if weights.released else None,
-        # Version 0.1 knew nothing of vLLM's settings, and asked that weights_version cover them.
-        read_released=bool(options.get("weights_version")) or plain_engine,
-    )
+    return plugin.connect("lmcache", model, identity | settings, weights, options)
 
 
 def _surrounding_vllm() -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from shmcache.integrations._common.backend import logger
+from shmcache.integrations._common.connection import logger
 
 T = TypeVar("T")
 

@@ -22,10 +22,9 @@ from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.memory_management import MemoryObj
 
 from shmcache import Cache, PutResult
-from shmcache._engine import prefixes
-from shmcache._engine.pool import check_copy_threads, pool_name
+from shmcache._client.engine import EngineClient, checked_pool_name
 from shmcache.integrations._common import plugin
-from shmcache.integrations._common.backend import Connection, logger
+from shmcache.integrations._common.connection import Connection, logger
 from shmcache.integrations._common.options import parse_text, read_options
 from shmcache.integrations.lmcache import _namespace
 from shmcache.integrations.lmcache._lookups import Leases, Parents
@@ -64,8 +63,7 @@ class ShmCacheL2Adapter(L2AdapterInterface):
         super().__init__()
         parsers = {**_namespace.PARSERS, "weights_id": _parse_ids}
         self._options = read_options(params, parsers, where="adapter_params")
-        self._pool = pool_name(self._options.get("pool"))
-        check_copy_threads()
+        self._pool = checked_pool_name(self._options.get("pool"))
         if not self._options.keys() & {"weights_id", "weights_version"}:
             logger.warning(
                 "shmcache: this server shares KV with no other, and loses it at a restart, because "
@@ -116,7 +114,7 @@ class ShmCacheL2Adapter(L2AdapterInterface):
         """End the leases of these keys, unless another lookup still holds them."""
         for key in keys:
             if left := self._leases.release(pool_key := self._pool_key(key)):
-                end = partial(prefixes.end_lease, keys=[pool_key], within=left)
+                end = partial(EngineClient.end_lease, keys=[pool_key], within=left)
                 self._connection(key).attempt(end, None)
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
@@ -188,9 +186,9 @@ class ShmCacheL2Adapter(L2AdapterInterface):
         leading = connection.lookup(chain, wait=wait, lease=lease)
         self._parents.remember(chain[max(leading - 1, 0) :])
 
-        def after_gap(cache: Cache) -> list[int]:
+        def after_gap(client: EngineClient) -> list[int]:
             later = range(leading + 1, len(chain))
-            return [i for i in later if prefixes.mark(cache, chain[i : i + 1], lease=lease)]
+            return [i for i in later if client.mark(chain[i : i + 1], lease=lease)]
 
         positions = [*range(leading), *connection.attempt(after_gap, list[int]())]
         self._leases.add([chain[position] for position in positions])
@@ -229,5 +227,4 @@ class ShmCacheL2Adapter(L2AdapterInterface):
         options = {**self._options, "weights_id": self._options.get("weights_id", {}).get(model)}
         weights = plugin.model_weights(options, model, loaded_after=None, unknown_because=_UNKNOWN)
         identity = {"format": _FORMAT_VERSION, "lmcache": lmcache.__version__}
-        size = options.get("size")
-        return Connection("lmcache-server", model, identity, self._pool, size, weights=weights)
+        return plugin.connect("lmcache-server", model, identity, weights, options)

@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 
 from shmcache._util.procfs import process_start
 from shmcache.integrations._common import plugin
-from shmcache.integrations._common.backend import Connection
+from shmcache.integrations._common.connection import Connection
 from shmcache.integrations._common.options import PREFIX, read_options
 from shmcache.integrations._common.settings import digest
 from shmcache.integrations._common.weights import Weights, identify_weights, in_background
@@ -126,41 +126,9 @@ class ServerNamespace:
         # SGLang appends the page format and the logical KV dtype to the served name.
         served = runtime_context.get_serving().served_model_name if self._loaded else None
         settings["pages"] = (self._config.model_name or "").removeprefix(served or "")
-        return Connection(
-            "sglang",
-            self._model_path(),
-            {**common, "weight_version": version, **settings},
-            self._options.get("pool"),
-            self._options.get("size"),
-            weights=_combine(self._weights, self._other_files),
-            released=self._released_identity(common) if self._weights.released else None,
-            read_released=self._released_is_safe(),
-        )
-
-    def _released_identity(self, common: Mapping[str, Any]) -> dict[str, Any]:
-        server = {}
-        if self._loaded:
-            model, draft = runtime_context.get_model(), runtime_context.get_spec()
-            server = {name: getattr(model, name, None) for name in _settings.RELEASED}
-            server["weight_version"] = self._loaded.version
-            server["draft"] = (draft.speculative_algorithm, draft.speculative_draft_model_path)
-        return {
-            **common,
-            "served": self._config.model_name or "",
-            "model": self._model_path(),
-            "weights": self._weights.released,
-            "server": server,
-        }
-
-    def _released_is_safe(self) -> bool:
-        """Return whether the KV that shmcache 0.1 stored for this server may be read.
-
-        That version knew adapters and other files only by their paths. A draft model is the one
-        exception that does no harm, because a stale draft cannot change the output.
-        """
-        if not self._loaded:
-            return True
-        return self._other_files.keys() <= {"draft"} and not _settings.has_newly_covered_setting()
+        identity = {**common, "weight_version": version, **settings}
+        weights = _combine(self._weights, self._other_files)
+        return plugin.connect("sglang", self._model_path(), identity, weights, self._options)
 
 
 def _loaded() -> _Loaded | None:

@@ -18,13 +18,6 @@ from sglang.srt.environ import EnvField, envs
 from shmcache._util.text import matches_any
 from shmcache.integrations._common.settings import plain, set_variables
 
-#: The arguments in the namespaces of shmcache 0.1. All of them are in the group "model".
-RELEASED = (
-    *("model_path", "revision", "load_format", "model_impl", "json_model_override_args"),
-    *("context_length", "dtype", "quantization", "quantization_param_path", "modelopt_quant"),
-    *("kv_cache_dtype", "indexer_kv_cache_dtype", "training_free_loop"),
-)
-
 #: For each of SGLang's groups of arguments, patterns for the names that do not count.
 _IGNORED = {
     "device": "*",
@@ -85,47 +78,25 @@ _IGNORED_VARIABLES = """
     ALLOW_OVERWRITE_LONGER_CONTEXT_LEN CHUNKED_PREFIX_* SPEC_TP_SYNC *_STREAM_OVERLAP *_NO_COPY
     SYMM_MEM_*
 """
-#: SGLang sets these by itself for some models and devices, so they are no choice of the operator's.
-_SET_BY_SGLANG = """
-    DSA_FUSE_TOPK DSA_PREFILL_DENSE_* DSV4_FP4_DEQUANT FLASHINFER_MOE_* FLASHINFER_USE_PAGED
-    *_PER_TOKEN_ACTIVATION FORCE_MXFP8_* FP8_PAGED_MQA_* MOE_NVFP4_DISPATCH MORI_EP_V2 MUSE_SPARK_*
-    OPT_DEEPGEMM_HC_* OPT_FLASHMLA_* OPT_FP8_WO_* OPT_USE_TILELANG_* OPT_USE_TOPK_V2 ROCM_QUICK_*
-    SAIL_DEEPGEMM_* USE_AITER_MOE_GU_ITLV USE_ROCM_AITER_ROPE_BACKEND
-"""
 
 
 def changed_settings() -> dict[str, Any]:
     """Return the arguments and variables that may change KV and are not at their defaults."""
     context = runtime_context.get_context()
-    values = {name: (context.config_leaf(name), default) for name, _, default in _arguments()}
+    values = {name: (context.config_leaf(name), default) for name, default in _arguments()}
     changed = {name: value for name, (value, default) in values.items() if value != default}
     return {name: plain(value) for name, value in (changed | _changed_variables()).items()}
 
 
-def has_newly_covered_setting() -> bool:
-    """Return whether the operator changed a setting that shmcache 0.1 left out of its namespace.
-
-    SGLang fills in many others by itself, alike on every server with the same model and device.
-    """
-    context = runtime_context.get_context()
-    for name, group, default in _arguments():
-        given = (
-            context.config_leaf(name) if group == "model" else getattr(context.server_args, name)
-        )
-        if given != default and name not in (*RELEASED, "speculative_algorithm"):
-            return True
-    return any(not _matches(name, _SET_BY_SGLANG) for name in _changed_variables())
-
-
-def _arguments() -> Iterator[tuple[str, str, Any]]:
-    """Yield the name, the group and the default of each argument that counts."""
+def _arguments() -> Iterator[tuple[str, Any]]:
+    """Yield the name and the default of each argument that counts."""
     kind: Any = type(runtime_context.get_server_args())
     groups = namespace_of(kind)
     for field in _fields(kind):
         group = groups.get(field.name)
         if group and not _matches(field.name, f"_* {_IGNORED.get(group, '')}"):
             has_factory = field.default_factory is not msgspec.NODEFAULT
-            yield field.name, group, field.default_factory() if has_factory else field.default
+            yield field.name, field.default_factory() if has_factory else field.default
 
 
 @functools.cache

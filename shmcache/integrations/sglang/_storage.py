@@ -63,7 +63,7 @@ class ShmCacheStorage(HiCacheStorage):
 
     def clear(self) -> None:
         """Empty this model's namespace, for every server that shares it."""
-        self._namespace.connection().clear()
+        self._namespace.connection().clear("sglang cleared its cache")
 
     def close(self) -> None:
         """Detach from the pool. What was stored stays there."""
@@ -162,8 +162,7 @@ class ShmCacheStorage(HiCacheStorage):
             except KeyError:
                 return None
 
-        copies = self._namespace.connection().attempt_each(copy, None)
-        return next((page for page in copies if page is not None), None)
+        return self._namespace.connection().attempt(copy, None)
 
     def batch_get(
         self,
@@ -200,11 +199,11 @@ class ShmCacheStorage(HiCacheStorage):
         """Return the prefix lengths whose last `window` pages are all present."""
         self._count(pool, keys[-window:])  # The longest is worth bringing from a lower tier.
         chain = self._keys(pool, keys)
-        in_each = self._namespace.connection().attempt_each(
+        present = self._namespace.connection().attempt(
             lambda cache: [key in cache for key in chain], [False] * len(chain)
         )
         ends, run = [], 0
-        for length, here in enumerate(map(any, zip(*in_each, strict=True)), 1):
+        for length, here in enumerate(present, 1):
             run = run + 1 if here else 0
             if run >= min(window, length):
                 ends.append(length)
@@ -218,18 +217,9 @@ class ShmCacheStorage(HiCacheStorage):
         return [index < loaded for index in range(len(keys))]
 
     def _load(self, pool: str, keys: Sequence[str], destinations: Sequence[Any]) -> int:
-        """Return how many leading pages were loaded. A prefix may span two namespaces."""
-        chain, loaded = self._keys(pool, keys), 0
-
-        def load_rest(cache: Cache) -> int:
-            return cache.get_prefix(chain[loaded:], destinations[loaded:])
-
-        connection, before = self._namespace.connection(), -1
-        while before < loaded < len(chain):
-            before = loaded
-            for count in connection.attempt_each(load_rest, 0):
-                loaded += count
-        return loaded
+        """Return how many leading pages were loaded."""
+        chain, connection = self._keys(pool, keys), self._namespace.connection()
+        return connection.attempt(lambda cache: cache.get_prefix(chain, destinations), 0)
 
     def _store(
         self,

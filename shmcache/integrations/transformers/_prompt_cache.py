@@ -15,7 +15,8 @@ import transformers
 from transformers import DynamicCache, PreTrainedModel
 
 from shmcache import Cache, Spans, prefix_keys
-from shmcache.integrations._common.backend import Connection
+from shmcache.integrations._common.connection import Connection
+from shmcache.integrations._common.plugin import namespace_of
 from shmcache.integrations.transformers import _model
 from shmcache.integrations.transformers._history import Gap, Recorder
 
@@ -86,7 +87,8 @@ class PromptCache:
         }
         if _model.caps_attention_scores(model):
             identity["softcap"] = True
-        self._connection = Connection("transformers", model.config.model_type, identity, pool, size)
+        namespace = namespace_of("transformers", model.config.model_type, identity)
+        self._connection = Connection(pool, "transformers", namespace, size=size)
         self._recorder = Recorder(self._token_limit, self._precision)
         self._recorder.watch(model)
         weakref.finalize(self, self._recorder.close)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,14 +13,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from shmcache._engine.groups import Rows, ShardGroup
-from shmcache._engine.prefixes import Usage
-from shmcache.integrations.vllm._identity import (
-    IdentityHandshake,
-    IdentityQuery,
-    IdentityReport,
-    Scope,
-)
+from shmcache._client.engine import PoolEpoch, Usage
+from shmcache.integrations.vllm._groups import Rows, ShardGroup
+
+# At start-up
 
 
 class Place(NamedTuple):
@@ -34,15 +31,17 @@ class Place(NamedTuple):
         return cls(Path("/proc/sys/kernel/random/boot_id").read_text().strip(), pool_setting)
 
 
-class PoolEpoch(NamedTuple):
-    """The pool and epoch at a request's admission. Its KV is stored in no other."""
+class LoadedWeights(NamedTuple):
+    """The files that one worker loaded: the model's, and those of a drafter that has its own."""
 
-    pool_id: int
-    epoch: int
+    contents: tuple[str, ...] = ()
+    copies: tuple[str, ...] = ()
+    #: Why there are no `contents`. It completes "because".
+    problem: str = ""
 
 
 @dataclass
-class HandshakeMetadata(KVConnectorHandshakeMetadata):
+class Handshake(KVConnectorHandshakeMetadata):
     """What a worker learns at start-up, and the scheduler cannot see."""
 
     rank: int
@@ -53,9 +52,21 @@ class HandshakeMetadata(KVConnectorHandshakeMetadata):
     whole_chunks: bool
     #: Whether its KV would be the same at any tensor-parallel size, as under MLA.
     replicated: bool
-    #: False if every method of copying failed its self-check.
-    can_copy: bool
-    identity: IdentityHandshake
+    #: Its share of the namespace's fields, and those of vLLM's variables that count.
+    fields: dict[str, str]
+    variables: dict[str, str]
+    #: None while they are being hashed.
+    weights: LoadedWeights | None
+
+
+@dataclass
+class NoHandshake(KVConnectorHandshakeMetadata):
+    """What a worker sends if it cannot use the cache. Its whole engine then runs uncached."""
+
+    #: It completes "because".
+    cause: str
+    #: What the engine has that the connector does not support, if that is the cause.
+    unsupported: str = ""
 
 
 class Roles(NamedTuple):
@@ -66,6 +77,60 @@ class Roles(NamedTuple):
     stored_groups: dict[int, set[int]]
     #: The ranks whose pool is not the scheduler's.
     remote_ranks: set[int]
+
+
+class Ranks:
+    """What the workers' handshakes add up to, for a scheduler that is `here`.
+
+    The scheduler sees only its own node's pool. If a rank on another node misses, the load fails.
+    """
+
+    def __init__(self, handshakes: Iterable[Handshake], here: Place) -> None:
+        self.handshakes = sorted(handshakes, key=lambda handshake: handshake.rank)
+        self.remote = {one.rank for one in self.handshakes if one.place != here}
+        #: The shard groups in the scheduler's pool, each with the size of one block.
+        self.block_bytes: dict[ShardGroup, int] = {}
+        for handshake in self.handshakes:
+            if handshake.place == here:
+                self.block_bytes |= handshake.block_bytes
+        self.whole_chunks = any(handshake.whole_chunks for handshake in self.handshakes)
+        #: Whether every rank holds the same KV, whose bytes then do not depend on their number.
+        self.all_replicas = all(handshake.replicated for handshake in self.handshakes)
+
+    def roles(self, pool: str) -> Roles:
+        """In each pool, the first rank that holds a shard group stores it."""
+        stored: dict[int, set[int]] = {handshake.rank: set() for handshake in self.handshakes}
+        taken = set()
+        for handshake in self.handshakes:
+            for part in handshake.block_bytes:
+                if (handshake.place, part) not in taken:
+                    taken.add((handshake.place, part))
+                    stored[handshake.rank].add(part.group)
+        return Roles(pool, stored, self.remote)
+
+
+# From the scheduler, in each step
+
+
+class AdapterQuestion(NamedTuple):
+    """Asks which weights a LoRA adapter's number stands for. `serial` rises with each question."""
+
+    serial: int
+    number: int
+    path: str
+    #: Whether the request makes the workers read the path even if they hold the adapter.
+    in_place: bool = False
+
+
+class Scope(NamedTuple):
+    """Where one request's KV lies, and the weights for which that holds."""
+
+    namespace: str
+    #: Goes into the request's keys. It is empty without an adapter.
+    adapter: str = ""
+    #: How many resets the engine had been through.
+    resets: int = 0
+    question: AdapterQuestion | None = None
 
 
 @dataclass(eq=False)
@@ -86,19 +151,56 @@ class Job:
 
 
 @dataclass
+class IdentityQuery:
+    step: int = 0
+    #: Whether every worker is to report this step, even with no news.
+    wants_report: bool = False
+    #: The number of the last reset after which the weights are to be checked.
+    check_after_reset: int = 0
+    adapters: list[AdapterQuestion] = field(default_factory=list)
+
+
+@dataclass
 class ConnectorMetadata(KVConnectorMetadata):
     """One step's work."""
 
-    #: None until the scheduler has the handshakes, which workers then put into their reports.
-    identity: IdentityQuery | None = None
-    #: This is sent once after each handshake.
+    #: Whether the workers are to put their handshakes into their reports.
+    wants_handshakes: bool = False
+    #: This is sent once after the handshakes.
     roles: Roles | None = None
+    identity: IdentityQuery = field(default_factory=IdentityQuery)
     loads: list[Job] = field(default_factory=list)
     saves: list[Job] = field(default_factory=list)
     #: The numbers of earlier jobs that should end as soon as they can.
     cancel: list[int] = field(default_factory=list)
-    #: The namespaces that workers on other nodes must clear in their own pools.
-    clear: tuple[str, ...] = ()
+    #: A namespace that workers on other nodes must clear in their own pools.
+    clear: str | None = None
+
+
+# From the workers, after a step
+
+
+class AdapterAnswer(NamedTuple):
+    #: A digest of the weights, or "" if they could not be identified.
+    content: str
+    #: Whether reading the path again would give the same weights for as long as it is unchanged.
+    matches_path: bool = False
+    #: Whether the path holds other files now, which an eviction would make the worker read.
+    outdated: bool = False
+
+
+@dataclass
+class RankReport:
+    """What one worker knows of its weights and its adapters."""
+
+    step: int
+    weights: LoadedWeights | None
+    reloaded: bool
+    #: The reset after which the weights were last checked, and their checksum if it has changed.
+    checked: tuple[int, str]
+    answers: dict[int, AdapterAnswer]
+    #: By adapter number, the last question whose answer no longer holds.
+    revoked: dict[int, int]
 
 
 @dataclass
@@ -109,13 +211,13 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     ended: list[int] = field(default_factory=list)
     #: For each of those that fell short, its number and the first chunk that it did not move.
     shortfalls: list[tuple[int, int]] = field(default_factory=list)
-    identity: IdentityReport | None = None
-    handshakes: list[HandshakeMetadata] = field(default_factory=list)
+    ranks: list[tuple[int, RankReport]] = field(default_factory=list)
+    handshakes: list[Handshake | NoHandshake] = field(default_factory=list)
 
     def aggregate(self, other: WorkerMetadata) -> WorkerMetadata:
         return WorkerMetadata(
             self.ended + other.ended,
             self.shortfalls + other.shortfalls,
-            IdentityReport.merge(self.identity, other.identity),
+            self.ranks + other.ranks,
             self.handshakes + other.handshakes,
         )

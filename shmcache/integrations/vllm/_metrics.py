@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import threading
 from collections import Counter
 from typing import Any
@@ -19,6 +21,14 @@ _TOTALS = {
     "save_seconds": "Time spent saving, summed over ranks.",
 }
 _REASONS = ("lost", "refused", "no_parent", "no_pool", "stale", "reused", "backlog", "error")
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+
+@functools.cache
+def log_failure(what: str) -> None:
+    """Log the exception that is being handled, the first time that `what` fails."""
+    logger.exception("shmcache: %s failed, which the engine ignores (repeats are not logged)", what)
 
 
 class ConnectorStats(KVConnectorStats):
@@ -86,5 +96,8 @@ class PromMetrics(KVConnectorPromMetrics):
         }
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        for name, amount in transfer_stats_data.items():
-            self._series[engine_idx][name].inc(amount)
+        try:
+            for name, amount in transfer_stats_data.items():
+                self._series[engine_idx][name].inc(amount)
+        except Exception:
+            log_failure("observe")

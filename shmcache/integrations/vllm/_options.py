@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shmcache._engine.trace_recorder import DEFAULT_BYTES
+from shmcache._client.engine import checked_pool_name
 from shmcache._transfer.copier import STAGING_BYTES
 from shmcache._transfer.methods import METHODS
 from shmcache._util.durations import parse_seconds
@@ -19,6 +19,10 @@ from shmcache.integrations._common.options import (
     parse_text,
     read_options,
 )
+
+
+class SettingError(ValueError):
+    """A mistake in the user's own settings. Unlike a fault of the cache, it stops the engine."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,13 @@ class Options:
     #: With None, a request waits for the tiers while that is faster than computing.
     prefetch_timeout: float | None = None
     trace_dir: str = ""
-    trace_size: int = DEFAULT_BYTES
+    trace_size: int = 1 << 30
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
-        return cls(**read_options(given, _PARSERS, where="kv_connector_extra_config"))
+        options = cls(**read_options(given, _PARSERS, where="kv_connector_extra_config"))
+        checked_pool_name(options.pool)
+        return options
 
 
 def _parse_copy_method(value: object) -> str:

@@ -148,7 +148,6 @@ def test_weights_that_may_not_be_the_ones_loaded_are_unknown(tmp_path, change):
     change(tmp_path)
     with pytest.raises(UnknownWeights, match="after the engine started"):
         content(tmp_path / "live/model", started)
-    assert identify_weights(str(tmp_path / "live/model"), loaded_after=started).released is None
 
 
 def test_writing_beside_the_weights_proves_nothing_against_them(tmp_path):
@@ -239,6 +238,35 @@ def test_a_snapshot_without_its_weights_is_known_by_its_commit(hub):
     hub("a", None)
     assert content("someone/model") == "commit:" + "a" * 40
     assert identify_weights("s3://bucket/model", loaded_after=0).out_of_reach
+
+
+def test_the_digest_is_the_one_under_which_kv_is_stored(tmp_path):
+    model = write(tmp_path / "model", b"weights")
+    assert content(model) == "3f8a3988a8010ac4a8e054a52af3b0a7"
+
+
+def test_an_unreadable_file_that_holds_no_weights_does_not_end_sharing(tmp_path, monkeypatch):
+    model = write(tmp_path / "model")
+    expected, opened = content(model), Path.open
+    (model / "optimizer.pt").write_bytes(b"only the trainer may read this")
+
+    def refuse(path, *arguments, **options):  # Root could read it whatever its mode.
+        if path.name == "optimizer.pt":
+            raise PermissionError(path)
+        return opened(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", refuse)
+    assert content(model) == expected
+
+
+def test_the_callers_thread_reads_no_more_than_a_sample_of_the_weights(tmp_path):
+    def bytes_read():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    model = write(tmp_path / "model", os.urandom(8 * MIB))
+    before = bytes_read()
+    assert identify_weights(str(model), loaded_after=None).content(60)
+    assert bytes_read() - before < MIB
 
 
 @pytest.mark.parametrize("revision", [None, "a" * 40], ids=["branch", "commit"])

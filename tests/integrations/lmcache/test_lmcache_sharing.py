@@ -127,3 +127,12 @@ def test_what_the_release_stored_still_hits(restart, pool_name, tmp_path):
         assert reused(engine, tokens, kv) == 3 * CHUNK
         engine.clear()
         assert reused(engine, tokens, kv) == 0
+
+
+def test_the_namespace_is_the_one_under_which_kv_is_stored(restart, pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmcache.__version__", "0.5.7")
+    tokens, kv = prompt(1, CHUNK)
+    restart(folder(tmp_path)).store(tokens, kv=kv)
+    assert [space.name for space in pool.stats().namespaces if space.chunks] == [
+        "lmcache/weights/825049c6d8b683d9f88d12aa"
+    ]

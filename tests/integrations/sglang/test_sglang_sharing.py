@@ -190,3 +190,11 @@ def test_what_the_release_stored_still_hits(restart, pool_name, tmp_path):
             assert same(server.prefetch(prompt(4)), expected)
             server.controller.clear_storage_backend()
             assert server.prefetch(prompt(2)) == []
+
+
+def test_the_namespace_is_the_one_under_which_kv_is_stored(restart, pool, tmp_path):
+    with restart(model_path=folder(tmp_path)) as server:
+        save(server, 2)
+    assert [space.name for space in pool.stats().namespaces if space.chunks] == [
+        "sglang/weights/5cd02598285caa399d0ea0b5"
+    ]

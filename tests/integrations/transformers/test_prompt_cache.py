@@ -235,3 +235,14 @@ def test_what_the_release_saved_still_hits(connect, pool, pool_name):
     model = tiny()
     for version in (None, "a"):
         assert serve(connect(model, weights_version=version), model, prompt(29)) == 24
+
+
+def test_the_namespace_is_the_one_under_which_kv_is_stored(connect, pool, monkeypatch):
+    model = tiny()
+    # These two change with each release of transformers, whose KV is then kept apart.
+    monkeypatch.setattr("transformers.__version__", "5.0.0")
+    monkeypatch.setattr(type(model.config), "to_dict", lambda config: {"hidden_size": 1})
+    serve(connect(model, weights_version="a"), model, prompt(29))
+    assert [space.name for space in pool.stats().namespaces if space.chunks] == [
+        "transformers/llama/a98e79933ecec74751dedc29"
+    ]

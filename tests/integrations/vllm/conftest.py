@@ -1,6 +1,7 @@
 """These tests need vLLM; `make test-vllm` builds it and runs them."""
 
 import contextlib
+import logging
 import os
 
 import pytest
@@ -27,6 +28,15 @@ def uncached(llama):
     """The oracle: an engine with no connector and no prefix cache."""
     with Engine(llama, enable_prefix_caching=False) as engine:
         yield engine
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """vLLM's logger, which the connector uses, keeps its records to itself."""
+    import vllm  # It sets up its logger on import.
+
+    monkeypatch.setattr(logging.getLogger(vllm.__name__), "propagate", True)
+    return caplog
 
 
 @pytest.fixture

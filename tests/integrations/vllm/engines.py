@@ -237,7 +237,6 @@ async def ask(llm, tokens, max_tokens=6, **kwargs):
 
 
 def lose_second_chunk_of_next_load(llm):
-    # The released package, which also imports this file, has no such module.
     from shmcache._transfer.host import HostTransfer
 
     load = HostTransfer.load

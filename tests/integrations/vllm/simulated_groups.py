@@ -13,6 +13,7 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 SINCE_0_35 = hasattr(specs, "ManagerConfig")
+SINCE_0_36 = hasattr(specs, "MultiComponentSpec")
 WRONG = "a layer would read wrong KV"
 
 
@@ -61,9 +62,8 @@ class Full:
         manager = getattr(managers, self.manager)
         policy = specs.ManagerConfig(manager, manager.Params(**self.params(shape)))
         by_layer = dict.fromkeys(layers, spec)
-        return specs.KVCacheGroup(
-            by_layer, policy, spec.block_size, spec.dcp_sharded, unprojected_specs=(spec,)
-        )
+        old = {} if SINCE_0_36 else {"unprojected_specs": (spec,)}
+        return specs.KVCacheGroup(by_layer, policy, spec.block_size, spec.dcp_sharded, **old)
 
     def read(self, work):
         return np.arange(work.begin)

@@ -14,7 +14,7 @@ def drive(sim, requests, *, scale=1, losses=0.15, faults=True, params=lambda: No
     def lose_a_chunk(plan):
         for load in getattr(plan, "loads", ()):
             if faults and rng.random() < losses:
-                part = rng.choice(list(sim.side.search.chunk_bytes))
+                part = rng.choice(list(sim.side.layout.chunk_bytes))
                 sim.cache.delete(rng.choice(part.keys(load.digests[-6:])))
 
     sim.after_schedule = lose_a_chunk
@@ -62,16 +62,12 @@ def _reset(sim):
 
 
 def assert_nothing_is_left(sim):
-    counts, scheduler, side = sim.counts, sim.scheduler, sim.side
+    counts, scheduler = sim.counts, sim.scheduler
     assert counts["length"] + counts["aborted"] == counts["requests"]
     assert not counts["dropped_error"]
     assert not scheduler.requests
     assert not scheduler.finished_recving_kv_req_ids | scheduler.failed_recving_kv_req_ids
     assert sim.free_blocks == sim.shape.blocks - 1
-    assert not (
-        side._states or side._transfers or side._blocks._holds or side._loads.shared._by_digest
-    )
-    assert not (side._admission._admitted or side._admission.loading)
-    assert not any(worker.side._tasks for worker in sim.workers)
+    assert sim.is_idle()
     clients = sim.stats()["clients"]
     assert not any(client["pins"] or client["writing_bytes"] for client in clients)

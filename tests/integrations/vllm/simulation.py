@@ -4,18 +4,18 @@
 """
 
 import copy
+import dataclasses
 import pickle
 import random
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 from engines import engine_arguments
-from simulated_groups import SINCE_0_35, Full, Idle, Pages, State, Work
+from simulated_groups import SINCE_0_35, SINCE_0_36, Full, Idle, Pages, State, Work
 from tiny_models import VOCABULARY
 from vllm import EngineArgs, SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -31,8 +31,11 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+import shmcache
+
 BLOCK = 4
 CHUNK = 8
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput) if field.init}
 _WEIGHTS = np.random.default_rng(0).integers(1, 1 << 30, size=1 << 18)
 
 
@@ -57,13 +60,24 @@ class Shape:
     max_requests: int = 6
     layout: str = "LBHNC"
 
-    def kv_config(self, stage):
+    def kv_config(self, stage=None):
+        """A pipeline stage's, or the scheduler's. vLLM's own planner would fill in the same."""
+        stages = range(self.pp)
+        config = self._kv_config(stages if stage is None and SINCE_0_36 else [stage or 0])
+        if SINCE_0_36:
+            whole = self._kv_config(stages)
+            config.global_kv_cache_groups = tuple(whole.kv_cache_groups)
+            config.needs_kv_cache_zeroing = whole.has_mamba_layers
+        return config
+
+    def _kv_config(self, stages):
         """A group has two layers in each stage, except that windows are only in the last."""
         groups = [
             kind.describe(
                 self,
                 [
                     f"{stage}.{index}.{layer}"
+                    for stage in stages
                     for layer in range(2)
                     if kind.in_every_stage or stage == self.pp - 1
                 ],
@@ -115,8 +129,41 @@ def ours(connector):
     return next((one for one in children if type(one).__name__ == "ShmCacheConnector"), None)
 
 
+def warning_in(pool):
+    """What `stats` warns of for the engines of this pool."""
+    with shmcache.attach(pool) as cache:
+        return " ".join(space.fields.get("_warning", "") for space in cache.stats().namespaces)
+
+
+class HeldQueue:
+    """Runs a copy only in `release`, or when the engine's thread waits for it."""
+
+    def __init__(self, name):
+        self.tasks = deque()
+
+    def submit(self, task):
+        self.tasks.append(task)
+
+    def cancel(self, task):
+        task.cancelled.set()
+        if task in self.tasks:
+            self.tasks.remove(task)
+            task.run()
+
+    def wait(self, tasks, seconds):
+        while not all(task.done.is_set() for task in tasks):
+            self.release(1)
+
+    def release(self, count):
+        for _ in range(min(count, len(self.tasks))):
+            self.tasks.popleft().run()
+
+    def close(self):
+        assert not self.tasks
+
+
 class Worker:
-    def __init__(self, config, shape, rank):
+    def __init__(self, config, shape, rank, late):
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = rank
@@ -127,31 +174,25 @@ class Worker:
         self._groups = [i for i, g in enumerate(kv_config.kv_cache_groups) if g.layer_names]
         shard = rank - rank % max(kv_config.kv_tp_replicas, shape.replicas)
         self._marks = np.arange(2 * shape.width).reshape(2, 1, -1) % 5 + 100 * shard
+        self.late, self.queues = late, []  # With `late`, the loads' queue and then the saves'.
         self.connector = self.connect(config, kv_config)
         self.side = getattr(ours(self.connector), "_worker", None)
-        self._queues = ()
 
     def connect(self, config, kv_config):
         connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_config)
+        if self.late and ours(connector):
+            ours(connector)._make_queue = self._held_queue
         layers = [name for group in kv_config.kv_cache_groups for name in group.layer_names]
         connector.register_kv_caches({name: self.memory[int(name[-1])] for name in layers})
         return connector
 
-    def hold_copies(self):
-        """From now on a copy runs only in `release`, or when the engine's thread waits for it."""
-        self._queues = (self.side._loads, self.side._saves) if self.side else ()
-        for queue in self._queues:
-            queue._thread = SimpleNamespace(ident="held")
-            queue.wait = lambda tasks, seconds, queue=queue: self._run_until(queue, tasks)
-
     @property
     def held(self):
-        return sum(len(queue._queued) for queue in self._queues)
+        return sum(len(queue.tasks) for queue in self.queues)
 
     def release(self, loads, saves):
-        for queue, count in zip(self._queues, (loads, saves), strict=False):
-            for _ in range(min(count, len(queue._queued))):
-                queue._run_next()
+        for queue, count in zip(self.queues, (loads, saves), strict=False):
+            queue.release(count)
 
     def step(self, output, plan, work):
         connector = self.connector
@@ -180,10 +221,9 @@ class Worker:
                 pages = Pages(memory, share.tables[index], marks, dcp, self.rank % dcp)
                 self.shape.groups[index].forward(pages, share)
 
-    @staticmethod
-    def _run_until(queue, tasks):
-        while not all(task.done.is_set() for task in tasks):
-            queue._run_next()
+    def _held_queue(self, name):
+        self.queues.append(HeldQueue(name))
+        return self.queues[-1]
 
 
 class BareWorker(Worker):
@@ -205,17 +245,17 @@ class Simulation:
         self.workers, self.scheduler = [], None
         block = shape.block * shape.dcp
         try:
-            self.workers += (worker(config, shape, rank) for rank in range(shape.tp * shape.pp))
+            self.workers += (
+                worker(config, shape, rank, late) for rank in range(shape.tp * shape.pp)
+            )
             self.scheduler = (AsyncScheduler if shape.async_scheduling else Scheduler)(
-                config, shape.kv_config(0), StructuredOutputManager(config), block_size=block
+                config, shape.kv_config(), StructuredOutputManager(config), block_size=block
             )
             self.handshake()
         except BaseException:
             # A real engine's workers exit now. Left open, ours would make their pool again.
             self.close()
             raise
-        for one in self.workers if late else ():
-            one.hold_copies()
         init_none_hash(sha256)
         self.hasher = get_request_block_hasher(block, sha256)
         self.counts = Counter()
@@ -235,8 +275,7 @@ class Simulation:
     @property
     def cache(self):
         """The scheduler's client in the namespace that the engine writes."""
-        identity = self.side.identity
-        return identity.cache(SimpleNamespace(namespace=identity.namespace))
+        return self.side.connection.client()
 
     @property
     def free_blocks(self):
@@ -244,6 +283,10 @@ class Simulation:
 
     def stats(self):
         return self.cache.stats().as_dict()
+
+    def is_idle(self):
+        """Whether the connector has nothing left of any request, on either side."""
+        return all(side.is_idle() for side in (self.side, *(one.side for one in self.workers)))
 
     def watch_loads(self, action=lambda load: None):
         """Returns a list that will hold the length of each load, in chunks."""
@@ -340,7 +383,7 @@ class Simulation:
     def _count(self, stats):
         # A MultiConnector nests them.
         stats = stats and stats.data.get("ShmCacheConnector", stats)
-        if stats and self.workers[0].side:
+        if stats and ours(self.scheduler.connector):
             self.counts.update(stats.data)
 
     def _execute(self, output):
@@ -370,7 +413,7 @@ class Simulation:
             plan = pickle.loads(pickle.dumps(plan))
         names = list(output.num_scheduled_tokens)
         fields = {"req_ids": names, "sampled_token_ids": sampled}
-        if not SINCE_0_35:
+        if "req_id_to_index" in _OUTPUT_FIELDS:
             fields["req_id_to_index"] = {name: i for i, name in enumerate(names)}
         result = self._aggregator.aggregate(
             [

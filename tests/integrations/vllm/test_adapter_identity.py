@@ -9,8 +9,8 @@ from tiny_models import prompt, write_adapter
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 
-from shmcache.integrations.vllm._identity import worker as worker_identity
-from shmcache.integrations.vllm._identity.adapter_loads import AdapterLoads
+from shmcache.integrations.vllm._identity import weights as worker_identity
+from shmcache.integrations.vllm._identity.adapters import AdapterLoads
 
 TOKENS = prompt(4 * CHUNK + 1, "adapters")
 ALL = 4 * CHUNK

@@ -6,7 +6,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
 
 from shmcache.integrations.vllm._messages import (
     ConnectorMetadata,
-    HandshakeMetadata,
+    Handshake,
     WorkerMetadata,
 )
 from shmcache.integrations.vllm._metrics import ConnectorStats, PromMetrics
@@ -30,7 +30,7 @@ def form(owner, name):
 
 
 def test_no_abstract_method_is_left():
-    for ours in (ShmCacheConnector, HandshakeMetadata, ConnectorMetadata, WorkerMetadata):
+    for ours in (ShmCacheConnector, Handshake, ConnectorMetadata, WorkerMetadata):
         assert not inspect.isabstract(ours)
 
 

@@ -65,7 +65,7 @@ def test_another_request_loads_if_the_first_is_aborted(simulate):
 
 def test_the_others_go_on_if_the_first_load_fails(simulate):
     sim = warm(simulate, Shape(**ROOMY), [PREFIX])
-    (part,) = sim.side.search.chunk_bytes
+    (part,) = sim.side.layout.chunk_bytes
     loads = sim.watch_loads(lambda job: [sim.cache.delete(k) for k in part.keys(job.digests)[4:]])
     burst(sim)
     sim.drain()

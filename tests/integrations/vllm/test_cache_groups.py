@@ -14,10 +14,11 @@ from simulated_groups import (
 )
 from simulation import BLOCK, CHUNK, Shape
 from tiny_models import prompt
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-
-from shmcache.integrations.vllm._worker import worker
+from vllm.platforms.cpu import CpuPlatform
 
 TOKENS = prompt(4 * CHUNK + 1, "groups")
 ALL = 4 * CHUNK
@@ -91,7 +92,7 @@ def test_a_lost_checkpoint_falls_back_to_an_earlier_one(simulate):
     sim = simulate(HYBRID)
     longer = TOKENS + prompt(2 * CHUNK, "more")
     assert (sim.run(TOKENS), sim.run(longer)) == (0, ALL)
-    state = max(sim.side.search.chunk_bytes)
+    state = max(sim.side.layout.chunk_bytes)
     sim.watch_loads(
         lambda job: len(job.digests) == 6 and sim.cache.delete(state.keys(job.digests)[5])
     )
@@ -135,10 +136,16 @@ def test_mla_is_stored_once_and_shared_between_tensor_parallel_sizes(simulate):
     assert [simulate(Shape(mla=True, tp=tp)).run(TOKENS) for tp in (1, 2)] == [ALL, ALL]
 
 
-class QKVParallelLinear(torch.nn.Module):
-    def __init__(self, replicas):
-        super().__init__()
-        self.num_kv_head_replicas = replicas
+def projection(replicas):
+    """vLLM's own layer, as one of eight ranks would make it."""
+    linear, parameter = "vllm.model_executor.layers.linear", "vllm.model_executor.parameter"
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (linear, parameter):
+            patch.setattr(f"{module}.get_tensor_model_parallel_world_size", lambda: 8)
+            patch.setattr(f"{module}.get_tensor_model_parallel_rank", lambda: 0)
+        patch.setattr(CpuPlatform, "check_and_update_config", lambda config: None)
+        with set_current_vllm_config(VllmConfig()):
+            return QKVParallelLinear(16, 2, total_num_heads=8, total_num_kv_heads=8 // replicas)
 
 
 class Layer(Attention):
@@ -151,7 +158,7 @@ class Layer(Attention):
 
 def with_projections(*replicas):
     """Gives the engine a model, in which the KV heads of each layer are repeated so many times."""
-    blocks = [torch.nn.Sequential(QKVParallelLinear(count), Layer()) for count in replicas]
+    blocks = [torch.nn.Sequential(projection(count), Layer()) for count in replicas]
     model = torch.nn.Sequential(*blocks)
     record_metadata_for_reloading(model)
 
@@ -167,12 +174,3 @@ def test_kv_heads_that_several_ranks_repeat_are_stored_once(simulate, replicas, 
     model = with_projections(*replicas)
     sim = simulate(Shape(tp=8, replicas=min(replicas)), change=model)
     assert (sim.run(TOKENS), sim.run(TOKENS), sim.stats()["chunks"]) == (0, ALL, 4 * copies)
-
-
-def test_kv_that_was_stored_for_every_rank_still_hits(simulate, monkeypatch):
-    shape, model = Shape(tp=4, replicas=2), with_projections(2, 2)
-    with monkeypatch.context() as patch:
-        patch.setattr(worker, "count_replicas", lambda *_: 1)  # So version 0.1 stored it.
-        simulate(shape, change=model).run(TOKENS)
-    sim = simulate(shape, change=model)
-    assert (sim.stats()["chunks"], sim.run(TOKENS)) == (16, ALL)

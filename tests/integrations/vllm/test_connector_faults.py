@@ -2,12 +2,13 @@
 
 import pytest
 from simulation import CHUNK, Shape
+from support import eventually
 from tiny_models import prompt
 
 import shmcache
-from shmcache._engine import reports
-from shmcache._engine.groups import ShardGroup
-from shmcache.integrations.vllm._scheduler import accounting
+from shmcache._client.engine import EngineClient
+from shmcache.integrations.vllm._groups import ShardGroup
+from shmcache.integrations.vllm._scheduler import prefix
 
 TOKENS = prompt(4 * CHUNK + 1, "hazards")
 ALL = 4 * CHUNK
@@ -17,7 +18,7 @@ ALL = 4 * CHUNK
 def test_a_chunk_that_one_rank_loses_is_recomputed_and_not_offered_again(simulate, shape):
     sim = simulate(shape)
     sim.run(TOKENS)
-    copier = sim.workers[1].side._copies.copier
+    copier = sim.workers[1].side.copier
     load = copier.load  # The chunk stays in the pool, so only the report can stop another offer.
     copier.load = lambda *args, **kwargs: min(2, load(*args, **kwargs))
     lengths = sim.watch_loads()
@@ -51,7 +52,7 @@ def test_a_hit_needs_every_rank(simulate):
 def test_a_worker_whose_copies_raise_gives_misses(simulate):
     sim = simulate(late=False)
     sim.run(TOKENS)
-    copier = sim.workers[0].side._copies.copier
+    copier = sim.workers[0].side.copier
     copier.load = copier.save = lambda *_, **__: 1 / 0
     assert sim.run(TOKENS) == 0
     assert sim.counts["length"] == 2
@@ -84,9 +85,10 @@ def test_after_a_reset_that_failed_nothing_is_read_until_one_works(simulate, mon
     sim = simulate()
     sim.run(TOKENS)
     with monkeypatch.context() as patch:
-        patch.setattr(reports, "clear", busy)
+        patch.setattr(EngineClient, "clear_because", busy)
         assert not sim.scheduler.reset_connector_cache()
         assert sim.run(TOKENS) == 0
+    eventually(lambda: sim.cache)
     assert (sim.run(TOKENS), sim.run(TOKENS)) == (0, ALL)
 
 
@@ -129,7 +131,7 @@ def test_a_miss_hashes_one_chunk_however_long_the_prompt(simulate):
     sim.add(prompt(200, "long"))
     (request,) = sim.scheduler.requests.values()
     assert sim.scheduler.connector.get_num_new_matched_tokens(request, 0) == (0, False)
-    assert len(sim.side._states[request.request_id].offer.source.digests._digests) == 1
+    assert len(sim.side.requests.of(request).prefix.digests._digests) == 1
 
 
 def test_a_prefix_that_only_the_local_cache_serves_stays_in_the_pool(simulate):
@@ -147,7 +149,7 @@ def test_a_prefix_that_only_the_local_cache_serves_stays_in_the_pool(simulate):
 
 def test_a_prefix_is_leased_until_its_load_has_ended_and_no_longer(simulate, monkeypatch):
     def fill_the_pool():
-        with shmcache.attach(sim.side.identity.pool, namespace="neighbour") as hog:
+        with shmcache.attach(sim.side.connection.pool, namespace="neighbour") as hog:
             pins = [hog.pin(str(key)) for key in range(999) if hog.put(str(key), b"x")]
             left = sim.stats()["chunks"] - len(pins)
             for pin in pins:
@@ -155,7 +157,7 @@ def test_a_prefix_is_leased_until_its_load_has_ended_and_no_longer(simulate, mon
             hog.clear()
         return left
 
-    monkeypatch.setattr(accounting, "_LEASE_SECONDS", 25)
+    monkeypatch.setattr(prefix, "LEASE_SECONDS", 25)
     sim = simulate()
     for _ in range(8):  # A mistake in rounding the lease's time would show in every other round.
         sim.run(TOKENS)

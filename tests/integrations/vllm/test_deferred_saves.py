@@ -9,8 +9,8 @@ from simulation import CHUNK, Shape
 from tiny_models import prompt
 from vllm.v1.request import RequestStatus
 
-from shmcache._engine.prefixes import Usage
-from shmcache.integrations.vllm._scheduler import admission, endings, saves
+from shmcache._client.engine import EngineClient, Usage
+from shmcache.integrations.vllm._scheduler import scheduler
 
 TOKENS = prompt(4 * CHUNK + 1, "deferred")
 ALL = 4 * CHUNK
@@ -19,7 +19,7 @@ SHAPE = Shape(blocks=100)
 
 @pytest.fixture
 def full(monkeypatch):
-    monkeypatch.setattr(saves, "has_room", lambda cache, nbytes: False)
+    monkeypatch.setattr(EngineClient, "has_room", lambda cache, nbytes: False)
 
 
 def saves_of(sim):
@@ -67,7 +67,7 @@ def test_what_was_evicted_while_a_request_ran_is_saved_again_at_its_end(simulate
     sim.after_schedule = lambda plan: digests.extend(d for job in plan.saves for d in job.digests)
     sim.add(TOKENS, 5)
     sim.steps(2, release=9)
-    for key in min(sim.side.search.chunk_bytes).keys(digests)[:1:-1]:
+    for key in min(sim.side.layout.chunk_bytes).keys(digests)[:1:-1]:
         assert sim.cache.delete(key)
     sim.drain()
     assert sim.run(TOKENS) == ALL
@@ -98,7 +98,7 @@ def test_a_save_that_someone_waits_for_is_never_deferred(simulate, full, reason)
 def test_a_request_keeps_its_place_for_a_moment_while_it_is_saved(
     simulate, full, monkeypatch, grace, finished
 ):
-    monkeypatch.setattr(admission, "SAVE_GRACE_SECONDS", grace)
+    monkeypatch.setattr(scheduler, "SAVE_GRACE_SECONDS", grace)
     sim = simulate(Shape(blocks=100, max_requests=1))
     for seed in range(2):
         sim.add(prompt(len(TOKENS), seed))
@@ -120,7 +120,7 @@ def test_a_request_is_saved_before_it_is_preempted(simulate, full):
 def test_a_tool_call_is_known_from_a_hint_or_from_the_last_tokens(simulate, full, monkeypatch):
     vocabulary = {}
     tokenizer = SimpleNamespace(get_added_vocab=lambda: vocabulary)
-    monkeypatch.setattr(endings, "cached_tokenizer_from_config", lambda config: tokenizer)
+    monkeypatch.setattr("vllm.tokenizers.cached_tokenizer_from_config", lambda config: tokenizer)
     vocabulary["</tool_call>"], end_of_turn = simulate(SHAPE).add(TOKENS, 5)[-2:]
     sim = simulate(SHAPE)
     seen = saves_of(sim)

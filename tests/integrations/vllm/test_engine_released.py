@@ -1,4 +1,4 @@
-"""A real engine that upgrades shmcache keeps what the release stored, in the pool and on disk."""
+"""A real engine shares with one of the last release, and hits what that stored on disk."""
 
 import json
 import subprocess
@@ -86,10 +86,6 @@ def test_an_upgraded_engine_shares_with_the_release(upgrade, pool_name):
         with shmcache.attach(pool_name) as cache:
             return cache.stats()
 
-    def engines_namespaces():
-        clients = [client for client in stats().clients if client.name.startswith("vllm scheduler")]
-        return {client.name: client.namespace for client in clients}
-
     def generate(tokens, adapter=None):
         new.forget()
         (result,) = new.generate(
@@ -106,34 +102,17 @@ def test_an_upgraded_engine_shares_with_the_release(upgrade, pool_name):
     for lora in (None, adapter):
         computed = old.generate(first, lora)
         check_hit(generate(first, lora), computed)
-    attempts = (prompt(HIT + 5, f"back {n}") for n in range(10**6))
-
-    def released_engine_hits(lora):
-        computed = generate(tokens := next(attempts), lora)
-        result = old.generate(tokens, lora)
-        assert_same_output([result], [computed])
-        return result.cached == HIT
-
-    for lora in (None, adapter):
-        eventually(lambda lora=lora: released_engine_hits(lora), 60)
+        computed = generate(fourth, lora)
+        check_hit(old.generate(fourth, lora), computed)
 
     # After a reboot, the upgraded engine finds the release's KV on disk.
     on_disk = [old.generate(tokens) for tokens in (second, third)]
     old.close()
     eventually(lambda: not any(tier.backlog for tier in stats().tiers), 60)
     reboot()
-    names = eventually(lambda: len(found := engines_namespaces()) == 2 and found, 60)
-    current, earlier = names["vllm scheduler"], names["vllm scheduler (upgraded)"]
-    assert earlier.startswith("llama/") and current.startswith("vllm/llama/")
-
-    def space(name):
-        return next(one for one in stats().namespaces if one.name == name)
-
-    eventually(lambda: space(current).quota_bytes == space(earlier).quota_bytes == 32 * MIB, 60)
+    eventually(lambda: [it.quota_bytes for it in stats().namespaces] == [32 * MIB], 60)
     check_hit(generate(second), on_disk[0])
-    generate(fourth)
-    assert space(current).chunks
 
-    # A clear under the name that the operator knew empties both, in every tier.
-    assert run_cli("clear", "--pool", pool_name, "--namespace", earlier).returncode == 0
-    assert [generate(tokens).cached for tokens in (second, third, fourth)] == [0, 0, 0]
+    (namespace,) = stats().namespaces
+    assert run_cli("clear", "--pool", pool_name, "--namespace", namespace.name).returncode == 0
+    assert [generate(tokens).cached for tokens in (second, third)] == [0, 0]

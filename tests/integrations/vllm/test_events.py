@@ -11,7 +11,7 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved
 
 import shmcache
-from shmcache._engine import announcements
+from shmcache.integrations.vllm._scheduler import events
 
 
 def prompt(seed, chunks=4):
@@ -147,7 +147,7 @@ def test_under_eviction_no_prompt_is_promised_more_than_it_hits(routed, simulate
 
 
 def test_a_full_table_withdraws_what_was_used_least_recently(routed, monkeypatch):
-    monkeypatch.setattr(announcements, "MAX_CHUNKS", 8)
+    monkeypatch.setattr(events, "MAX_CHUNKS", 8)
     simulation, router = routed()
     for seed in (0, 1, 0, 2):
         serve(simulation, prompt(seed))

@@ -5,15 +5,15 @@ from unittest import mock
 
 import pytest
 from simulated_groups import SINCE_0_35, Full, State
-from simulation import CHUNK, Shape
+from simulation import CHUNK, Shape, warning_in
 from tiny_models import prompt
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 import shmcache
 from shmcache._transfer.copier import Copier
-from shmcache.integrations.vllm._scheduler import scheduler, transfers
-from shmcache.integrations.vllm._worker import copies
+from shmcache.integrations.vllm import _worker
+from shmcache.integrations.vllm._scheduler import jobs, scheduler
 
 TOKENS, OTHER = prompt(4 * CHUNK + 1, "held"), prompt(4 * CHUNK + 1, "other")
 ALL = 4 * CHUNK
@@ -35,7 +35,7 @@ def test_no_step_waits_for_a_save_and_none_overwrites_its_blocks(simulate, group
 def test_a_load_passes_a_save_that_is_stuck(simulate):
     sim = simulate(late=False)
     sim.run(TOKENS)
-    copier, resume = sim.workers[0].side._copies.copier, threading.Event()
+    copier, resume = sim.workers[0].side.copier, threading.Event()
     save = copier.save
     copier.save = lambda *args, **kwargs: resume.wait(60) and save(*args, **kwargs)
     assert sim.scheduler.reset_prefix_cache()
@@ -54,7 +54,7 @@ def test_a_load_waits_for_earlier_steps_and_a_save_also_for_its_own(simulate):
     sim = simulate()
     sim.run(TOKENS)
     worker, steps = sim.workers[0], []
-    copier, forward = worker.side._copies.copier, worker.forward
+    copier, forward = worker.side.copier, worker.forward
     worker.forward = lambda work: steps.append(forward(work))
     copier.record_event = lambda: len(steps)
     for name in ("load", "save"):
@@ -103,9 +103,9 @@ def test_a_waiting_request_cancels_a_save_only_after_a_moment(simulate, monkeypa
 
 
 def test_a_save_that_ignores_its_cancellation_lets_vllm_preempt_instead(simulate, monkeypatch):
-    monkeypatch.setattr(transfers, "_CANCEL_SECONDS", 0)
+    monkeypatch.setattr(jobs, "CANCEL_SECONDS", 0)
     sim = simulate(Shape(blocks=14))
-    sim.workers[0].side._saves.cancel = lambda task: None
+    sim.workers[0].queues[1].cancel = lambda task: None
     sim.add(TOKENS)
     for seed in range(2):
         sim.add(prompt(2, seed), 15, params={"max_offload_tokens": 0})
@@ -114,7 +114,7 @@ def test_a_save_that_ignores_its_cancellation_lets_vllm_preempt_instead(simulate
 
 
 def test_the_number_of_saves_in_flight_is_bounded(simulate, monkeypatch):
-    monkeypatch.setattr(transfers, "_MAX_SAVES", 1)
+    monkeypatch.setattr(jobs, "MAX_SAVES", 1)
     sim = simulate()
     for tokens in (TOKENS, OTHER):
         sim.add(tokens, 5)
@@ -196,13 +196,13 @@ def test_a_pool_that_comes_later_is_pinned_in_the_background(simulate, monkeypat
 
 
 def test_an_engine_runs_uncached_if_one_worker_cannot_copy(simulate, monkeypatch):
-    simulate(Shape(tp=2)).run(TOKENS)
-    openers = iter([copies.open_copier, lambda *_: Copier([], "none", failure="wrong bytes")])
-    monkeypatch.setattr(copies, "open_copier", lambda *args: next(openers)(*args))
+    (healthy := simulate(Shape(tp=2))).run(TOKENS)
+    openers = iter([_worker.open_copier, lambda *_: Copier([], "none", failure="wrong bytes")])
+    monkeypatch.setattr(_worker, "open_copier", lambda *args: next(openers)(*args))
     sim = simulate(Shape(tp=2))
     assert (sim.run(TOKENS), sim.run(OTHER), sim.counts["failed_loads"]) == (0, 0, 0)
-    assert sim.stats()["chunks"] == 8
-    assert "none" in {client["copy_method"] for client in sim.stats()["clients"]}
+    assert healthy.stats()["chunks"] == 8
+    assert "worker 1 cannot copy KV: wrong bytes" in warning_in(healthy.side.connection.pool)
 
 
 def test_a_load_is_reported_to_a_poll_between_steps(simulate):

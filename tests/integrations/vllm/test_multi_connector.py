@@ -1,6 +1,5 @@
 """The connector inside vLLM's real MultiConnector, beside a sibling that loads at once."""
 
-import logging
 from dataclasses import dataclass, field
 
 import pytest
@@ -95,8 +94,7 @@ def beside(request, simulate, monkeypatch):
     return start
 
 
-def test_it_shares_with_an_engine_that_has_no_sibling(beside, simulate, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+def test_it_shares_with_an_engine_that_has_no_sibling(beside, simulate, caplog):
     sim = beside(Shape(tp=2))
     assert (sim.run(TOKENS), sim.run(TOKENS), simulate(Shape(tp=2)).run(TOKENS)) == (0, ALL, ALL)
     assert "kv_load_failure_policy" not in caplog.text
@@ -120,7 +118,7 @@ def test_kv_that_a_sibling_supplies_unannounced_is_not_saved(beside):
 def test_a_siblings_load_cannot_overwrite_what_a_save_has_yet_to_read(beside, holding):
     sim = beside(Shape(prefix_caching=False, blocks=20))
     if not holding:
-        sim.side._transfers.hold = lambda transfer: None
+        sim.side._jobs._hold = lambda transfer: None
     sim.add(TOKENS)
     sim.step(release=0)
     sim.add(prompt(len(TOKENS), "overwrites"), params=dict(REMOTE))

@@ -27,12 +27,12 @@ def far_pool(pool_name):
 def spread(far_pool, simulate, pool_name):
     """Starts an engine with the second half of its ranks on the other pool."""
 
-    def worker(config, shape, rank):
+    def worker(config, shape, rank, late):
         if 2 * rank >= shape.tp * shape.pp:
             config = copy.copy(config)
             config.kv_transfer_config = copy.deepcopy(config.kv_transfer_config)
             config.kv_transfer_config.kv_connector_extra_config["pool"] = f"{pool_name}-far"
-        return Worker(config, shape, rank)
+        return Worker(config, shape, rank, late)
 
     return lambda shape, **more: simulate(shape, worker=worker, **more)
 
@@ -55,7 +55,7 @@ def test_each_node_stores_what_its_own_ranks_need(spread, far_pool, shape, each)
 def test_a_hit_needs_every_node_and_a_miss_on_one_is_repaired(spread, pool_name):
     sim = spread(Shape(tp=2))
     sim.run(TOKENS)
-    with shmcache.attach(f"{pool_name}-far", namespace=sim.side.identity.namespace) as far:
+    with shmcache.attach(f"{pool_name}-far", namespace=sim.side.connection.namespace) as far:
         far.clear()
     assert (sim.run(TOKENS), sim.counts["failed_loads"], sim.run(TOKENS)) == (0, 1, ALL)
 
@@ -84,12 +84,3 @@ def test_random_traffic_reads_no_wrong_kv(spread):
     drive(sim, 150)
     assert_nothing_is_left(sim)
     assert sim.counts["hit_tokens"]
-
-
-def test_a_policy_that_would_fail_requests_is_refused(spread, far_pool):
-    def fail(config):
-        config.kv_transfer_config.kv_load_failure_policy = "fail"
-
-    with pytest.raises(ValueError, match=r"ranks on other nodes unless .*recompute"):
-        spread(Shape(tp=2), change=fail)
-    assert len(far_pool.stats().clients) == 1  # The workers that had started are gone.

@@ -131,7 +131,7 @@ def test_the_same_holds_in_a_full_pool(simulate):
 
 def test_the_simulation_notices_saves_that_do_not_hold_their_blocks(simulate):
     sim = simulate(Shape(prefix_caching=False), {"size": "64MiB"})
-    sim.side._transfers.hold = lambda transfer: None
+    sim.side._jobs._hold = lambda transfer: None
     with pytest.raises(AssertionError, match="wrong KV"):
         drive(sim, 2000)
 
@@ -151,6 +151,6 @@ def test_the_simulation_notices_a_hit_that_ends_inside_a_chunk(simulate, groups)
     tokens = sim.add(range(17))
     sim.drain()
     assert sim.run(tokens[:16]) < 16 - 1
-    sim.side.layout._whole_chunks = False
+    sim.side.layout.whole_chunks = False
     with pytest.raises(AssertionError, match="wrong KV"):
         sim.run(tokens[:16])

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from daemons import Daemon
@@ -13,10 +14,9 @@ from tiny_models import prompt
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
-from shmcache._engine import read_ahead
-from shmcache._engine.groups import Group, ShardGroup
-from shmcache._engine.search import PrefixSearch
-from shmcache.integrations.vllm._scheduler import prefill_speed
+from shmcache._client.engine import EngineClient
+from shmcache.integrations.vllm._groups import ShardGroup
+from shmcache.integrations.vllm._scheduler import read_ahead
 
 TOKENS = prompt(4 * CHUNK + 1, "tiers")
 ALL = 4 * CHUNK
@@ -48,7 +48,7 @@ def test_every_group_comes_back_from_disk_with_no_further_step(cold):
     sim, _ = cold(shape, [TOKENS])
     sim.add(TOKENS + prompt(20, "in no tier"))
     sim.step()
-    (state,) = sim.side._states.values()
+    (state,) = sim.side.requests
     eventually(lambda: state.read.done, 60)
     assert sim.stats()["chunks"] == 2 * (4 + 2 + 1)  # Of the window and the state, only the last.
     sim.step(release=0)
@@ -85,11 +85,11 @@ def test_a_stopped_daemon_delays_a_request_by_its_timeout_and_lets_others_pass(c
     sim.steps(5, release=9)
     assert sim.counts["length"] == 1
     sim.scheduler.finish_requests("3", RequestStatus.FINISHED_ABORTED)
-    sim.side._states["1"].read.deadline = 0
+    sim.side.requests.get("1").read.deadline = 0
     sim.drain()
     assert (sim.counts["length"], sim.counts["hit_tokens"]) == (2, 0)
     assert sim.stats()["tokens"]["too_late"] == ALL
-    assert not sim.side._lookups.read_ahead._reserved
+    assert sim.is_idle()
 
 
 def seconds_waited(monkeypatch, *, chunks, chunks_per_second, timeout=None, stall_after=1e9):
@@ -100,7 +100,7 @@ def seconds_waited(monkeypatch, *, chunks, chunks_per_second, timeout=None, stal
         done = timed_out = False
         sources = property(lambda _: {})
 
-        def __init__(self, cache, keys, timeout, tiers):
+        def __init__(self, keys, timeout, tiers):
             self.extend(timeout)
 
         @property
@@ -119,13 +119,15 @@ def seconds_waited(monkeypatch, *, chunks, chunks_per_second, timeout=None, stal
         poll = close
 
     monkeypatch.setattr(read_ahead, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(read_ahead, "start_prefetch", Prefetch)
-    search = PrefixSearch({0: Group(16, 256)}, {ShardGroup(0, 0): 1})
-    search.chain = lambda *_: 0
-    reads = read_ahead.ReadAhead(search, 256, timeout)
+    client = SimpleNamespace(start_prefetch=Prefetch)
+    monkeypatch.setattr(EngineClient, "served_tiers", lambda client: ["disk"])
+    monkeypatch.setattr(EngineClient, "read_ahead_bytes", lambda client: 1 << 30)
+    prefix = mock.Mock(attempt=lambda work, miss: work(client), find_chain=lambda end: 0)
+    prefix.chains, prefix.windows = lambda end: {ShardGroup(0, 0): [b"x"] * end}, lambda end: {}
+    prefix.layout.bytes_per_chunk.return_value = 1
+    reads = read_ahead.ReadAhead(timeout, 256, 1)
     reads.tokens_per_second, reads._thread_runs = 2560, True
-    digests = SimpleNamespace(get=lambda first, end: [b"x"] * (end - first))
-    read = reads.start([read_ahead.Wanted(None, digests, chunks, 0)], ["disk"])
+    read = reads.start(prefix, 0, chunks, ["disk"])
     while reads.is_running(read):
         reads._advance_all()
         clock.now += 0.01
@@ -152,7 +154,19 @@ def test_a_request_waits_while_the_tier_is_faster_than_the_engine(monkeypatch, t
 @pytest.mark.parametrize("depth", [1, 2])
 def test_the_engines_speed_is_measured_on_its_prefill_steps(monkeypatch, depth):
     times = iter([0, 0, 2, 2.1][2 - depth :])
-    monkeypatch.setattr(prefill_speed, "time", SimpleNamespace(monotonic=lambda: next(times)))
-    speed = prefill_speed.PrefillSpeed(256, depth)
-    figures = [speed.step(tokens) for tokens in [4096, 1, 1, 1][: depth + 2]]
-    assert figures == [None] * depth + [2048, None]
+    monkeypatch.setattr(read_ahead, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    reads, figures = read_ahead.ReadAhead(None, 256, depth), []
+    for tokens in [4096, 1, 1, 1][: depth + 2]:
+        reads.note_step(tokens)
+        figures.append(reads.tokens_per_second)
+    assert figures == [1000] * depth + [2048, 2048]
+
+
+def test_a_tier_is_asked_once_for_a_prompt_that_it_lacks(cold, monkeypatch):
+    sim, _ = cold(Shape(), [])
+    asked = mock.Mock(wraps=EngineClient.start_prefetch)
+    monkeypatch.setattr(
+        EngineClient, "start_prefetch", lambda *given, **more: asked(*given, **more)
+    )
+    assert sim.run(TOKENS) == 0
+    assert (asked.call_count, sim.stats()["lookup_misses"]) == (1, 4)

@@ -1,14 +1,13 @@
 """What a request can ask for in `kv_transfer_params`, a hand-over to a decode engine included."""
 
 import json
-import logging
 
 import pytest
 from simulated_groups import Full, State, Window
 from simulation import CHUNK, Shape
 from tiny_models import prompt
 
-from shmcache.integrations.vllm._scheduler import lookups
+from shmcache.integrations.vllm._scheduler import request as requests
 
 TOKENS = prompt(4 * CHUNK + 1, "controls")
 ALL = 4 * CHUNK
@@ -44,8 +43,7 @@ def test_max_load_tokens_limits_what_is_loaded(simulate, most, hit):
         *("do_remote_decode", "finish_reason", "shmcache"),
     ],
 )
-def test_a_bad_value_is_logged_and_ignored(simulate, caplog, monkeypatch, key):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+def test_a_bad_value_is_logged_and_ignored(simulate, caplog, key):
     sim = simulate()
     values = [
         -1,
@@ -74,7 +72,7 @@ def prefill(sim):
 
 @GROUPS
 def test_a_decode_engine_waits_for_a_late_save(simulate, monkeypatch, groups):
-    monkeypatch.setattr(lookups, "_HAND_OVER_SECONDS", 600)
+    monkeypatch.setattr(requests, "HAND_OVER_SECONDS", 600)
     first, second = (simulate(Shape(groups, tp=2)) for _ in range(2))
     params = prefill(first)
     assert list(params) == ["shmcache"]
@@ -89,7 +87,7 @@ def test_a_decode_engine_waits_for_a_late_save(simulate, monkeypatch, groups):
 
 
 def test_a_save_that_never_comes_is_a_recomputation(simulate, monkeypatch):
-    monkeypatch.setattr(lookups, "_HAND_OVER_SECONDS", 0.05)
+    monkeypatch.setattr(requests, "HAND_OVER_SECONDS", 0.05)
     second = simulate()
     assert (second.run(TOKENS, params=prefill(simulate())), second.counts["length"]) == (0, 1)
 

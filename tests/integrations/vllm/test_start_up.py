@@ -1,6 +1,5 @@
 """What is refused or warned of at start-up, and the fit with vLLM's base class."""
 
-import logging
 import subprocess
 import sys
 
@@ -24,9 +23,10 @@ def config(llama, pool_name):
 
 
 def start(config, spec=None):
-    kv_config = Shape().kv_config(0)
+    kv_config = Shape().kv_config()
     if spec:
         kv_config.kv_cache_groups.append(Full().describe(Shape(), ["other"], spec))
+        kv_config.global_kv_cache_groups = tuple(kv_config.kv_cache_groups)
     return ShmCacheConnector(config, KVConnectorRole.SCHEDULER, kv_config)
 
 
@@ -78,15 +78,6 @@ def test_pooling_that_a_hit_would_change_is_refused_by_name(config):
     config.model_config.pooler_config = PoolerConfig(seq_pooling_type="MEAN")
     with pytest.raises(ValueError, match="does not support pooling"):
         start(config)
-
-
-def test_a_policy_that_would_fail_requests_is_warned_of(config, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    start(config)
-    assert "kv_load_failure_policy" not in caplog.text
-    config.kv_transfer_config.kv_load_failure_policy = "fail"
-    start(config)
-    assert '"kv_load_failure_policy":"recompute"' in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,29 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
-from vllm import envs
-from vllm.config import VllmConfig
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from shmcache.integrations._common.settings import changed_settings, set_variables
-from shmcache.integrations.vllm._identity import released
+from shmcache.integrations.vllm import _internals
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# These settings have fields of their own in the namespace.
+MODEL = ("disable_sliding_window", "model_impl", "model_class_overrides")
+DRAFTER = ("method", "quantization", "parallel_drafting")
+MULTIMODAL = (
+    *("language_model_only", "media_io_kwargs", "mm_processor_kwargs", "mm_device_do_normalize"),
+    *("mm_encoder_attn_backend", "mm_encoder_attn_dtype", "mm_encoder_fp8_scale_path"),
+    *("video_pruning_rate", "video_pruning_method"),
+)
+ATTENTION = (
+    *("flash_attn_version", "use_trtllm_attention", "disable_flashinfer_q_quantization"),
+    *("use_prefill_query_quantization", "indexer_kv_dtype"),
+)
+LORA = ("lora_dtype", "target_modules", "enable_tower_connector_lora")
 
 #: By the name of a part of `VllmConfig`, patterns for the names of its fields. A part whose own
 #: name is listed is left out whole.
@@ -30,7 +44,7 @@ IGNORED = {
         *("optimization_level", "performance_mode", "shutdown_timeout"),
     ),
     "model_config": (
-        *released.MODEL,
+        *MODEL,
         *("model", "model_weights", "*revision", "served_model_name", "hf_*", "config_format"),
         *("dtype", "quantization*", "allow_deprecated_quantization", "seed", "*max_model_len"),
         *("runner", "convert", "pooler_config", "is_submodel_config", "word_embeddings_untied_*"),
@@ -41,7 +55,7 @@ IGNORED = {
         *("enable_nccl_comm_suspend", "enable_cumem_allocator", "checkpoint_prepare_on_startup"),
     ),
     "multimodal_config": (
-        *released.MULTIMODAL,
+        *MULTIMODAL,
         *("limit_per_prompt", "*mm_embed*", "mm_processor_cache_*", "mm_shm_cache_*", "*_ipc*"),
         *("mm_hasher_algorithm", "mm_encoder_tp_mode", "mm_encoder_fp8_scale_save_*"),
         *("interleave_mm_strings", "skip_mm_profiling"),
@@ -69,14 +83,14 @@ IGNORED = {
         *("*safetensors_*", "use_tqdm_on_load", "pt_load_map_location"),
     ),
     "attention_config": (
-        *released.ATTENTION,
+        *ATTENTION,
         *("*backend", "backend_per_kind", "*_splits_for_cuda_graph", "*_min_split_kv", "flex_*"),
         *("indexer_tp_shard_min_rows", "indexer_sparse_logits", "*indexer*_cp", "sparse_mla_*"),
     ),
     "mamba_config": ("*backend", "ssu_algorithm"),
     "kernel_config": ("ir_op_priority", "*_autotune", "*_warmup", "sparse_indexer_topk_backend"),
     "speculative_config": (
-        *released.DRAFTER,
+        *DRAFTER,
         *("model", "*revision", "max_model_len", "enforce_eager", "target_*", "draft_*_config"),
         *("num_speculative_tokens*", "*tensor_parallel_size", "*_eplb", "*_redundant_experts"),
         *("prompt_lookup_*", "suffix_decoding_*", "synthetic_*", "fly_*", "*_sample_method"),
@@ -85,14 +99,11 @@ IGNORED = {
         *("disable_eagle_block_drop", "disable_lookahead_block_hashes", "custom_method"),
     ),
     "lora_config": (
-        *released.LORA,
+        *LORA,
         *("max_*", "default_mm_loras", "fully_sharded_loras", "specialize_active_lora"),
         "split_k_reduction",
     ),
 }
-
-#: vLLM sets these itself for some models, so it is no sign of a change that they are set.
-FILLED_IN = {"indexer_logits_dtype", "kv_cache_dtype_skip_layers"}
 
 #: Patterns for the names of environment variables, without "VLLM_".
 IGNORED_VARIABLES = (
@@ -146,14 +157,12 @@ def changed_for_adapters(config: VllmConfig) -> dict[str, Any]:
 
 def changed_variables() -> dict[str, str]:
     """Return vLLM's environment variables that may change KV, and are not at their defaults."""
-    names = [name for name in envs.environment_variables if name.startswith("VLLM_")]
+    readers = _internals.get("environment_variables")
+    names = [name for name in readers if name.startswith("VLLM_")]
     found = {}
     for name, text in set_variables(names, [f"VLLM_{p}" for p in IGNORED_VARIABLES]).items():
-        read = envs.environment_variables[name]
         try:
-            with _unset(name):
-                default = read()
-            if (value := read()) != default:
+            if (value := readers[name]()) != _default_of(readers[name], name):
                 found[name] = str(value)
         except (ValueError, TypeError):  # vLLM would refuse this value if it ever read it.
             found[name] = text
@@ -175,10 +184,22 @@ def _changed_in(part_name: str, part: Any) -> dict[str, Any]:
     return found
 
 
-@contextmanager
-def _unset(name: str) -> Iterator[None]:
-    value = os.environ.pop(name)
-    try:
-        yield
-    finally:
-        os.environ[name] = value
+def _default_of(read: Callable[[], Any], name: str) -> Any:
+    """What vLLM's reader of a variable gives when that is unset.
+
+    Other threads are using the real environment. So the reader, and each function of its module
+    that it may call, is given an `os` of its own.
+    """
+    environment = {other: text for other, text in os.environ.items() if other != name}
+    scope = dict(read.__globals__)
+
+    def rebound(function: Any) -> Any:
+        code, defaults, cells = function.__code__, function.__defaults__, function.__closure__
+        return types.FunctionType(code, scope, None, defaults, cells)
+
+    for other, value in read.__globals__.items():
+        if isinstance(value, types.FunctionType) and value.__globals__ is read.__globals__:
+            scope[other] = rebound(value)
+    replaced = {"environ": environment, "getenv": environment.get}
+    scope["os"] = types.SimpleNamespace(**vars(os) | replaced)
+    return rebound(read)()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import Request
 
-from shmcache._engine.prefixes import FINISH_REASONS
+from shmcache._client.engine import FINISH_REASONS
 
 #: The key under which a prefill engine tells a decode engine what it has saved.
 HAND_OVER_KEY = "shmcache"
@@ -58,13 +58,6 @@ class RequestControls:
                     *(key, reprlib.repr(value), request.request_id, error),
                 )
         return controls
-
-
-def reads_no_cache(request: Request) -> bool:
-    """True, for example, if the request wants log probabilities for its whole prompt."""
-    if hasattr(request, "skip_reading_external_kv"):  # vLLM has this from 0.35 on.
-        return bool(request.skip_reading_external_kv)
-    return bool(request.skip_reading_prefix_cache)
 
 
 def _count(value: object) -> int:

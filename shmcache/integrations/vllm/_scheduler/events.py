@@ -2,72 +2,127 @@
 
 A chunk is announced as the `CPU` medium, under the engine's own block hashes and block size, once
 a request of this engine has found or saved it. It is withdrawn once the pool has lost it.
+
+The pool does not say what it evicts, so this polls. The announced chunks form a tree, and the pool
+evicts a prefix from its end, so only the tree's leaves need polling.
 """
 
 from __future__ import annotations
 
-import logging
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
-from vllm.distributed.kv_events import (
-    MEDIUM_CPU,
-    AllBlocksCleared,
-    BlockRemoved,
-    BlockStored,
-    KVCacheEvent,
-)
-from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, resolve_block_hashes
-from vllm.v1.request import Request
+from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored, KVCacheEvent
 
-from shmcache import Cache
-from shmcache._engine.announcements import Announced, Announcements
-from shmcache._engine.pool import pool_id
-from shmcache._engine.search import PrefixSearch
-from shmcache.integrations._common.connection import FAULTS
-from shmcache.integrations.vllm._groups.layout import Layout
-from shmcache.integrations.vllm._identity import SchedulerIdentity, Scope
-from shmcache.integrations.vllm._keys import Digests
-from shmcache.integrations.vllm._scheduler.state import Match
+from shmcache._client.engine import EngineClient, PoolEpoch
+from shmcache.integrations._common.connection import Connection
+from shmcache.integrations.vllm import _internals
+from shmcache.integrations.vllm._groups import Layout
+from shmcache.integrations.vllm._internals import EngineBlocks
+from shmcache.integrations.vllm._scheduler.prefix import Prefix
 
+#: With 256 tokens in a chunk this covers eight million tokens, in about 40 MiB.
+MAX_CHUNKS = 32768
+_POLLS_PER_STEP = 32
+_REMOVALS_PER_STEP = 512
 _CHUNKS_PER_REMOVAL = 256
 
-logger = logging.getLogger(f"vllm.{__name__}")
+
+@dataclass(eq=False, slots=True)
+class Announced:
+    #: The engine's own hashes of the chunk's blocks. The last one names the chunk.
+    hashes: Sequence[Hashable]
+    digest: bytes
+    parent: Announced | None
+    #: What else a hit that ends here needs, such as a state checkpoint. None if no hit ends here.
+    end_keys: Sequence[bytes] | None
+    children: int = 0
+
+
+class Announcements:
+    """The chunks that routers have been told of."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[Hashable, Announced] = {}  # A parent comes before its children.
+        self._to_poll: OrderedDict[Announced, None] = OrderedDict()
+        self._by_age: OrderedDict[Announced, None] = OrderedDict()  # Both hold just the leaves.
+
+    def get(self, last_hash: Hashable) -> Announced | None:
+        return self._chunks.get(last_hash)
+
+    def add(self, chunk: Announced) -> None:
+        self._chunks[chunk.hashes[-1]] = chunk
+        self._to_poll[chunk] = self._by_age[chunk] = None
+        if parent := chunk.parent:
+            parent.children += 1
+            self._to_poll.pop(parent, None)
+            self._by_age.pop(parent, None)
+
+    def refresh(self, chunk: Announced) -> None:
+        """The chunk was used, so it is the last to go when the table is full."""
+        if chunk in self._by_age:
+            self._by_age.move_to_end(chunk)
+
+    def remove_lost(self, is_held: Callable[[Announced], bool]) -> list[Announced]:
+        """Poll some leaves, and remove those that are gone or overflow the table."""
+        removed = []
+        while len(self._chunks) > MAX_CHUNKS:
+            removed.append(self._remove(next(iter(self._by_age))))
+        polls = min(_POLLS_PER_STEP, len(self._to_poll))
+        while polls and self._to_poll and len(removed) < _REMOVALS_PER_STEP:
+            if is_held(leaf := next(iter(self._to_poll))):
+                self._to_poll.move_to_end(leaf)
+                polls -= 1
+            else:
+                removed.append(self._remove(leaf))
+        return removed
+
+    def remove_all(self) -> list[Announced]:
+        """Empty the table. Like `remove_lost`, it returns children before their parents."""
+        removed = list(reversed(self._chunks.values()))
+        self._chunks.clear()
+        self._to_poll.clear()
+        self._by_age.clear()
+        return removed
+
+    def _remove(self, leaf: Announced) -> Announced:
+        del self._chunks[leaf.hashes[-1]], self._to_poll[leaf], self._by_age[leaf]
+        if parent := leaf.parent:
+            parent.children -= 1
+            if not parent.children:
+                for leaves in (self._to_poll, self._by_age):
+                    leaves[parent] = None
+                    leaves.move_to_end(parent, last=False)
+        return leaf
 
 
 class KVEvents:
     """Makes the events for the chunks that the pool has gained and lost.
 
-    `manager` is vLLM's `KVCacheManager`. With the engine's events off, this does nothing.
+    With the engine's events off, this does nothing.
     """
 
     def __init__(
-        self,
-        manager: Any,
-        identity: SchedulerIdentity,
-        layout: Layout,
-        search: PrefixSearch,
-        *,
-        loads: bool,
+        self, blocks: EngineBlocks, connection: Connection, layout: Layout, *, loads: bool
     ) -> None:
-        self._manager, self._blocks, self._identity = manager, manager.block_pool, identity
+        self._blocks, self._connection, self._layout = blocks, connection, layout
         # What an engine will not load is no reason to send it a prompt.
-        self._enabled = loads and self._blocks.enable_kv_cache_events
-        self._layout, self._search = layout, search
+        self._enabled = loads and blocks.publishes_events
         # Routers match prompts in one group of full attention, and would count a second twice.
-        self._group = (search.chained or search.windowed)[0].group
+        self._group = (layout.chained or layout.windowed)[0].group
         self._announced = Announcements()
-        self._changed: dict[str, tuple[Request, Match]] = {}
-        self._source: tuple[str, int, int] | None = None
+        self._changed: dict[Prefix, None] = {}
+        self._source: tuple[str | None, PoolEpoch] | None = None
 
-    def notice(self, request: Request, match: Match | None) -> None:
-        """The pool may have more of this request than was announced: it hit, or a save ended."""
-        if self._enabled and match:
-            self._changed[request.request_id] = request, match
+    def notice(self, prefix: Prefix) -> None:
+        """The pool may have more of this prefix than was announced: it hit, or a save ended."""
+        if self._enabled:
+            self._changed[prefix] = None
 
-    def watch_for_reset(self) -> None:
-        """Call this before vLLM takes its events. Its reset erases our medium in routers too."""
-        if any(isinstance(event, AllBlocksCleared) for event in self._blocks.kv_event_queue):
-            self._announced.remove_all()
+    def forget_all(self) -> None:
+        """Routers have dropped all that they knew of this engine."""
+        self._announced.remove_all()
 
     def take(self) -> list[KVCacheEvent]:
         """This step's events."""
@@ -75,88 +130,54 @@ class KVEvents:
             return []
         changed, self._changed = self._changed, {}
         events: list[KVCacheEvent] = []
-        try:
-            namespace = self._identity.namespace or ""
-            cache = self._identity.cache(Scope(namespace))
-            source = None if cache is None else (namespace, pool_id(cache), cache.epoch)
-            if source != self._source:
-                self._source = source
-                events += self._removals(self._announced.remove_all())
-            if cache is not None:
-                for request, match in changed.values():
-                    if match.scope.namespace == namespace:
-                        events += self._announce(cache, request, match.digests)
-                lost = self._announced.remove_lost(lambda chunk: self._is_held(cache, chunk))
-                events += self._removals(lost)
-        except FAULTS as fault:
-            logger.debug("shmcache: no KV events in this step: %s", fault)
-        return events
+        source = self._connection.attempt(lambda it: (it.namespace, it.pool_epoch), None)
+        if source != self._source:
+            self._source = source
+            events += self._removals(self._announced.remove_all())
+        for prefix in changed:
+            events += self._announce(prefix)
+        return events + self._removals(self._connection.attempt(self._remove_lost, []))
 
-    def _announce(self, cache: Cache, request: Request, digests: Digests) -> list[BlockStored]:
-        group, search = self._layout.groups[self._group], self._search
-        hashes = resolve_block_hashes(
-            request.block_hashes, self._blocks.hash_block_size, group.block_tokens
-        )
+    def _announce(self, prefix: Prefix) -> list[BlockStored]:
+        request, layout = prefix.request, self._layout
+        size, per_chunk = (group := layout.groups[self._group]).block_tokens, group.chunk_blocks
+        hashes = self._blocks.block_hashes(request, size)
+        convert = _internals.get("maybe_convert_block_hash")
         end = min(
-            self._layout.shareable_chunks(request),
-            digests.known(),
-            len(hashes) // group.chunk_blocks,
+            layout.shareable_chunks(request), prefix.digests.known(), len(hashes) // per_chunk
         )
         # Beyond the deepest window or checkpoint, a prompt would not hit.
-        if not (end := search.usable(cache, digests, search.chain(cache, digests, end))):
+        if not (end := prefix.usable(prefix.find_chain(end))):
             return []
-        end_keys = [key for keys in search.windows(digests, end).values() for key in keys]
-
         first, parent = end, None
         while first and not parent:
-            parent = self._announced.get(
-                maybe_convert_block_hash(hashes[first * group.chunk_blocks - 1])
-            )
+            parent = self._announced.get(convert(hashes[first * per_chunk - 1]))
             first -= not parent
-        parent_hash = parent.hashes[-1] if parent else None
-        blocks = range(first * group.chunk_blocks, end * group.chunk_blocks)
-        new = [maybe_convert_block_hash(hashes[block]) for block in blocks]
-        event = self._stored(request, blocks, new, parent_hash)
-        for position, digest in enumerate(digests.get(first, end)):
-            own = new[position * group.chunk_blocks : (position + 1) * group.chunk_blocks]
-            parent = Announced(own, digest, parent, None if search.windowed else ())
+        blocks = range(first * per_chunk, end * per_chunk)
+        new = [convert(hashes[block]) for block in blocks]
+        event = BlockStored(
+            block_hashes=new,
+            parent_block_hash=parent.hashes[-1] if parent else None,
+            medium=MEDIUM_CPU,
+            **self._blocks.event_fields(request, self._group, blocks, size),
+        )
+        for position, digest in enumerate(prefix.digests.get(first, end)):
+            own = new[position * per_chunk : (position + 1) * per_chunk]
+            parent = Announced(own, digest, parent, None if layout.windowed else ())
             self._announced.add(parent)
         assert parent is not None
-        parent.end_keys = end_keys
+        parent.end_keys = [key for keys in prefix.windows(end).values() for key in keys]
         self._announced.refresh(parent)
         return [event] if new else []
 
-    def _stored(
-        self, request: Request, blocks: range, hashes: list[Any], parent_hash: Any
-    ) -> BlockStored:
-        """The event that vLLM would make for these blocks, but for its medium."""
-        pool, size = self._blocks, self._layout.groups[self._group].block_tokens
-        # vLLM 0.35 made this method public.
-        keys_of = (
-            getattr(pool, "generate_event_extra_keys", None) or pool._generate_event_extra_keys
-        )
-        extra_keys, media_index = [], 0
-        for block in blocks:
-            keys, media_index = keys_of(request, block * size, (block + 1) * size, media_index)
-            extra_keys.append(keys)
-        lookahead = None
-        if ahead := pool.num_hash_lookahead_tokens:
-            ends = ((block + 1) * size for block in blocks)
-            lookahead = [request.all_token_ids[end : end + ahead] for end in ends]
-        tokens = blocks.start * size, blocks.stop * size
-        event = pool._build_block_stored_event(
-            request, hashes, parent_hash, *tokens, size, self._group, extra_keys, lookahead
-        )
-        event.medium = MEDIUM_CPU
-        kind, window = self._manager.kv_cache_event_metadata[self._group]
-        event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window = kind, window
-        return event
+    def _remove_lost(self, client: EngineClient) -> list[Announced]:
+        def is_held(chunk: Announced) -> bool:
+            if chunk.end_keys is None:
+                return False
+            chained = (part.keys([chunk.digest])[0] for part in self._layout.chained)
+            return all(key in client for key in (*chained, *chunk.end_keys))
 
-    def _is_held(self, cache: Cache, chunk: Announced) -> bool:
-        if chunk.end_keys is None:
-            return False
-        chained = (shard_group.keys([chunk.digest])[0] for shard_group in self._search.chained)
-        return all(key in cache for key in (*chained, *chunk.end_keys))
+        return self._announced.remove_lost(is_held)
 
     def _removals(self, chunks: list[Announced]) -> list[BlockRemoved]:
         return [

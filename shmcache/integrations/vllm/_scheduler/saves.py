@@ -1,184 +1,230 @@
-"""Decides what to save for a request, and when.
+"""Decides what to save for one request, and when. Positions count chunks unless they say tokens.
 
 While the pool has room, each chunk is saved in the step that completes it, so that another engine
 hits at once. In a full pool that copy would evict a waiting conversation for KV that is safe in
 the engine anyway, so the chains of full attention then wait for the request's end.
+
+A recurrent state exists only where a step ended, and one is as large as thousands of tokens of
+attention KV. So a request of a hybrid model saves a checkpoint at three kinds of position:
+
+1. At the last chunk boundary of its prompt, where the next turn of a chat resumes.
+2. Where its prompt leaves one that the pool or vLLM has seen, as after a shared system prompt.
+3. Wherever else vLLM offers a state, if that adds at most a quarter to the attention KV.
+
+vLLM ends a step and offers the state at `Request.shared_prefix_boundary`, so that field is moved
+from each wanted position to the next.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
-from vllm.config import VllmConfig
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
-from shmcache._engine.groups import Rows
-from shmcache._engine.prefixes import Usage, has_room
-from shmcache._engine.search import PrefixSearch
-from shmcache.integrations.vllm._groups.layout import Layout
+from shmcache._client.engine import Usage
+from shmcache._transfer import SKIP
+from shmcache.integrations.vllm._groups import Layout, Rows
+from shmcache.integrations.vllm._internals import EngineBlocks, OfferedState
 from shmcache.integrations.vllm._messages import Job
 from shmcache.integrations.vllm._metrics import Counters
-from shmcache.integrations.vllm._options import Options
-from shmcache.integrations.vllm._scheduler.accounting import KEYS_AHEAD
-from shmcache.integrations.vllm._scheduler.checkpoints import Checkpoints, OfferedState
-from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
-from shmcache.integrations.vllm._scheduler.state import Offer, RequestState, Saving
-from shmcache.integrations.vllm._scheduler.transfers import Save, Transfers
+from shmcache.integrations.vllm._scheduler.prefix import KEYS_AHEAD, Prefix
+
+_ATTENTION_PER_PERIODIC_STATE = 4
 
 
-class Saves:
+class SavePlan:
+    """The progress of one request's saves since its admission.
+
+    Args:
+        most_tokens: How many leading tokens the request allows to be saved.
+        start_tokens: The tokens that vLLM's own cache and our load supply.
+        unreported_tokens: How many more vLLM's cache may supply without telling a connector.
+        stops: The positions, in tokens, at which checkpoints are wanted.
+        may_defer: Whether the chains may wait for the request's end.
+    """
+
     def __init__(
         self,
-        config: VllmConfig,
-        options: Options,
-        layout: Layout,
-        search: PrefixSearch,
+        prefix: Prefix,
         blocks: EngineBlocks,
-        transfers: Transfers,
         counters: Counters,
-    ) -> None:
-        self._layout, self._search, self._chunk = layout, search, layout.chunk_tokens
-        self._blocks, self._transfers, self._counters = blocks, transfers, counters
-        roles = config.kv_transfer_config
-        self._enabled = roles.is_kv_producer
-        self._checkpoints = Checkpoints(layout, search, blocks) if layout.has_checkpoints else None
-        self._kept = [index for index, group in layout.groups.items() if group.keeps_blocks]
-        self._may_defer = bool(self._kept) and roles.is_kv_consumer and not options.synchronous
-        # vLLM tells a connector its own hit in whole blocks, though it may take part of one more.
-        unit = config.cache_config.prefix_match_unit or layout.block_tokens
-        self._unreported_tokens = layout.block_tokens - unit
-
-    def after_lookup(self, state: RequestState, offer: Offer) -> None:
-        if self._checkpoints and self._is_saved(state, offer):
-            offer.stops = self._checkpoints.choose_stops(state, offer)
-
-    def begin(self, state: RequestState, offer: Offer, load_tokens: int) -> Saving | None:
-        if (target := offer.target) is None or not self._is_saved(state, offer):
-            return None
-        groups = self._layout.groups.items()
-        may_defer = self._may_defer and not state.controls.do_remote_decode
-        return Saving(
-            target,
-            target.pool_epoch(),
-            {index: target.chain if group.chained else target.hit for index, group in groups},
-            planned=target.hit,
-            start_tokens=offer.local_tokens + load_tokens,
-            usage=Usage.IN_USE if may_defer else Usage.PLAIN,
-            checkpoint=target.hit,
-            stops=offer.stops,
-        )
-
-    def step(
-        self,
-        state: RequestState,
-        tokens: int,
-        offered_states: Sequence[OfferedState],
         *,
-        at_risk: bool,
+        most_tokens: int,
+        start_tokens: int,
+        unreported_tokens: int,
+        stops: list[int],
+        may_defer: bool,
     ) -> None:
-        """Plan the saves of a step that computes `tokens` more.
+        self.prefix, self._request, self._layout = prefix, prefix.request, prefix.layout
+        self._blocks, self._counters, self._chunk = blocks, counters, prefix.layout.chunk_tokens
+        self._most_tokens, self._stops = most_tokens, stops
+        self._start_tokens, self._unreported_tokens = start_tokens, unreported_tokens
+        groups = self._layout.groups.items()
+        self._kept = [index for index, group in groups if group.keeps_blocks]
+        #: The KV is stored nowhere else. With None, as after a reset, nothing more is stored.
+        self.pool_epoch = prefix.pool_epoch()
+        #: What the pool is told about the chains while the request runs.
+        self.usage = Usage.IN_USE if may_defer and self._kept else Usage.PLAIN
+        #: For each group, the chunk at which its next save begins.
+        self._next_chunk = {i: prefix.chain if group.chained else prefix.hit for i, group in groups}
+        #: A save is due once the request is past this chunk.
+        self.planned = prefix.hit
+        self._deepest_checkpoint = prefix.hit
+        #: Whether chunks of the chains are waiting for the request's end.
+        self._deferred = False
+        self._has_stepped = False
+        #: The identity's number for the last step that computed for the request.
+        self.last_step = 0
+        #: How many of its saves the workers have yet to report.
+        self.in_flight = 0
+
+    def vouches(self) -> bool:
+        """False if another connector supplied KV before the first step, since no key covers it."""
+        most = self._start_tokens + self._unreported_tokens
+        return self._has_stepped or bool(self._request.num_computed_tokens <= most)
+
+    def step(self, tokens: int, states: Sequence[OfferedState], *, at_risk: bool) -> list[Job]:
+        """The saves that follow a step which computes `tokens` more, and leaves `states`.
 
         `at_risk` says that vLLM may soon preempt the request, so that no save should wait.
         """
-        request, saving = state.request, state.saving
-        assert saving is not None
+        request, jobs = self._request, []
         begin, end = request.num_computed_tokens, request.num_computed_tokens + tokens
-        if saving.start_tokens is not None:
-            if begin > saving.start_tokens + self._unreported_tokens:
-                state.saving = None  # Another connector supplied KV, for which no key can vouch.
-                return
-            if self._checkpoints and 0 < begin == saving.start_tokens and not begin % self._chunk:
-                offered_states = [*offered_states, *self._checkpoints.local_states(request, begin)]
-            saving.start_tokens = None
-        if (
-            offered_states
-            or end >= (saving.planned + 1) * self._chunk
-            or (at_risk and saving.deferred)
-        ):
-            self._save(state, saving, end, offered_states, Usage.ENDED if at_risk else saving.usage)
-        if self._checkpoints and saving.stops:
-            saving.stops = self._checkpoints.steer(request, saving.stops, end)
+        if not self._has_stepped:
+            self._has_stepped = True
+            if 0 < begin == self._start_tokens and not begin % self._chunk:
+                # vLLM does not offer again the states of a hit in its own cache.
+                local = [
+                    self._blocks.state_at(request, g, begin) for g in self._layout.checkpointed
+                ]
+                states = [*states, *local]
+        if states or end >= (self.planned + 1) * self._chunk or (at_risk and self._deferred):
+            jobs = self._jobs(end, states, Usage.ENDED if at_risk else self.usage)
+        if self._stops:
+            self._stops = _steer(request, self._stops, end)
+        return jobs
 
-    def finish(self, state: RequestState, saving: Saving, present: int) -> bool:
+    def mark_ended(self, finish_reason: str | None, *, hand_over: bool) -> int:
+        """Tell the pool that the request has ended. Returns how much of its chain was marked."""
+        if hand_over:
+            return self.prefix.mark(self.planned, self.planned, lease=True)
+        if self.usage is Usage.PLAIN:
+            return 0
+        end = min(self._layout.shareable_chunks(self._request), self._most_tokens // self._chunk)
+        return self.prefix.mark(end, 0, usage=Usage.ended(finish_reason))
+
+    def finish(self, finish_reason: str | None, present: int) -> tuple[list[Job], bool]:
         """Save what is missing of a request that has ended. `present` is its chain in the pool.
 
-        Returns whether that is more than its last chunk.
+        Returns the jobs, and whether they hold more than the last chunk of a chain.
         """
-        request = state.request
-        has_computed = saving.start_tokens is None and request.num_computed_tokens > 0
+        request = self._request
+        has_computed = self._has_stepped and request.num_computed_tokens > 0
         if not has_computed or request.status == RequestStatus.FINISHED_ERROR:
-            return False
-        if saving.usage is Usage.IN_USE and not saving.in_flight:
+            return [], False
+        if self.usage is Usage.IN_USE and not self.in_flight:
             # Chunks that are in use are the first to be evicted, so some may have gone since.
             for index in self._kept:
-                saving.next_chunk[index] = min(present, saving.next_chunk[index])
+                self._next_chunk[index] = min(present, self._next_chunk[index])
         # With asynchronous scheduling or drafts, a step is planned before its tokens are known.
         computed = request.num_computed_tokens - request.num_in_flight_tokens
-        before = dict(saving.next_chunk)
-        self._save(state, saving, computed, (), Usage.ended(state.finish_reason))
-        return any(saving.next_chunk[index] > before[index] + 1 for index in self._kept)
+        before = dict(self._next_chunk)
+        jobs = self._jobs(computed, (), Usage.ended(finish_reason))
+        return jobs, any(self._next_chunk[index] > before[index] + 1 for index in self._kept)
 
-    def fell_short(self, save: Save, chunk: int) -> None:
-        """Let the request's next save repair the prefix."""
-        next_chunk = save.saving.next_chunk
-        for index in save.job.rows:
-            next_chunk[index] = min(next_chunk[index], chunk)
-        save.saving.deferred |= save.job.usage is Usage.IN_USE
+    def fell_short(self, job: Job, chunk: int) -> None:
+        """A save stopped at this chunk. Let the next one repair the prefix."""
+        for index in job.rows:
+            self._next_chunk[index] = min(self._next_chunk[index], chunk)
+        self._deferred |= job.usage is Usage.IN_USE
 
-    def _is_saved(self, state: RequestState, offer: Offer) -> bool:
-        wanted = state.controls.max_offload_tokens >= self._chunk
-        return bool(self._enabled and wanted and offer.target is not None)
-
-    def _save(
-        self,
-        state: RequestState,
-        saving: Saving,
-        computed_tokens: int,
-        offered_states: Sequence[OfferedState],
-        usage: Usage,
-    ) -> None:
-        request, known = state.request, saving.target.digests.known()
-        most = min(computed_tokens, state.controls.max_offload_tokens) // self._chunk
-        end, positions = min(most, known, self._layout.shareable_chunks(request)), []
-        if self._checkpoints:
-            positions = self._checkpoints.accept(state, saving, offered_states, end)
+    def _jobs(
+        self, computed_tokens: int, states: Sequence[OfferedState], usage: Usage
+    ) -> list[Job]:
+        request, prefix, layout = self._request, self.prefix, self._layout
+        most = min(computed_tokens, self._most_tokens) // self._chunk
+        end, checkpoints = min(most, prefix.digests.known(), layout.shareable_chunks(request)), []
+        if layout.checkpointed:
+            checkpoints = self._checkpoints(states, end)
             # Attention KV beyond the deepest checkpoint could never be part of a hit.
-            last = self._checkpoints.last_in_prompt(state, saving.target)
-            end = min(end, max(saving.checkpoint, last))
-        new, saving.planned = end - saving.planned, max(saving.planned, end)
-        if saving.pool_epoch is None:
-            reason = saving.target.attempt(lambda cache: "stale", "no_pool")
-            self._counters.drop(reason, max(0, new))
-            return
-        usage = Usage.PLAIN if saving.usage is Usage.PLAIN else usage
-        saving.deferred = usage is Usage.IN_USE and not self._has_room(saving, end)
+            end = min(
+                end, max(self._deepest_checkpoint, _last_in_prompt(prefix, self._most_tokens))
+            )
+        new, self.planned = end - self.planned, max(self.planned, end)
+        if self.pool_epoch is None:
+            self._counters.drop(prefix.attempt(lambda client: "stale", "no_pool"), max(0, new))
+            return []
+        usage = Usage.PLAIN if self.usage is Usage.PLAIN else usage
+        self._deferred = usage is Usage.IN_USE and not prefix.has_room(
+            end - self._next_chunk[self._kept[0]]
+        )
         rows = {}
-        for index, group in self._layout.groups.items():
-            waits = group.checkpointed or (saving.deferred and group.keeps_blocks)
-            if not waits and (first := saving.next_chunk[index]) < end:
+        for index, group in layout.groups.items():
+            waits = group.checkpointed or (self._deferred and group.keeps_blocks)
+            if not waits and (first := self._next_chunk[index]) < end:
                 rows[index] = group.rows_to_save(self._blocks.ids(request, index), first, end)
-                saving.next_chunk[index] = end
-        self._add(state, saving, rows, usage)
-        for position in positions:
-            states = {
-                index: group.rows_to_save(self._blocks.ids(request, index), position - 1, position)
-                for index, group in self._layout.groups.items()
-                if group.checkpointed
+                self._next_chunk[index] = end
+        jobs = [self._job(rows, usage), *(self._job(rows, Usage.PLAIN) for rows in checkpoints)]
+        return [job for job in jobs if job]
+
+    def _checkpoints(self, states: Sequence[OfferedState], end: int) -> list[dict[int, Rows]]:
+        """The offered states up to `end` that are worth saving, as each group's one row."""
+        layout, accepted = self._layout, []
+        last, period = _last_in_prompt(self.prefix, self._most_tokens), _period(layout)
+        for tokens in sorted({tokens for _, _, tokens in states if tokens % self._chunk == 0}):
+            position = tokens // self._chunk
+            wanted = position == last or tokens in self._stops
+            due = wanted or position - self._deepest_checkpoint >= period
+            rows = {
+                group: Rows(position - 1, position, [block], chained=False)
+                for group, block, at in states
+                if at == tokens and block != SKIP and group in layout.checkpointed
             }
-            self._add(state, saving, states, Usage.PLAIN)
+            whole = len(rows) == len(layout.checkpointed)
+            if due and whole and self._deepest_checkpoint < position <= end:
+                accepted.append(rows)
+                self._deepest_checkpoint = position
+        return accepted
 
-    def _has_room(self, saving: Saving, end: int) -> bool:
-        chunks = max(0, end - saving.next_chunk[self._kept[0]])
-        nbytes = chunks * self._search.bytes_per_chunk(self._search.chained)
-        return saving.target.attempt(lambda cache: has_room(cache, nbytes), True)
-
-    def _add(
-        self, state: RequestState, saving: Saving, by_group: Mapping[int, Rows], usage: Usage
-    ) -> None:
+    def _job(self, by_group: Mapping[int, Rows], usage: Usage) -> Job | None:
         if not (rows := {index: rows for index, rows in by_group.items() if rows.chunks}):
-            return
-        target, request = saving.target, state.request
+            return None
+        prefix, request = self.prefix, self._request
         reach = max(max(some.end, some.first + KEYS_AHEAD) for some in rows.values())
-        digests = target.digests.get(0, min(reach, self._layout.shareable_chunks(request)))
-        job = Job(request.request_id, target.scope, saving.pool_epoch, digests, rows, usage)
-        self._transfers.add_save(Save(job, state, saving, saving.step))
+        digests = prefix.digests.get(0, min(reach, self._layout.shareable_chunks(request)))
+        return Job(request.request_id, prefix.scope, self.pool_epoch, digests, rows, usage)
+
+
+def choose_stops(prefix: Prefix, hit_tokens: int, most_tokens: int) -> list[int]:
+    """The positions, in tokens, at which a hybrid's request should leave checkpoints.
+
+    Call this at a lookup, since vLLM then sizes the first step.
+    """
+    request, layout = prefix.request, prefix.layout
+    last = _last_in_prompt(prefix, most_tokens) * layout.chunk_tokens
+    stops = {request.shared_prefix_boundary, last}
+    if layout.chained:
+        stops.add(min(prefix.chain * layout.chunk_tokens, last))
+    # vLLM keeps this state unasked, and some kernels export it without ending the step.
+    stops.discard((request.num_prompt_tokens - 1) // layout.block_tokens * layout.block_tokens)
+    return _steer(request, sorted(stops), hit_tokens)
+
+
+def _steer(request: Request, stops: list[int], computed_tokens: int) -> list[int]:
+    """Point vLLM at the next stop, and return those that are still ahead."""
+    if ahead := [stop for stop in stops if stop > computed_tokens]:
+        request.shared_prefix_boundary = ahead[0]
+    return ahead
+
+
+def _last_in_prompt(prefix: Prefix, most_tokens: int) -> int:
+    tokens = min(int(prefix.request.num_prompt_tokens) - 1, most_tokens)
+    return min(tokens // prefix.layout.chunk_tokens, prefix.digests.known())
+
+
+def _period(layout: Layout) -> float:
+    """How many chunks of attention KV pay for one periodic checkpoint."""
+    states = layout.bytes_per_chunk(p for p in layout.chunk_bytes if p.group in layout.checkpointed)
+    attention = layout.bytes_per_chunk(layout.chunk_bytes) - states
+    return _ATTENTION_PER_PERIODIC_STATE * states / attention if attention else math.inf

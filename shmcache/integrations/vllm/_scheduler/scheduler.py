@@ -1,4 +1,4 @@
-"""The scheduler's side: follows each request and each step, and decides what to load and save.
+"""The scheduler's side: takes each request through its phases, under vLLM's names for its hooks.
 
 Three rules keep it safe.
 
@@ -10,249 +10,363 @@ Three rules keep it safe.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from shmcache._engine.prefixes import Usage
-from shmcache._engine.search import PrefixSearch
-from shmcache.integrations.vllm._groups.description import GroupDescription
-from shmcache.integrations.vllm._groups.layout import Layout
-from shmcache.integrations.vllm._identity import SchedulerIdentity, Scopes
-from shmcache.integrations.vllm._messages import (
-    ConnectorMetadata,
-    HandshakeMetadata,
-    WorkerMetadata,
-)
+from shmcache._client.engine import Usage
+from shmcache.integrations.vllm import _internals
+from shmcache.integrations.vllm._groups import Layout, choose_chunk_tokens
+from shmcache.integrations.vllm._identity.scheduler import Access, SchedulerIdentity
+from shmcache.integrations.vllm._internals import CacheGroup, EngineBlocks
+from shmcache.integrations.vllm._keys import Digests
+from shmcache.integrations.vllm._messages import ConnectorMetadata, Ranks
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
-from shmcache.integrations.vllm._scheduler.accounting import Accounting
-from shmcache.integrations.vllm._scheduler.admission import SAVE_GRACE_SECONDS, Admission
-from shmcache.integrations.vllm._scheduler.controls import HAND_OVER_KEY, HandOver, RequestControls
-from shmcache.integrations.vllm._scheduler.endings import Endings
-from shmcache.integrations.vllm._scheduler.engine_blocks import EngineBlocks
+from shmcache.integrations.vllm._scheduler.admission import Admission
+from shmcache.integrations.vllm._scheduler.controls import HAND_OVER_KEY, HandOver
 from shmcache.integrations.vllm._scheduler.events import KVEvents
-from shmcache.integrations.vllm._scheduler.loads import Loads
-from shmcache.integrations.vllm._scheduler.lookups import Lookups
-from shmcache.integrations.vllm._scheduler.prefill_speed import PrefillSpeed
-from shmcache.integrations.vllm._scheduler.ranks import Ranks
-from shmcache.integrations.vllm._scheduler.saves import Saves
-from shmcache.integrations.vllm._scheduler.state import Offer, RequestState
-from shmcache.integrations.vllm._scheduler.transfers import Load, Save, Transfers
+from shmcache.integrations.vllm._scheduler.jobs import Jobs, Load, Save
+from shmcache.integrations.vllm._scheduler.prefix import KEYS_AHEAD, Prefix
+from shmcache.integrations.vllm._scheduler.read_ahead import ReadAhead
+from shmcache.integrations.vllm._scheduler.request import Hit, Phase, Requests, RequestState
+from shmcache.integrations.vllm._scheduler.saves import SavePlan, choose_stops
+from shmcache.integrations.vllm._scheduler.trace import TraceRecorder, finish_reason, tool_call_ends
+
+#: A waiting request gives a save this long to end, before it takes the save's place or blocks.
+SAVE_GRACE_SECONDS = 0.25
+
+_SOURCES = {"disk": CacheHitSource.DISK, "remote": CacheHitSource.EXTERNAL_UNSPECIFIED}
 
 
-class SchedulerSide:
+class Scheduler:
+    """`manager` is vLLM's `KVCacheManager`."""
+
     def __init__(
         self,
         config: VllmConfig,
         options: Options,
-        groups: Sequence[GroupDescription],
-        chunk_tokens: int,
+        groups: Sequence[CacheGroup],
         manager: Any,
-        handshakes: Sequence[HandshakeMetadata],
+        ranks: Ranks,
         counters: Counters,
     ) -> None:
-        self._clears_on_reset = options.clear_on_reset
-        self._ranks = ranks = Ranks(config, options, handshakes)
-        # This refuses a bad `trace_dir`, and so comes before the connection to the pool.
-        self._endings = Endings(config, options, chunk_tokens)
-        self.identity = SchedulerIdentity(
-            config,
-            options,
-            [handshake.identity for handshake in handshakes],
-            chunk_tokens=chunk_tokens,
-            any_tensor_parallel=ranks.all_replicas,
-        )
-        self._blocks = blocks = EngineBlocks(manager, self._before_local_reset)
+        self._options, self._ranks, self._counters = options, ranks, counters
+        self._role = config.kv_transfer_config
+        self._lookahead = config.num_prefill_lookahead_tokens
+        self._tool_call_ends = tool_call_ends(config)
+        chunk = choose_chunk_tokens(groups, options.chunk_tokens)
+        self._blocks = blocks = EngineBlocks(manager, self._before_reset, self._after_reset)
         self.layout = layout = Layout(
-            groups, blocks.group_managers, chunk_tokens, whole_chunks=ranks.whole_chunks
+            groups, blocks.group_managers, ranks.block_bytes, chunk, whole_chunks=ranks.whole_chunks
         )
-        self.search = search = PrefixSearch(layout.groups, ranks.local_block_bytes)
-        self._transfers = transfers = Transfers(blocks, len(handshakes), counters)
-        self._lookups = Lookups(config, options, self.identity, layout, search)
-        self._saves = Saves(config, options, layout, search, blocks, transfers, counters)
-        self._admission = Admission(config, layout, blocks)
-        self._accounting = Accounting(self.identity, layout, search)
-        self._loads = Loads(layout, blocks, transfers, self._accounting, counters)
-        self._speed = PrefillSpeed(chunk_tokens, config.max_concurrent_batches)
-        loads = config.kv_transfer_config.is_kv_consumer
-        self.events = KVEvents(manager, self.identity, layout, search, loads=loads)
-        self._states: dict[str, RequestState] = {}
-        self._plan = ConnectorMetadata(roles=ranks.roles(self.identity.pool))
+        # vLLM tells a connector its own hit in whole blocks, though it may take part of one more.
+        unit = config.cache_config.prefix_match_unit or layout.block_tokens
+        self._unreported_tokens = layout.block_tokens - unit
+        self.requests = Requests()
+        self._jobs = Jobs(layout, blocks, len(ranks.handshakes), counters)
+        self._admission = Admission(config, layout, blocks, self.requests)
+        self._read_ahead = ReadAhead(options.prefetch_timeout, chunk, config.max_concurrent_batches)
+        self._trace = None
+        if options.trace_dir:
+            self._trace = TraceRecorder(options.trace_dir, chunk, options.trace_size)
+        # This connects to the pool, and so comes after all that may refuse the engine.
+        self.identity = SchedulerIdentity(config, options, ranks, chunk)
+        self.connection = self.identity.connection
+        self.events = KVEvents(blocks, self.connection, layout, loads=self._role.is_kv_consumer)
+        self._plan = ConnectorMetadata(roles=ranks.roles(self.connection.pool))
         self._waiting_needs_room = False
 
-    # A request's life
+    # WAITING and READING: vLLM asks how much of a request can be loaded
 
-    def may_load(self, request: Request) -> bool:
+    def may_load_async(self, request: Request) -> bool:
         """Whether the pool now has more of the request than vLLM's own cache."""
-        state, local_tokens = self._state(request), self._blocks.local_hit(request)
-        scopes = self._scopes(request, local_tokens)
-        return scopes is not None and self._lookups.offer(state, scopes, local_tokens).tokens > 0
+        return self._look_up(self.requests.of(request), self._blocks.local_hit(request)).tokens > 0
 
-    def lookup(self, request: Request, local_tokens: int, *, for_sibling: bool) -> int | None:
+    def get_num_new_matched_tokens(
+        self, request: Request, local_tokens: int, *, for_sibling: bool
+    ) -> int | None:
         """The tokens that a load can add to the local hit, or None if the request should wait."""
-        state = self._state(request)
-        if state.retrying and state.offer and state.offer.tokens:
+        state = self.requests.of(request)
+        if state.retrying and state.hit and state.hit.tokens:
             # vLLM found no room to retry a load, and may never: it counts the request's own earlier
             # reservation against it, and holds back all behind it. Recomputing needs no such room.
             state.limit = 0
-        state.offer = state.saving = None
-        self._admission.forget(request)  # If it had blocks, a preemption or a failure took them.
+        # If it had blocks, a preemption or a failed load took them.
+        state.hit = state.saves = None
+        reading = state.read is not None and self._read_ahead.is_running(state.read)
+        self.requests.move(state, Phase.READING if reading else Phase.WAITING)
         if for_sibling:  # Another connector will load it, and must not be held up.
-            state.offer = Offer(local_tokens)
+            state.hit = Hit(local_tokens)
             return 0
-        scopes = self._scopes(request, local_tokens)
-        if scopes is None or self._lookups.is_reading(state):
+        if reading or self._should_wait(state, hit := self._look_up(state, local_tokens)):
             return None
-        offer = self._lookups.offer(state, scopes, local_tokens)
-        if self._loads.shared.should_wait(state, offer):
-            return None
-        if self._lookups.wait_for_more(state, scopes, offer):
-            return None
-        is_trivial = 0 < offer.tokens < self.layout.block_tokens
-        if is_trivial and (state.leaders or self._admission.running()):
+        is_trivial = 0 < hit.tokens < self.layout.block_tokens
+        if is_trivial and (state.leaders or self.requests.running()):
             # In a busy engine, even the shortest load would make the request sit out a step.
-            offer.tokens, offer.trivial_tokens = 0, offer.tokens
-        self._saves.after_lookup(state, offer)
-        self._waiting_needs_room = self._admission.check(request, offer)
-        state.offer = offer
-        return offer.tokens
+            hit.tokens, hit.trivial_tokens = 0, hit.tokens
+        if self.layout.checkpointed and state.prefix and self._is_saved(state, hit):
+            most_tokens = state.controls.max_offload_tokens
+            hit.stops = choose_stops(state.prefix, hit.end_tokens, most_tokens)
+        self._waiting_needs_room = self._admission.check(request, hit)
+        state.hit = hit
+        return hit.tokens
 
-    def admit(self, request: Request, load_tokens: int) -> None:
-        """vLLM has allocated blocks, for the first time or again after a load."""
+    def _look_up(self, state: RequestState, local_tokens: int) -> Hit:
+        """What the pool holds for the request now. Nothing in the pool is changed."""
+        request, layout = state.request, self.layout
+        others = (other.identity for other in self.requests)
+        loading = (other.identity for other in self.requests.in_phase(Phase.LOADING))
+        access, scope = self.identity.resolve(
+            request, state.identity, local_tokens, others, loading
+        )
+        if not self._role.is_kv_consumer or _internals.reads_no_cache(request):
+            access &= ~Access.LOAD
+        hit = Hit(local_tokens, access, skipped_tokens=request.num_tokens - local_tokens)
+        if scope is None:
+            return hit
+        if (prefix := state.prefix) is None or prefix.scope != scope:
+            digests = Digests(request, layout.chunk_tokens, self._lookahead, scope.adapter)
+            prefix = state.prefix = Prefix(request, scope, digests, layout, self.connection)
+        prefix.search(end := min(prefix.loadable_chunks(), state.limit))
+        if Access.LOAD in access:
+            allowed = self._allowed_chunks(state, hit)
+            chunks = prefix.hit if prefix.hit <= allowed else prefix.usable(allowed)
+            hit.tokens = max(0, layout.hit_tokens(request, chunks) - local_tokens)
+            unloaded = request.num_tokens - max(local_tokens, allowed * layout.chunk_tokens)
+            hit.skipped_tokens = unloaded if allowed < end else 0
+        return hit
+
+    def _should_wait(self, state: RequestState, hit: Hit) -> bool:
+        """Whether the workers, another load, a prefill engine or a tier may lengthen the hit."""
+        if Access.LOAD not in hit.access or (prefix := state.prefix) is None:
+            return Access.PENDING in hit.access
+        if self._jobs.will_lengthen(state, prefix, hit):
+            return True
+        end = min(prefix.loadable_chunks(), state.limit, self._allowed_chunks(state, hit))
+        if self.layout.hit_tokens(state.request, end) <= hit.end_tokens:
+            return False
+        if state.awaits_hand_over():
+            return True
+        if state.read is not None:
+            return False
+        has_chunks = hit.end_tokens // self.layout.chunk_tokens
+        state.read = self._read_ahead.start(prefix, has_chunks, end, state.controls.kv_load_tiers)
+        if state.read is not None:
+            self.requests.move(state, Phase.READING)
+        return state.read is not None
+
+    def _allowed_chunks(self, state: RequestState, hit: Hit) -> int:
+        return (hit.local_tokens + state.controls.max_load_tokens) // self.layout.chunk_tokens
+
+    def _is_saved(self, state: RequestState, hit: Hit) -> bool:
+        wanted = state.controls.max_offload_tokens >= self.layout.chunk_tokens
+        return bool(self._role.is_kv_producer and wanted and Access.SAVE in hit.access)
+
+    # To LOADING or RUNNING: vLLM has allocated blocks, for the first time or again after a load
+
+    def update_state_after_alloc(self, request: Request, load_tokens: int) -> None:
+        state = self.requests.of(request)
+        self.requests.move(state, Phase.LOADING if load_tokens else Phase.RUNNING)
         self._waiting_needs_room = False
-        self._admission.admit(request, load_tokens)
-        state = self._states.get(request.request_id)
-        if state is None or (offer := state.offer) is None:
+        self._admission.uncharged_tokens += load_tokens
+        if (hit := state.hit) is None:
             return
-        state.offer, state.retrying = None, False
-        state.saving = self._saves.begin(state, offer, load_tokens)
-        self._accounting.admitted(state, offer, load_tokens)
-        self.events.notice(request, offer.target)
-        if load_tokens:
-            offer.tokens = load_tokens
-            self._loads.start(state, offer)
+        state.hit, state.retrying, prefix = None, False, state.prefix
+        if prefix is not None and hit.access:
+            if self._is_saved(state, hit):
+                state.saves = self._plan_saves(state, prefix, hit, load_tokens)
+            self._mark(state, prefix, lease=load_tokens > 0)
+            self.events.notice(prefix)
+        if prefix is not None and load_tokens:
+            hit.tokens = load_tokens
+            self._jobs.add_load(state, prefix, hit)
         else:
-            self._accounting.count(state, offer, 0)
-            self._lookups.end_read(state)
+            self._settle(state, hit, 0)
 
-    def hit_sources(self, request: Request, tokens: int) -> dict[CacheHitSource, int]:
-        return self._accounting.hit_sources(self._states.get(request.request_id), tokens)
+    def get_external_cache_hit_sources(
+        self, request: Request, tokens: int
+    ) -> dict[CacheHitSource, int]:
+        """Split a hit's tokens by the tier that supplied them."""
+        sources, read = {}, self.requests.of(request).read
+        for tier, chunks in read.sources.items() if read else ():
+            sources[_SOURCES[tier]] = share = min(tokens, chunks * self.layout.chunk_tokens)
+            tokens -= share
+        sources[CacheHitSource.HOST] = tokens
+        return {source: count for source, count in sources.items() if count}
 
-    def finish(self, request: Request) -> dict[str, Any] | None:
-        """Returns what a decode engine needs to know, if one will take over the request."""
-        self._loads.cancel(request)
-        self._admission.forget(request)
-        self.identity.forget(request.request_id)
-        if (state := self._states.pop(request.request_id, None)) is None:
-            return None
-        self._lookups.end_read(state)
-        self._endings.end(state)
-        if (saving := state.saving) is None:
-            return None
-        if self._saves.finish(state, saving, present=self._accounting.ended(state, saving)):
-            self._admission.keep_place(saving)
-        if not state.controls.do_remote_decode or saving.pool_epoch is None:
-            return None
-        pool, namespace = str(saving.pool_epoch.pool_id), saving.target.scope.namespace
-        return {HAND_OVER_KEY: HandOver(pool, namespace, saving.planned)._asdict()}
+    def _plan_saves(self, state: RequestState, prefix: Prefix, hit: Hit, loaded: int) -> SavePlan:
+        awaited = self._options.synchronous or state.controls.do_remote_decode
+        return SavePlan(
+            prefix,
+            self._blocks,
+            self._counters,
+            most_tokens=state.controls.max_offload_tokens,
+            start_tokens=hit.local_tokens + loaded,
+            unreported_tokens=self._unreported_tokens,
+            stops=hit.stops,
+            may_defer=self._role.is_kv_consumer and not awaited,
+        )
 
-    # A step
+    def _mark(self, state: RequestState, prefix: Prefix, *, lease: bool) -> None:
+        """Mark the prefix as used, even if the engine's own cache served it."""
+        allowed = state.controls.max_offload_tokens // self.layout.chunk_tokens
+        end = min(self.layout.shareable_chunks(state.request), allowed)
+        if prefix.has_room(end - prefix.chain):
+            end = min(end, prefix.hit + KEYS_AHEAD)
+        usage = state.saves.usage if state.saves else Usage.PLAIN
+        prefix.mark(max(end, prefix.hit), prefix.hit, lease=lease, usage=usage)
 
-    def plan(self, output: SchedulerOutput) -> ConnectorMetadata:
+    def _settle(self, state: RequestState, hit: Hit, served_tokens: int) -> None:
+        """The request's hit is final."""
+        if not state.counted:
+            state.counted = True
+            self.connection.attempt(lambda client: state.count(client, hit, served_tokens), None)
+        self._end_read(state)
+
+    def _end_read(self, state: RequestState) -> None:
+        if state.read is not None:
+            self._read_ahead.close(state.read)
+            state.read = None
+
+    # A step: the plan goes to the workers, and their reports come back
+
+    def build_connector_meta(self, output: SchedulerOutput) -> ConnectorMetadata:
         plan, self._plan = self._plan, ConnectorMetadata()
         plan.identity = self.identity.query()
-        self.events.watch_for_reset()
         self._admission.end_step(output.total_num_scheduled_tokens)
-        if (speed := self._speed.step(output.total_num_scheduled_tokens)) is not None:
-            self._lookups.read_ahead.tokens_per_second = speed
+        self._read_ahead.note_step(output.total_num_scheduled_tokens)
         if self._waiting_needs_room:
             self._waiting_needs_room = False
-            self._transfers.make_room(older_than=SAVE_GRACE_SECONDS)
-        block_state = output.kv_connector_block_state
-        offered_states = block_state.boundary_state_offloads if block_state else {}
-        at_risk, step = self._admission.near_preemption(), self.identity.step
+            self._jobs.make_room(older_than=SAVE_GRACE_SECONDS)
+        at_risk, is_hybrid = self._admission.near_preemption(), bool(self.layout.checkpointed)
         for request_id, tokens in output.num_scheduled_tokens.items():
-            if (state := self._states.get(request_id)) and state.saving:
-                state.saving.step = step
-                states = offered_states.get(request_id, ())
-                self._saves.step(state, tokens, states, at_risk=request_id in at_risk)
-        self._transfers.send(plan, lambda save: self.identity.may_save(save.job.scope, save.step))
+            if (state := self.requests.get(request_id)) is None or (saves := state.saves) is None:
+                continue
+            if not saves.vouches():
+                state.saves = None
+                continue
+            saves.last_step = self.identity.step
+            states = self._blocks.offered_states(output, state.request) if is_hybrid else ()
+            if jobs := saves.step(tokens, states, at_risk=request_id in at_risk):
+                self._jobs.add_saves(state, saves, jobs)
+        self._jobs.send(plan, lambda save: self.identity.may_save(save.job.scope, save.step))
+        self.requests.forget_ended()
         return plan
 
-    def update(self, report: WorkerMetadata | None) -> None:
-        self.identity.update(report and report.identity)
-        self.events.watch_for_reset()
-        for transfer in self._transfers.take_ended(report) if report else ():
+    def update_connector_output(self, output: KVConnectorOutput) -> None:
+        if (report := output.kv_connector_worker_meta) is None:
+            return
+        self.identity.update(report.ranks)
+        for transfer in self._jobs.take_ended(report):
             if isinstance(transfer, Load):
-                self._loads.ended(transfer)
-                self._lookups.end_read(transfer.state)
+                self._load_ended(transfer)
             else:
                 self._save_ended(transfer)
+        self.requests.forget_ended()
 
-    def make_room(self) -> bool:
-        """A running request needs blocks. True if saves will soon free some."""
-        self._admission.running_needs_room = self._transfers.make_room()
+    def has_pending_block_frees(self) -> bool:
+        """A running request needs blocks, so it is the moment to cancel saves."""
+        self._admission.running_needs_room = self._jobs.make_room()
         return self._admission.running_needs_room
 
-    @property
-    def has_work(self) -> bool:
+    def has_pending_push_work(self) -> bool:
         """Whether the engine must go on stepping, for jobs to be sent and to be reported."""
-        return bool(self._transfers or self._plan.clear)
+        return bool(self._jobs or self._plan.clear)
+
+    def _load_ended(self, load: Load) -> None:
+        state = load.state
+        load.prefix.end_lease(age=time.monotonic() - load.began)
+        if load.abandoned:
+            self._end_read(state)
+        elif load.stopped_at is not None:
+            state.limit, state.retrying = min(state.limit, load.stopped_at), True
+            self._end_read(state)
+        else:
+            self._counters.add("hit_tokens", load.hit.tokens)
+            self._settle(state, load.hit, load.hit.tokens)
+            if state.phase is Phase.LOADING:
+                self._blocks.cache_loaded(state.request)
+
+    def _save_ended(self, save: Save) -> None:
+        state, saves = save.state, save.plan
+        self.events.notice(saves.prefix)
+        if save.stopped_at is not None:
+            saves.fell_short(save.job, save.stopped_at)
+        # The mark at the request's end came too early for the chunks of this save.
+        hand_over = state.controls.do_remote_decode
+        too_early = save.job.usage is Usage.IN_USE or hand_over
+        if too_early and state.phase is Phase.ENDING and not saves.in_flight:
+            saves.mark_ended(state.finish_reason, hand_over=hand_over)
+
+    # To ENDING
+
+    def request_finished(self, request: Request) -> dict[str, Any] | None:
+        """Returns what a decode engine needs to know, if one will take over the request."""
+        if (state := self.requests.get(request.request_id)) is None:
+            return None
+        self.requests.move(state, Phase.ENDING)
+        self._jobs.cancel_load(state)
+        self._end_read(state)
+        reason = state.controls.finish_reason or finish_reason(request, self._tool_call_ends)
+        state.finish_reason, hand_over = reason, state.controls.do_remote_decode
+        if self._trace and state.prefix:
+            self._trace.record_request(state.prefix, state.began, reason)
+        if (saves := state.saves) is not None:
+            jobs, is_long = saves.finish(reason, saves.mark_ended(reason, hand_over=hand_over))
+            self._jobs.add_saves(state, saves, jobs)
+            state.keeps_place_until = time.monotonic() + SAVE_GRACE_SECONDS if is_long else 0.0
+        self.requests.forget_ended()
+        if not hand_over or saves is None or saves.pool_epoch is None:
+            return None
+        pool, namespace = str(saves.pool_epoch.pool_id), saves.prefix.scope.namespace
+        return {HAND_OVER_KEY: HandOver(pool, namespace, saves.planned)._asdict()}
 
     # The engine's life
 
-    def reset(self) -> bool:
+    def reset_cache(self) -> bool:
         """vLLM may be about to change its weights, so no KV from before this may be stored."""
-        for state in self._states.values():
-            if state.saving:
-                state.saving.pool_epoch = None
-            self._lookups.end_read(state)
-        self._transfers.drop_unsent_saves()
-        if self._ranks.remote and self._clears_on_reset:
-            self._plan.clear = self.identity.namespaces
+        for state in self.requests:
+            if state.saves:
+                state.saves.pool_epoch = None
+            self._end_read(state)
+        self._jobs.drop_unsent_saves()
+        if self._ranks.remote and self._options.clear_on_reset:
+            self._plan.clear = self.connection.namespace
         return self.identity.reset()
 
-    def wake(self) -> None:
+    def wake_up(self) -> None:
         """vLLM repeats the handshake after it has discarded the KV cache."""
-        self._transfers.drop_unsent_saves()
+        self._jobs.drop_unsent_saves()
 
-    def close(self) -> None:
-        for state in self._states.values():
-            self._lookups.end_read(state)
-        self._endings.close()
-        self.identity.close()
+    def is_idle(self) -> bool:
+        """Whether nothing is left of any request: no state, no job, no held block and no read."""
+        busy = self.requests or self._jobs or self._blocks.holds_any
+        return not busy and self._read_ahead.is_idle()
 
-    def _state(self, request: Request) -> RequestState:
-        if (state := self._states.get(request.request_id)) is None:
-            state = self._states[request.request_id] = RequestState(
-                request, RequestControls.of(request)
-            )
-        return state
+    def shutdown(self) -> None:
+        for state in self.requests:
+            self._end_read(state)
+        if self._trace:
+            self._trace.close()
+        self.connection.close()
 
-    def _scopes(self, request: Request, local_tokens: int) -> Scopes | None:
-        return self.identity.scopes(request, local_tokens) if self._ranks.can_copy else Scopes()
-
-    def _save_ended(self, save: Save) -> None:
-        state = save.state
-        self.events.notice(state.request, save.saving.target)
-        if save.stopped_at is not None:
-            self._saves.fell_short(save, save.stopped_at)
-        # The mark at the request's end came too early for the chunks of this save.
-        too_early = save.job.usage is Usage.IN_USE or state.controls.do_remote_decode
-        if too_early and state.request.is_finished() and not save.saving.in_flight:
-            self._accounting.ended(state, save.saving)
-
-    def _before_local_reset(self) -> None:
+    def _before_reset(self) -> None:
         """Take the blocks from the requests that wait for a load, which vLLM cannot preempt."""
-        if self._admission.running():
-            return  # vLLM has not preempted the running ones, so the reset will fail in any case.
-        self._loads.abandon_all()
-        for request in list(self._admission.loading.values()):
-            self._blocks.restart(request)
-            self._admission.forget(request)
-            self._states[request.request_id].retrying = True
+        if self.requests.running():
+            return  # vLLM has not preempted the running ones, so its reset will fail in any case.
+        self._jobs.abandon_loads()
+        for state in list(self.requests.in_phase(Phase.LOADING)):
+            self._blocks.restart(state.request)
+            self.requests.move(state, Phase.WAITING)
+            state.retrying = True
+
+    def _after_reset(self) -> None:
+        """vLLM has emptied its own prefix cache, and has told routers to forget all of ours too."""
+        self.events.forget_all()

@@ -1,4 +1,4 @@
-"""Records an engine's requests as a trace that `shmcache replay` reads.
+"""How a request ended, and the trace of requests that `shmcache replay` reads.
 
 A row holds times, lengths and salted hashes, and never a token. The engines that write to one
 folder share its salt, so their files can be replayed together. The salt stays in the folder's
@@ -17,15 +17,48 @@ import secrets
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-#: The most that the traces in one folder may take together, unless a setting says otherwise.
-DEFAULT_BYTES = 1 << 30
+from vllm.config import VllmConfig
+from vllm.v1.request import Request, RequestStatus
+
+from shmcache.integrations.vllm import _internals
+from shmcache.integrations.vllm._options import SettingError
+from shmcache.integrations.vllm._scheduler.prefix import Prefix
+
+#: The special tokens with which Qwen, GLM, gpt-oss, Llama, DeepSeek and Kimi close a tool call.
+_TOOL_CALL_ENDS = (
+    *("</tool_call>", "<|call|>", "<|eom_id|>", "<|tool_calls_section_end|>"),
+    "<\uff5ctool\u2581calls\u2581end\uff5c>",
+)
+_LAST_TOKENS = 3  # A line break and the end of the turn may follow the call.
 _SALT_BYTES = 32
 _MAX_WAITING = 4096
 _CLOSE_SECONDS = 2.0
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+
+def tool_call_ends(config: VllmConfig) -> set[int]:
+    """The tokens with which this model closes a tool call, as far as they are known."""
+    try:
+        tokenizer = _internals.get("cached_tokenizer_from_config")(config.model_config)
+        vocabulary = tokenizer.get_added_vocab() if tokenizer else {}
+    except Exception as error:  # Eviction does nearly as well without knowing of tool calls.
+        logger.info("shmcache: the tokenizer's special tokens are not known: %s", error)
+        return set()
+    return {vocabulary[token] for token in _TOOL_CALL_ENDS if token in vocabulary}
+
+
+def finish_reason(request: Request, call_ends: Collection[int]) -> str | None:
+    """Return "stop", "tool_calls" or "length", which eviction learns from, or else None."""
+    if request.status == RequestStatus.FINISHED_LENGTH_CAPPED:
+        return "length"
+    if any(token in call_ends for token in request.output_token_ids[-_LAST_TOKENS:]):
+        return "tool_calls"
+    return "stop" if request.status == RequestStatus.FINISHED_STOPPED else None
 
 
 class RecordedRequest(NamedTuple):
@@ -43,14 +76,13 @@ class RecordedRequest(NamedTuple):
 class TraceRecorder:
     """Writes on a thread of its own. If the folder is full or fails, the trace just ends.
 
-    Raises `ValueError` at once for a folder that it cannot write to.
+    The traces in the folder may take `limit` bytes together. Raises `SettingError` at once for a
+    folder that it cannot write to.
     """
 
-    def __init__(
-        self, folder: str, chunk_tokens: int, logger: logging.Logger, limit: int = DEFAULT_BYTES
-    ) -> None:
+    def __init__(self, folder: str, chunk_tokens: int, limit: int) -> None:
         self._folder = Path(os.path.expanduser(folder))
-        self._chunk_tokens, self._logger, self._limit = chunk_tokens, logger, limit
+        self._chunk_tokens, self._limit = chunk_tokens, limit
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"
         self.path = self._folder / name
         try:
@@ -58,7 +90,7 @@ class TraceRecorder:
             self._salt = _shared_salt(self._folder)
             self.path.touch(exist_ok=False)
         except OSError as error:
-            raise ValueError(f"a trace cannot be recorded in {folder}: {error}") from None
+            raise SettingError(f"a trace cannot be recorded in {folder}: {error}") from None
         self._waiting: queue.SimpleQueue[RecordedRequest | None] = queue.SimpleQueue()
         self._dropped = False
         self._thread = threading.Thread(target=self._run, name="shmcache-trace", daemon=True)
@@ -68,6 +100,14 @@ class TraceRecorder:
     def recording(self) -> bool:
         return self._thread.is_alive()
 
+    def record_request(self, prefix: Prefix, began: float, reason: str | None) -> None:
+        """Queue the row of a request that has just ended."""
+        if self.recording:
+            tokens, seconds = prefix.request.num_prompt_tokens, time.time() - began
+            digests = prefix.digests.get(0, tokens // self._chunk_tokens)
+            namespace = prefix.scope.namespace
+            self.record(RecordedRequest(began, seconds, reason, tokens, namespace, digests))
+
     def record(self, request: RecordedRequest) -> None:
         """Queue one row. It never waits."""
         if self._waiting.qsize() < _MAX_WAITING:
@@ -75,7 +115,7 @@ class TraceRecorder:
                 self._waiting.put(request)
         elif not self._dropped:
             self._dropped = True
-            self._logger.warning("shmcache: %s lacks some requests, as it is slow", self.path)
+            logger.warning("shmcache: %s lacks some requests, as it is slow", self.path)
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -92,7 +132,7 @@ class TraceRecorder:
                         file.truncate(file.tell() - written)
                         raise OSError("its disk is full")
         except OSError as error:
-            self._logger.warning("shmcache: the trace %s ends here: %s", self.path, error)
+            logger.warning("shmcache: the trace %s ends here: %s", self.path, error)
 
     def _used_bytes(self) -> int:
         return sum(path.stat().st_size for path in self._folder.glob("*.jsonl"))

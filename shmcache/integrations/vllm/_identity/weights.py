@@ -1,4 +1,4 @@
-"""Notices that a worker's weights have changed since start-up, of which vLLM tells no connector."""
+"""Identifies the weights that a worker loaded at start-up: the model's, and a drafter's."""
 
 from __future__ import annotations
 
@@ -11,7 +11,15 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
+
+from shmcache.integrations._common.connection import known_copies
+from shmcache.integrations._common.files import UnknownWeights
+from shmcache.integrations._common.weights import Weights, identify_weights, named_weights
+from shmcache.integrations.vllm import _internals
+from shmcache.integrations.vllm._identity.adapters import WorkerAdapters, loads_of_this_process
+from shmcache.integrations.vllm._identity.fields import draft_model, source_of
+from shmcache.integrations.vllm._messages import IdentityQuery, LoadedWeights, RankReport, Scope
+from shmcache.integrations.vllm._options import Options
 
 _PIECE = 1 << 20  # Elements at a time, so that a checksum needs about 24 MiB on the device.
 _PROBE_ROWS = 16
@@ -49,10 +57,17 @@ class WeightsWatch:
         _ReloadCounter.install()
         layers = config.compilation_config.static_forward_context.values()
         # A reload through any other route leaves each layer with a new list of loaded weights.
-        self._info = next((LAYERWISE_INFO[one] for one in layers if one in LAYERWISE_INFO), None)
+        self._info = next(
+            (
+                _internals.get("LAYERWISE_INFO")[one]
+                for one in layers
+                if one in _internals.get("LAYERWISE_INFO")
+            ),
+            None,
+        )
         self._seen = self._reloads()
         # vLLM registers every module of the model there, and of a drafter.
-        self._modules = list(LAYERWISE_INFO) if checksums else []
+        self._modules = list(_internals.get("LAYERWISE_INFO")) if checksums else []
         self._original = self._checksum() if checksums else ""
 
     def reloaded(self) -> bool:
@@ -122,3 +137,78 @@ def _words(tensor: torch.Tensor) -> torch.Tensor:
         return flat.view(torch.uint8)
     is_aligned = not flat.storage_offset() * flat.itemsize % 4
     return (flat if is_aligned else flat.clone()).view(torch.int32)
+
+
+class WorkerIdentity:
+    """The identity of one worker's weights. Only the engine's own thread may call it."""
+
+    def __init__(self, config: VllmConfig, options: Options) -> None:
+        self._config, self._options = config, options
+        self._known = {} if options.weights_id else known_copies(options.pool)
+        self._parts = [self._identify(config.model_config, config.load_config)]
+        if draft := draft_model(config):
+            load = config.speculative_config.draft_load_config or config.load_config
+            self._parts.append(self._identify(draft, load))
+        self._watch = WeightsWatch(config, checksums=not options.clear_on_reset)
+        # An engine that is set up for new weights shares with no other, and resets its own KV.
+        self._expects_reloads = config.weight_transfer_config is not None
+        self._adapters = WorkerAdapters(loads_of_this_process() if config.lora_config else None)
+        self._query = IdentityQuery()
+        self._checked = 0, ""
+        #: Whether the weights may no longer be those that the namespace stands for.
+        self.reloaded = False
+
+    def begin_step(self, query: IdentityQuery) -> None:
+        self._query = query
+        if query.check_after_reset > self._checked[0]:
+            self._checked = query.check_after_reset, self._watch.check()
+        self.reloaded = not self._expects_reloads and self._watch.reloaded()
+        if query.adapters:
+            self._adapters.ask(query.adapters)
+
+    def allows(self, scope: Scope) -> bool:
+        """Whether this worker's weights are still those that a load or save was planned for."""
+        if self.reloaded or scope.resets < self._checked[0]:
+            return False
+        return scope.question is None or self._adapters.holds(scope.question)
+
+    def report(self) -> RankReport | None:
+        answers, revoked = self._adapters.news()
+        if not (self._query.wants_report or self.reloaded or answers or revoked):
+            return None
+        step = self._query.step
+        return RankReport(step, self.loaded(), self.reloaded, self._checked, answers, revoked)
+
+    def close(self) -> None:
+        self._adapters.close()
+
+    def loaded(self, *, at_start_up: bool = False) -> LoadedWeights | None:
+        """Return the weights' identity, or None while they are being hashed."""
+        contents = []
+        for part in self._parts:
+            try:
+                content = part.content(part.start_up_wait() if at_start_up else 0.0)
+            except UnknownWeights as reason:
+                return LoadedWeights(problem=str(reason))
+            if content is None:
+                return None
+            contents.append(content)
+        return LoadedWeights(tuple(contents), tuple(part.copy for part in self._parts))
+
+    def _identify(self, model: Any, load: Any) -> Weights:
+        config, options, source = self._config, self._options, source_of(model)
+        if config.weight_transfer_config is not None:
+            return Weights.unknown("its weights can be replaced while it runs")
+        if options.weights_id and source == source_of(config.model_config):
+            return named_weights(options.weights_id)
+        weights = identify_weights(
+            source,
+            revision=None if model.model_weights else model.revision,
+            loaded_after=_internals.started_ns(config),
+            cache_dir=load.download_dir,
+            known=self._known,
+            needs_weights=load.load_format not in ("dummy", "tensorizer"),
+        )
+        if weights.out_of_reach and (options.weights_version or options.weights_id):
+            return named_weights(f"source:{source}@{model.revision}{options.weights_id}")
+        return weights

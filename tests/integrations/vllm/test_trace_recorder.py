@@ -1,21 +1,19 @@
 """A recorded trace holds no token, stays within its limit, and never holds up the engine."""
 
 import json
-import logging
 import threading
 
 import pytest
 from support import eventually
 
-from shmcache._engine import trace_recorder
-from shmcache._engine.trace_recorder import RecordedRequest, TraceRecorder
+from shmcache.integrations.vllm._scheduler import trace
+from shmcache.integrations.vllm._scheduler.trace import RecordedRequest, TraceRecorder
 
-LOG = logging.getLogger(__name__)
 REQUEST = RecordedRequest(1000.0, 2.5, "tool_calls", 600, "model/1", [b"first", b"second"])
 
 
-def rows_of(folder, *requests, **options):
-    recorder = TraceRecorder(str(folder), 256, LOG, **options)
+def rows_of(folder, *requests, limit=1 << 30):
+    recorder = TraceRecorder(str(folder), 256, limit)
     for request in requests:
         recorder.record(request)
     recorder.close()
@@ -53,9 +51,9 @@ def test_all_the_traces_in_a_folder_stay_within_the_limit(tmp_path, caplog):
 
 def test_a_stalled_disk_costs_rows_and_no_waiting(tmp_path, monkeypatch, caplog):
     resume = threading.Event()
-    monkeypatch.setattr(trace_recorder, "_MAX_WAITING", 3)
+    monkeypatch.setattr(trace, "_MAX_WAITING", 3)
     monkeypatch.setattr(TraceRecorder, "_used_bytes", lambda self: resume.wait(60))
-    recorder = TraceRecorder(str(tmp_path), 256, LOG)
+    recorder = TraceRecorder(str(tmp_path), 256, 1 << 30)
     for _ in range(100):
         recorder.record(REQUEST)
     resume.set()
@@ -69,4 +67,4 @@ def test_a_stalled_disk_costs_rows_and_no_waiting(tmp_path, monkeypatch, caplog)
 def test_a_folder_that_cannot_be_used_is_an_error_at_once(tmp_path, name, folder):
     (tmp_path / name).write_text("something else")
     with pytest.raises(ValueError, match=f"a trace cannot be recorded in .*{name}"):
-        TraceRecorder(str(tmp_path / folder), 256, LOG)
+        TraceRecorder(str(tmp_path / folder), 256, 1 << 30)

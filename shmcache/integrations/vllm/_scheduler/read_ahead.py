@@ -1,4 +1,4 @@
-"""Brings waiting requests' prefixes up from the disk and remote tiers, for an engine's scheduler.
+"""Brings waiting requests' prefixes up from the disk and remote tiers.
 
 A thread takes each read through its stages, so that none depends on the engine's steps. Reads
 start in the order of their requests, and only while the pool has room for all that they pin.
@@ -10,40 +10,34 @@ import logging
 import math
 import threading
 import time
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping
 
-from shmcache._client.cache import Cache
-from shmcache._engine.groups import ShardGroup
-from shmcache._engine.search import PrefixSearch, Prompt
-from shmcache._engine.tiers import Prefetch, read_ahead_bytes, start_prefetch
+from shmcache._client.engine import EngineClient, Prefetch
+from shmcache.integrations.vllm._groups import ShardGroup
+from shmcache.integrations.vllm._scheduler.prefix import Prefix
 
 #: By default a request stops waiting this long after its read has fallen behind a prefill.
 GRACE_SECONDS = 0.5
 #: By default no read lasts longer than this, and none waits longer for a queue that stands still.
 CAP_SECONDS = 10.0
 _POLL_SECONDS = 0.001
+_SPEED_DECAY = 0.9
 
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """What a request wants from one namespace. The prompt's digests must all be made already."""
-
-    cache: Cache
-    prompt: Prompt
-    end: int
-    #: The request has this many chunks without the tiers, so that a shorter hit is of no use.
-    already_has: int
+logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class Read:
-    """One request's read. What it fetched stays pinned until `ReadAhead.close`."""
+    """One request's read. What it fetched stays pinned until `ReadAhead.close`.
 
-    def __init__(self, wanted: Sequence[Wanted], tiers: Collection[str], deadline: float) -> None:
-        self.wanted, self.tiers, self.deadline = wanted, tiers, deadline
+    The request has `has_chunks` without the tiers, so a shorter hit is of no use. It wants `end`.
+    """
+
+    def __init__(
+        self, prefix: Prefix, has_chunks: int, end: int, tiers: Collection[str], deadline: float
+    ) -> None:
+        self.prefix, self.has_chunks, self.end = prefix, has_chunks, end
+        self.tiers, self.deadline = tiers, deadline
         #: Until then, waiting for the running stage is faster than computing.
         self.worth_waiting_until = math.inf
         self.done = False
@@ -60,11 +54,13 @@ class ReadAhead:
     """One engine's reads from the tiers.
 
     `timeout` is a hard limit on each read. With None, a request waits for its read for as long as
-    that is faster than computing.
+    that is faster than computing. The engine has up to `depth` steps in flight.
     """
 
-    def __init__(self, search: PrefixSearch, chunk_tokens: int, timeout: float | None) -> None:
-        self._search, self._chunk_tokens, self._timeout = search, chunk_tokens, timeout
+    def __init__(self, timeout: float | None, chunk_tokens: int, depth: int) -> None:
+        self._timeout, self._chunk_tokens = timeout, chunk_tokens
+        self._steps_in_flight: deque[int] = deque(maxlen=depth)
+        self._last_step = self._prefill_tokens = self._prefill_seconds = 0.0
         #: The engine's prefill speed. Until it is measured, a slow one is assumed.
         self.tokens_per_second = 1000.0
         self._lock = threading.Lock()
@@ -73,10 +69,28 @@ class ReadAhead:
         self._last_start = 0.0
         self._thread_runs = False
 
-    def start(self, wanted: Sequence[Wanted], tiers: Collection[str]) -> Read:
-        """Try each of `wanted` in turn, until one gives the whole prefix."""
+    def note_step(self, tokens: int) -> None:
+        """A step is planned. Those that compute at least a chunk show the engine's speed."""
+        now, earlier, in_flight = time.monotonic(), self._last_step, self._steps_in_flight
+        # The scheduler plans a step when the oldest one in flight has ended.
+        ended = in_flight[0] if len(in_flight) == in_flight.maxlen else 0
+        in_flight.append(tokens)
+        self._last_step = now
+        if ended >= self._chunk_tokens and now > earlier:
+            self._prefill_tokens = self._prefill_tokens * _SPEED_DECAY + ended
+            self._prefill_seconds = self._prefill_seconds * _SPEED_DECAY + now - earlier
+            self.tokens_per_second = self._prefill_tokens / self._prefill_seconds
+
+    def start(
+        self, prefix: Prefix, has_chunks: int, end: int, tiers: Collection[str]
+    ) -> Read | None:
+        """Begin a read. Returns None if the daemon runs none of these tiers."""
+        served: tuple[str, ...] = prefix.attempt(EngineClient.served_tiers, ())
+        if self._timeout == 0 or not set(tiers) & set(served):
+            return None
+        prefix.digests.get(0, end)  # Once they are all made, another thread can read them.
         limit = CAP_SECONDS if self._timeout is None else self._timeout
-        read = Read(wanted, tiers, time.monotonic() + limit)
+        read = Read(prefix, has_chunks, end, tiers, time.monotonic() + limit)
         with self._lock:
             self._pending.append(read)
             if not self._thread_runs:
@@ -104,6 +118,9 @@ class ReadAhead:
             self._end(read)
             self._release(read)
 
+    def is_idle(self) -> bool:
+        return not self._pending and not self._reserved
+
     def _run(self) -> None:
         while True:
             with self._lock:
@@ -125,17 +142,16 @@ class ReadAhead:
                 elif now >= read.deadline and now >= self._last_start + CAP_SECONDS:
                     self._end(read, too_late=True)
             except Exception as fault:  # Whatever it is, the request must stop waiting.
-                logger.debug("a read from the tiers failed: %s", fault)
+                logger.warning("shmcache: a read from the tiers failed: %s", fault)
                 self._end(read)
 
     def _reserve(self, read: Read, now: float) -> bool:
-        search, first = self._search, read.wanted[0]
-        nbytes = search.bytes_per_chunk(search.chained) * first.end
-        windows = search.windows(first.prompt, first.end)
-        nbytes += sum(
-            search.chunk_bytes[shard_group] * len(keys) for shard_group, keys in windows.items()
-        )
-        if self._reserved and self._reserved + nbytes > read_ahead_bytes(first.cache):
+        prefix, layout = read.prefix, read.prefix.layout
+        nbytes = layout.bytes_per_chunk(layout.chained) * read.end
+        windows = prefix.windows(read.end).items()
+        nbytes += sum(layout.chunk_bytes[part] * len(keys) for part, keys in windows)
+        room = prefix.attempt(EngineClient.read_ahead_bytes, 0)
+        if self._reserved and self._reserved + nbytes > room:
             return False
         self._reserved += nbytes
         read.nbytes, read.stages, self._last_start = nbytes, self._stages(read), now
@@ -144,30 +160,28 @@ class ReadAhead:
         return True
 
     def _stages(self, read: Read) -> Iterator[None]:
-        search = self._search
-        for wanted in read.wanted:
-            cache, prompt = wanted.cache, wanted.prompt
-            yield from self._fetch(read, cache, search.chains(prompt, wanted.end))
-            end = search.chain(cache, prompt, wanted.end)
-            # The windows that a hit needs are known only once the chain has ended.
-            while end > wanted.already_has and search.first_gap(cache, prompt, end) < end:
-                if time.monotonic() >= read.deadline:
-                    read.too_late = True
-                    return
-                yield from self._fetch(read, cache, search.windows(prompt, end))
-                end = search.first_gap(cache, prompt, end)
-            if end == wanted.end or read.too_late:
+        prefix = read.prefix
+        yield from self._fetch(read, prefix.chains(read.end))
+        end = prefix.find_chain(read.end)
+        # The windows that a hit needs are known only once the chain has ended.
+        while end > read.has_chunks and prefix.first_gap(end) < end:
+            if time.monotonic() >= read.deadline:
+                read.too_late = True
                 return
+            yield from self._fetch(read, prefix.windows(end))
+            end = prefix.first_gap(end)
 
-    def _fetch(
-        self, read: Read, cache: Cache, keys: Mapping[ShardGroup, list[bytes]]
-    ) -> Iterator[None]:
-        now = time.monotonic()
+    def _fetch(self, read: Read, keys: Mapping[ShardGroup, list[bytes]]) -> Iterator[None]:
+        now, first = time.monotonic(), len(read.prefetches)
         timeout = max(0.0, read.deadline - now)
-        running = []
-        for chain in keys.values():
-            running.append(start_prefetch(cache, chain, timeout=timeout, tiers=read.tiers))
-            read.prefetches.append(running[-1])
+
+        def start(client: EngineClient) -> None:
+            for chain in keys.values():
+                prefetch = client.start_prefetch(chain, timeout=timeout, tiers=read.tiers)
+                read.prefetches.append(prefetch)
+
+        read.prefix.attempt(start, None)
+        running = read.prefetches[first:]
         arrived, read.worth_waiting_until = 0, now + GRACE_SECONDS
         while not all(prefetch.done for prefetch in running):
             yield
@@ -189,7 +203,7 @@ class ReadAhead:
             read.sources |= Counter(prefetch.sources)
         if not any(prefetch.arrived for prefetch in read.prefetches):
             self._release(read)
-        read.wanted, read.stages = (), None  # They would keep a destroyed pool's memory.
+        read.stages = None  # It would keep a destroyed pool's memory.
         read.too_late |= too_late
         read.done = True
 

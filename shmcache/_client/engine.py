@@ -1,0 +1,183 @@
+"""The client that integrations use, which can do what an engine needs beyond the public calls."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, NamedTuple
+
+from shmcache._client.cache import Cache
+from shmcache._pool import prefix_usage, reports
+from shmcache._pool.copy_threads import configure_copy_threads
+from shmcache._pool.keys import Key, pack_keys
+from shmcache._pool.location import Location, PoolArgument
+from shmcache._pool.mapping import Pool
+from shmcache._pool.prefix_store import PrefixStore
+from shmcache._pool.prefix_usage import FINISH_REASONS, Usage
+from shmcache._pool.tier import prefetch
+from shmcache._pool.tier.prefetch import Prefetch
+
+if TYPE_CHECKING:
+    from shmcache._device.gpu import Gpu
+    from shmcache._device.host_range import HostRange
+
+__all__ = ["FINISH_REASONS", "EngineClient", "PoolEpoch", "Prefetch", "Usage", "checked_pool_name"]
+
+
+def checked_pool_name(pool: PoolArgument) -> str:
+    """Return the name or path that `attach(pool)` would use, which need not exist yet.
+
+    Raises `TypeError` or `ValueError` for a setting with which no attempt to attach can succeed.
+    """
+    configure_copy_threads()
+    return Location.of(pool).name
+
+
+class PoolEpoch(NamedTuple):
+    """A namespace between two clears, in one pool. No two pools ever have the same id."""
+
+    pool_id: int
+    epoch: int
+
+
+class EngineClient(Cache):
+    """A `Cache` for an engine.
+
+    `Cache.lookup` finds, marks and counts at once. An engine needs the three apart, because it
+    also marks prefixes that its own cache served, and may ask about one request many times.
+    """
+
+    @classmethod
+    def open(cls, pool: PoolArgument, namespace: str | None, name: str) -> EngineClient:
+        """Like `attach`. With no namespace, the client only maps the pool."""
+        return cls(Pool.open(Location.of(pool)), namespace, name)  # type: ignore[arg-type]
+
+    def beside(self, namespace: str | None, name: str) -> EngineClient:
+        """Make another client on this one's mapping, which a GPU then has to register only once."""
+        return EngineClient(self._pool, namespace, name)  # type: ignore[arg-type]
+
+    @property
+    def namespace(self) -> str | None:
+        return self._namespace
+
+    @property
+    def pool_epoch(self) -> PoolEpoch:
+        return PoolEpoch(self._pool.id, self.epoch)
+
+    # Prefixes
+
+    def find(self, keys: Sequence[Key]) -> int:
+        """Return how many leading keys are present. Nothing is marked or counted."""
+        return prefix_usage.find(self._client, pack_keys(keys))
+
+    def find_evicted(self, keys: Sequence[Key]) -> int:
+        """Return how many leading keys are absent because of a recent eviction."""
+        return reports.count_evicted(self._client, keys)
+
+    def mark(self, keys: Sequence[Key], *, lease: float = 0.0, usage: Usage = Usage.PLAIN) -> int:
+        """Like `lookup`, but counts no hit or miss in the statistics.
+
+        With `Usage.IN_USE` the chunks become cheap to evict once the lease is over. That lasts
+        until a mark or a store says that the request has ended, or for the pool's pin timeout.
+        """
+        return prefix_usage.mark(self._client, pack_keys(keys), usage, lease)
+
+    def end_lease(self, keys: Sequence[Key], *, within: float) -> None:
+        """End the leases on these chunks that have at most `within` seconds left.
+
+        All clients share a chunk's lease. Give the time that is left of your own, so that a later
+        one stays.
+        """
+        prefix_usage.end_lease(self._client, pack_keys(keys), within)
+
+    def has_room(self, nbytes: int) -> bool:
+        """Return whether the pool and the namespace's quota have this many bytes free."""
+        return prefix_usage.has_room(self._client, nbytes)
+
+    def begin_store(self, keys: Sequence[Key], start: int, epoch: int, usage: Usage) -> PrefixStore:
+        """Begin a `put_prefix` whose chunks the caller reserves, fills and commits itself."""
+        packed = pack_keys(keys)
+        return PrefixStore(self._pool, self._client, packed, start=start, epoch=epoch, usage=usage)
+
+    def clear_because(self, reason: str) -> None:
+        """Like `clear`. The daemon's log and `stats` show the first 63 bytes of `reason`."""
+        self._pool.clear(self._namespace, client=self._client, reason=reason)
+
+    # The tiers. None of these calls waits for one.
+
+    def served_tiers(self) -> tuple[str, ...]:
+        """The tiers that a live daemon runs for this pool: none, "disk", "remote" or both."""
+        return prefetch.served_tiers(self._pool)
+
+    def read_ahead_bytes(self) -> int:
+        """How many bytes one engine's open prefetches should pin at most.
+
+        That is half of what the namespace can hold, so that saves and other engines find room.
+        """
+        return prefetch.namespace_capacity(self._client) // 2
+
+    def start_prefetch(
+        self, keys: Sequence[Key], *, timeout: float, tiers: Collection[str] = prefetch.TIER_NAMES
+    ) -> Prefetch:
+        """Start to bring a whole prefix up from `tiers`, and pin its chunks until it is closed.
+
+        Reading goes on with no further call for up to `timeout` seconds.
+        """
+        packed = pack_keys(keys)
+        return Prefetch(self._pool, self._client, packed, timeout, tiers=tiers, pin=True).start()
+
+    # Devices
+
+    def registered(
+        self, gpu: Gpu, method: str, *, wait: bool = False
+    ) -> AbstractContextManager[HostRange]:
+        """The pool's memory, for the time of a copy. See `registration.registered`."""
+        from shmcache._device import registration  # It imports torch.
+
+        return registration.registered(self._pool, self._client, gpu, method, wait=wait)
+
+    # What `stats` shows
+
+    def report_copy_method(self, method: str) -> None:
+        """Say how a client that registers nothing with a GPU copies its KV, if it copies any."""
+        reports.note_device(self._client, 0, 0, method)
+
+    def report_lookup(self, *, hits: int, misses: int, evicted: int = 0) -> None:
+        """Count one request's chunks. `evicted` of the misses are those of `find_evicted`."""
+        prefix_usage.count_lookup(self._client, hits, misses, evicted)
+
+    def report_request(
+        self,
+        *,
+        missed: int,
+        served: int = 0,
+        evicted: int = 0,
+        too_short: int = 0,
+        skipped: int = 0,
+        too_late: int = 0,
+    ) -> None:
+        """Count one request's prompt tokens. Call it once for each request, when its hit is final.
+
+        Args:
+            missed: The tokens that the engine's own cache did not have.
+            served: Those of them that the pool supplied.
+            evicted: Those that a larger pool would have had; see `find_evicted`.
+            too_short: Those that do not fill a chunk, or that the engine must compute in any case.
+            skipped: Those that the request did not allow to be loaded.
+            too_late: Those that a lower tier was still reading when the engine stopped waiting.
+
+        The tokens that remain are counted as new. Reasons that overlap are counted once, in this
+        order of precedence: served, skipped, too short, too late, evicted.
+        """
+        new = max(missed, 0)
+
+        def take(tokens: int) -> int:
+            nonlocal new
+            taken = min(max(tokens, 0), new)
+            new -= taken
+            return taken
+
+        served, skipped, too_short, too_late, evicted = map(
+            take, (served, skipped, too_short, too_late, evicted)
+        )
+        reports.add_tokens(self._client, (served, new, evicted, too_short, skipped, too_late))

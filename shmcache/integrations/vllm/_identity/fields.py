@@ -1,0 +1,260 @@
+"""An engine's namespace: a digest of all that decides the bytes of its KV.
+
+Each field is also recorded on the namespace, so that `shmcache stats` can show why two engines
+differ. Stored KV is found by these digests, so what goes into one must not change.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import vllm
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from shmcache._pool.remarks import MODEL
+from shmcache.integrations._common import hub
+from shmcache.integrations._common.connection import Namespace, copies_remark
+from shmcache.integrations._common.settings import digest, pick, plain, short
+from shmcache.integrations.vllm import _internals
+from shmcache.integrations.vllm._identity import settings
+from shmcache.integrations.vllm._internals import CacheGroup
+from shmcache.integrations.vllm._messages import LoadedWeights, Ranks
+from shmcache.integrations.vllm._options import Options
+
+#: Raise this with any change to how keys are made, or to the order of bytes in a chunk.
+FORMAT = 2
+
+# These differ only in how they read the same safetensors files.
+_PLAIN_LOADERS = ("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
+_LOADER_NOISE = {"enable_multithread_load", "num_threads", "concurrency", "memory_limit"}
+_FULL = {"FullAttentionSpec", "MLAAttentionSpec", "FullAttentionManager"}
+#: The kinds of KV whose pages are described well enough by their shapes.
+_PLAIN = _FULL | {
+    *("AttentionSpec", "SlidingWindowSpec", "SlidingWindowMLASpec", "ChunkedLocalAttentionSpec"),
+    *("SlidingWindowManager", "ChunkedLocalAttentionManager"),
+}
+_NOT_BATCH_INVARIANT = {"FLASHINFER", "TRITON_MLA"}
+
+
+class Naming:
+    """Names the namespaces that an engine can come to have."""
+
+    def __init__(self, config: VllmConfig, options: Options, ranks: Ranks, chunk: int) -> None:
+        self._config, self._options, self._ranks, self._chunk_tokens = config, options, ranks, chunk
+        self._secret = secrets.token_hex(16)
+        self._model = {MODEL: hub.display_name(source_of(config.model_config))}
+        self._adapter_settings = settings.changed_for_adapters(config)
+        self._settings = settings.changed(config)
+        for name in sorted({name for one in ranks.handshakes for name in one.variables}):
+            values = {one.variables.get(name, "") for one in ranks.handshakes}
+            self._settings[name] = ",".join(sorted(values))
+
+    def shared(self, weights: LoadedWeights) -> Namespace:
+        """The namespace of every engine that has loaded these files, with these settings."""
+        fields = self._fields(weights.contents)
+        kind = _label(self._config.model_config.hf_config.model_type)[:32] or "model"
+        copies = copies_remark(zip(weights.copies, weights.contents, strict=True))
+        return Namespace(f"vllm/{kind}/{digest(fields)}", copies | self._model | fields)
+
+    def private(self, variant: object = None) -> Namespace:
+        """A namespace that no other engine has, and another for each `variant`."""
+        fields = self._fields([f"private:{digest([self._secret, variant])}"])
+        folder = os.path.basename(os.path.abspath(source_of(self._config.model_config)))
+        return Namespace(f"{_label(folder)[:36]}/{digest(fields)}", self._model | fields)
+
+    def adapter(self, lora: Any, content: str) -> str:
+        """What names an adapter in keys."""
+        lora_settings = pick(self._config.lora_config, settings.LORA) | self._adapter_settings
+        return short([content, lora.is_3d_lora_weight, lora_settings])
+
+    def _fields(self, weights: Sequence[str]) -> dict[str, str]:
+        """`weights` names the model's, and then those of a drafter that has its own."""
+        config, options = self._config, self._options
+        model, parallel = config.model_config, config.parallel_config
+        workers, tp = [one.fields for one in self._ranks.handshakes], parallel.tensor_parallel_size
+        if self._ranks.all_replicas:
+            workers, tp = workers[::tp], 1
+        loader = _loader(config.load_config, model)
+        fields = {
+            "format": f"{FORMAT}, vllm {options.engine_version or vllm.__version__}",
+            "weights": weights[0],
+            "weights_version": options.weights_version,
+            "loader": "auto" if loader in _PLAIN_LOADERS else loader,
+            "config": _model_config(model),
+            "dtype": model.dtype,
+            "kv_dtype": config.cache_config.cache_dtype,
+            "quantization": [model.quantization, model.quantization_config],
+            "attention": pick(config.attention_config, settings.ATTENTION),
+            "multimodal": pick(model.multimodal_config, settings.MULTIMODAL),
+            "parallel": f"tp={tp} pp={parallel.pipeline_parallel_size}",
+            "chunk_tokens": self._chunk_tokens,
+            "drafter": _drafter(config, weights[-1]),
+        }
+        for name in workers[0]:
+            values = [worker[name] for worker in workers]
+            fields[name] = values[0] if len(set(values)) == 1 else values
+        return {name: short(value) for name, value in (fields | self._settings).items()}
+
+
+def source_of(model: Any) -> str:
+    """Return the path or name from which vLLM loads a model's weights."""
+    return str(model.model_weights or model.model)
+
+
+def draft_model(config: VllmConfig) -> Any:
+    """Return the config of a drafter that keeps KV of its own beside the model's, or None."""
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    return draft if draft and draft is not config.model_config else None
+
+
+def _label(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII)
+
+
+def _loader(load: Any, model: Any) -> object:
+    extra = load.model_loader_extra_config
+    if isinstance(extra, Mapping):
+        extra = {key: value for key, value in extra.items() if key not in _LOADER_NOISE}
+    details = {
+        "extra": extra,
+        "ignore": [p for p in load.ignore_patterns or () if p != "original/**/*"],
+        "seed": str(model.seed) if load.load_format == "dummy" else None,
+    }
+    details = {name: value for name, value in details.items() if value}
+    return [load.load_format, details] if details else load.load_format
+
+
+def _model_config(model: Any) -> object:
+    """Return the Hugging Face config after overrides, and vLLM's own ways of changing a model."""
+    values = plain(model.hf_config.to_dict())
+    # These kinds of RoPE choose their frequencies by the longest sequence that may come.
+    by_length = re.search(r'type": "(longrope|su|dynamic)"', json.dumps(values))
+    code_revision = model.code_revision
+    return [
+        values,
+        pick(model, settings.MODEL),
+        getattr(code_revision, "resolved", code_revision),
+        model.max_model_len if by_length else None,
+    ]
+
+
+def _drafter(config: VllmConfig, weights: str) -> object:
+    if (draft := draft_model(config)) is None:
+        return None
+    speculative = config.speculative_config
+    return [
+        pick(speculative, settings.DRAFTER),
+        config.num_prefill_lookahead_tokens,
+        weights,
+        _loader(speculative.draft_load_config or config.load_config, draft),
+        _model_config(draft),
+    ]
+
+
+# What is settled only once a worker has its model and its KV tensors
+
+
+def worker_fields(
+    config: VllmConfig,
+    kv_config: KVCacheConfig,
+    groups: Sequence[CacheGroup],
+    kv_caches: Mapping[str, torch.Tensor],
+) -> dict[str, str]:
+    """Return one worker's share of the namespace's fields."""
+    names = [name for group in groups for name in group.layers if name in kv_caches]
+    layers = list(map(_internals.layers_of(config).get, names))
+    backends, device = _backends(layers), kv_caches[names[0]].device
+    scales = [pick(layer, ("_q_scale", "_k_scale", "_v_scale", "_prob_scale")) for layer in layers]
+    fields = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "backend": backends[0] if len(set(backends)) == 1 else backends,
+        "layout": kv_config.kv_cache_layout,
+        "block_size": ",".join(str(group.block_size) for group in groups),
+        "pages": [_pages(group, kv_caches) for group in groups],
+        "kv_scales": scales,
+    }
+    return {name: short(value) for name, value in fields.items()}
+
+
+def _pages(group: CacheGroup, kv_caches: Mapping[str, torch.Tensor]) -> list[object]:
+    """Describe plain attention without the names of vLLM's classes, which change by version."""
+    tensors = {name: kv_caches[name] for name in group.layers if name in kv_caches}
+    forms = [[name, tensor.shape[1:], tensor.dtype] for name, tensor in tensors.items()]
+    special = sorted({group.kind, *(type(spec).__name__ for spec in group.specs)} - _PLAIN)
+    if not special and not (group.stored and all(s.tokens_per_state == 1 for s in group.specs)):
+        special = ["compressed"]
+    latent = ["MLA" in type(spec).__name__ for spec in group.layers.values()]
+    details = [special, group.layers] if special else None
+    return [group.block_size, group.kind in _FULL, group.retained_tokens, forms, latent, details]
+
+
+def _backends(layers: Iterable[Any]) -> list[str]:
+    return [
+        # On a CPU, the order of bytes in a page depends on the instruction set.
+        f"{layer.get_attn_backend().get_name()}{getattr(layer, 'isa', '') and f':{layer.isa}'}"
+        for layer in layers
+        if hasattr(layer, "get_attn_backend")
+    ]
+
+
+def reuse_obstacle(config: VllmConfig, groups: Sequence[CacheGroup], device: torch.device) -> str:
+    """Return what made vLLM turn prefix caching off because reuse would be wrong, or "".
+
+    vLLM leaves no trace of who turned it off, and a user's own choice must still work with the
+    pool. So its conditions are tested again here.
+    """
+    if any(getattr(spec, "non_causal", False) for g in groups for spec in g.layers.values()):
+        return "non-causal attention"
+    if config.cache_config.enable_prefix_caching:
+        return ""
+    model = config.model_config
+    if not model.is_prefix_caching_supported:
+        return "this kind of model"
+    # The kernels that can continue from a prefix are those that can also prefill in chunks.
+    on_cpu = device.type == "cpu"
+    if model.use_mla and on_cpu and not config.scheduler_config.enable_chunked_prefill:
+        return "MLA on this processor"
+    backends = _backends(_internals.layers_of(config).values())
+    if envs.VLLM_BATCH_INVARIANT and (found := _NOT_BATCH_INVARIANT.intersection(backends)):
+        return f"{min(found)} under VLLM_BATCH_INVARIANT"
+    return ""
+
+
+# Tensor-parallel ranks that hold the same KV, which is then stored once
+
+
+def count_replicas(config: VllmConfig, group: CacheGroup) -> int:
+    """How many consecutive ranks have identical bytes in all of this worker's layers of a group."""
+    parallel = config.parallel_config
+    size = parallel.tensor_parallel_size
+    if parallel.decode_context_parallel_size > 1:
+        return 1
+    declared = math.gcd(*(_declared_replicas(spec, size) for spec in group.specs))
+    if declared > 1 or size == 1 or any(spec.num_heads != 1 for spec in group.specs):
+        return math.gcd(size, declared)
+    by_layer, layers = _internals.repeated_heads(), _internals.layers_of(config)
+    return math.gcd(size, *(by_layer.get(id(layers.get(name)), 1) for name in group.layers))
+
+
+def is_replicated_at_any_size(config: VllmConfig, groups: Sequence[CacheGroup]) -> bool:
+    """Whether one rank's chunks are the engine's, under the same keys at any parallel size."""
+    parallel = config.parallel_config
+    specs = [spec for group in groups if group.stored for spec in group.specs]
+    unsharded = parallel.pipeline_parallel_size == parallel.decode_context_parallel_size == 1
+    return unsharded and all(getattr(spec, "max_tp_shards", None) == 1 for spec in specs)
+
+
+def _declared_replicas(spec: Any, size: int) -> int:
+    """vLLM itself tells of replicas only for MLA and for some kinds of state."""
+    if getattr(spec, "tp_replicated", False):
+        return size
+    return max(1, size // (getattr(spec, "max_tp_shards", None) or size))

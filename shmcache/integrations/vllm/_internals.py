@@ -1,0 +1,408 @@
+"""Everything that the connector takes from vLLM's insides, and every test of vLLM's version.
+
+The rest of the connector uses only vLLM's connector interface, its public settings, and the fields
+of a `Request` that are listed here. `check` proves at start-up that all of this is still there.
+So that it can say what is missing, this module imports nothing of vLLM until it is needed.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import re
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import vllm
+
+from shmcache._transfer import SKIP
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig, VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.request import Request
+
+OLDEST, NEWEST_TESTED = (0, 33), (0, 36)
+
+_NAMES = {
+    "Attention": "vllm.model_executor.layers.attention:Attention",
+    "LAYERWISE_INFO": "vllm.model_executor.model_loader.reload.layerwise:LAYERWISE_INFO",
+    "LLMEngine": "vllm.v1.engine.llm_engine:LLMEngine",
+    "MultiConnector": "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector",
+    "PrefillPrefixLMAttention": "vllm.model_executor.layers.attention:PrefillPrefixLMAttention",
+    "QKVParallelLinear": "vllm.model_executor.layers.linear:QKVParallelLinear",
+    "WorkerLoRAManager": "vllm.lora.worker_manager:WorkerLoRAManager",
+    "cached_tokenizer_from_config": "vllm.tokenizers:cached_tokenizer_from_config",
+    "environment_variables": "vllm.envs:environment_variables",
+    "get_adapter_absolute_path": "vllm.lora.utils:get_adapter_absolute_path",
+    "group_kernel_blocks": "vllm.v1.kv_cache_interface:group_kernel_blocks",
+    "maybe_convert_block_hash": "vllm.v1.core.kv_cache_utils:maybe_convert_block_hash",
+    "resolve_block_hashes": "vllm.v1.core.kv_cache_utils:resolve_block_hashes",
+    "to_event_extra_keys": "vllm.v1.core.kv_cache_utils:to_event_extra_keys",
+}
+#: The attributes that the connector uses of each of vLLM's objects.
+_ATTRIBUTES = {
+    "Request": """
+        request_id status priority arrival_time all_token_ids output_token_ids num_tokens
+        num_prompt_tokens num_computed_tokens num_in_flight_tokens shared_prefix_boundary
+        block_hashes cache_salt lora_request mm_features prompt_embeds prompt_is_token_ids
+        resumable session_id kv_transfer_params is_finished""",
+    "SchedulerOutput": "num_scheduled_tokens total_num_scheduled_tokens kv_connector_block_state",
+    "KVConnectorOutput": "finished_recving kv_connector_worker_meta",
+    "KVCacheManager": """
+        block_pool coordinator enable_caching kv_cache_event_metadata get_blocks allocate_slots
+        get_computed_blocks cache_blocks evict_blocks free reset_prefix_cache""",
+    "BlockPool": """
+        blocks touch free_blocks get_num_free_blocks enable_kv_cache_events hash_block_size
+        num_hash_lookahead_tokens""",
+    "KVCacheBlock": "block_id is_null ref_cnt",
+    "SingleTypeKVCacheManager": "block_size get_num_skipped_tokens remove_skipped_blocks",
+    "WorkerLoRAManager": "_load_adapter list_adapters",
+    "LLMEngine": "step",
+}
+
+
+class Uncached(Exception):
+    """The engine has to run without the cache. The message completes "because"."""
+
+
+def version() -> tuple[int, ...]:
+    """The major and minor version. A build that has no version counts as a new one."""
+    found = re.match(r"(\d+)\.(\d+)", vllm.__version__)
+    release = tuple(map(int, found.groups())) if found else (0, 0)
+    # A build from a checkout with no tags calls itself 0.1.dev or 0.0.0.
+    return release if release > (0, 1) else (sys.maxsize, 0)
+
+
+def is_tested() -> bool:
+    return version() <= NEWEST_TESTED
+
+
+def require_supported_version() -> None:
+    if version() < OLDEST:
+        oldest = ".".join(map(str, OLDEST))
+        raise ValueError(f"shmcache needs vLLM {oldest} or later, and this is {vllm.__version__}.")
+
+
+def get(name: str) -> Any:
+    """Return one of the names that vLLM does not promise to keep."""
+    try:
+        return pkgutil.resolve_name(_NAMES[name])
+    except (ImportError, AttributeError) as error:
+        raise Uncached(f"vLLM has no {_NAMES[name]} ({error})") from None
+
+
+def check() -> None:
+    """Raise `Uncached` unless all is there that can be checked without a running engine."""
+    from vllm import SamplingParams
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
+
+    for name in _NAMES:
+        get(name)
+    request = Request("check", [0], SamplingParams(), None)
+    reads_no_cache(request)
+    _require("Request", request)
+    _require("SchedulerOutput", output := SchedulerOutput.make_empty())
+    _exports(output)
+    _require("KVConnectorOutput", KVConnectorOutput())
+    for name in ("WorkerLoRAManager", "LLMEngine"):
+        _require(name, get(name))
+
+
+def _require(kind: str, instance: object) -> None:
+    if missing := [name for name in _ATTRIBUTES[kind].split() if not hasattr(instance, name)]:
+        raise Uncached(f"vLLM's {kind} has no {', '.join(missing)}")
+
+
+def wrap(owner: type, method: str, wrapper: Callable[..., Any]) -> None:
+    """Make a method of one of vLLM's classes call `wrapper(original, ...)`, once in a process."""
+    original = getattr(owner, method)
+    if getattr(original, "shmcache_wrapper", None) is wrapper:
+        return
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    vars(wrapped)["shmcache_wrapper"] = wrapper
+    setattr(owner, method, wrapped)
+
+
+# The engine's settings
+
+
+def wrap_embedding_inputs(owner: type, wrapper: Callable[..., None]) -> None:
+    """Wrap the step in which `VllmConfig` opens a consumer of KV to embeddings, if it has one."""
+    if hasattr(owner, "_resolve_mm_embedding_inputs"):
+        wrap(owner, "_resolve_mm_embedding_inputs", wrapper)
+
+
+def enclosing_config() -> KVTransferConfig | None:
+    """The settings of the MultiConnector that is making this one, which a child is not told."""
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
+    multi_connector = get("MultiConnector")
+    parents: list[Any] = [one for one in callers if isinstance(one, multi_connector)]
+    return parents[-1]._kv_transfer_config if parents else None
+
+
+def siblings_share_handshakes() -> bool:
+    """Whether a MultiConnector gives one child's handshake to all the others."""
+    return version() < (0, 35)
+
+
+def started_ns(config: VllmConfig) -> int:
+    """vLLM names an instance by the time of its start, which is before it reads any weights."""
+    return int(re.findall(r"\d+", config.instance_id)[0])
+
+
+def layers_of(config: VllmConfig) -> dict[str, Any]:
+    """The layers that have KV, and some others, by the names that their KV tensors have."""
+    return dict(config.compilation_config.static_forward_context)
+
+
+def repeated_heads() -> dict[int, int]:
+    """How many ranks repeat the KV heads of each attention layer, by the layer's `id`.
+
+    The projection beside the layer tells. The model's config would not do, since layers and
+    drafters can have head counts of their own.
+    """
+    replicas, attention, projection = {}, get("Attention"), get("QKVParallelLinear")
+    for module in list(get("LAYERWISE_INFO")):  # vLLM lists every module of a model here.
+        children = list(module.children())
+        unwrapped = [getattr(child, "base_layer", child) for child in children]  # LoRA wraps them.
+        found = [child for child in unwrapped if type(child) is projection]
+        for child in children if len(found) == 1 else ():
+            if isinstance(child, attention):
+                replicas[id(child)] = found[0].num_kv_head_replicas
+    return replicas
+
+
+def reads_no_cache(request: Request) -> bool:
+    """True, for example, if the request wants log probabilities for its whole prompt."""
+    if version() < (0, 35):
+        return bool(request.skip_reading_prefix_cache)
+    return bool(request.skip_reading_external_kv)
+
+
+# Cache groups
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """vLLM's description of a set of layers that share one block table."""
+
+    #: The name of the class that decides which blocks are kept: a spec, or from 0.35 a manager.
+    kind: str
+    #: The tokens in one rank's block, and in a block over all ranks of decode context parallelism.
+    block_size: int
+    block_tokens: int
+    #: The spec of each layer in this process. A pipeline stage may have none.
+    layers: dict[str, Any]
+    #: The distinct specs of the layers in all stages.
+    specs: list[Any]
+    #: How many tokens a sliding window keeps, or 0 if there is none.
+    retained_tokens: int
+    #: False for a group that vLLM rebuilds after a hit, which is neither saved nor loaded.
+    stored: bool
+    transferable: bool
+
+
+def cache_groups(config: VllmConfig, kv_config: KVCacheConfig) -> list[CacheGroup]:
+    own = kv_config.kv_cache_groups
+    whole = kv_config.global_kv_cache_groups if version() >= (0, 36) else own
+    dcp = config.parallel_config.decode_context_parallel_size
+    return [_cache_group(*pair, dcp) for pair in zip(own, whole, strict=True)]
+
+
+def _cache_group(group: Any, whole: Any, dcp: int) -> CacheGroup:
+    if version() >= (0, 35):
+        layers, policy, kind = group.kv_cache_specs, whole, whole.manager_cls
+        specs = whole.kv_cache_specs.values() if version() >= (0, 36) else whole.distinct_specs
+        retained = whole.sliding_window_reach
+    else:
+        by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
+        layers = {name: by_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
+        specs = list(by_layer.values()) or [group.kv_cache_spec]
+        policy, kind = specs[0], type(specs[0])
+        retained = getattr(policy, "num_retained_tokens", 0)
+    return CacheGroup(
+        kind.__name__,
+        policy.block_size,
+        policy.block_size * (dcp if policy.dcp_sharded else 1),
+        layers,
+        list(specs),
+        retained,
+        stored=policy.prefix_cacheable,
+        transferable=group.enable_kv_transfer and not group.host_resident,
+    )
+
+
+#: vLLM offers a recurrent state as its group, its block, and the tokens that it has taken in.
+OfferedState = tuple[int, int, int]
+
+
+def _exports(output: Any) -> dict[int, dict[str, tuple[int, int]]]:
+    """By group and request, the block outside the block table that this step writes a state to."""
+    return (output.mamba_prefill_checkpoints if version() >= (0, 36) else None) or {}
+
+
+# The scheduler's blocks
+
+
+class EngineBlocks:
+    """Holds, frees and reserves blocks in vLLM's `KVCacheManager`.
+
+    vLLM has no hook around a reset of its prefix cache, nor one that holds a request back without
+    letting later ones pass. For those two, this wraps methods of the one manager that vLLM binds
+    to the connector.
+    """
+
+    def __init__(
+        self, manager: Any, before_reset: Callable[[], None], after_reset: Callable[[], None]
+    ) -> None:
+        _require("KVCacheManager", manager)
+        _require("BlockPool", manager.block_pool)
+        _require("KVCacheBlock", manager.block_pool.blocks[0])
+        self._manager, self._pool = manager, manager.block_pool
+        self.group_managers = manager.coordinator.single_type_managers
+        for group_manager in self.group_managers:
+            _require("SingleTypeKVCacheManager", group_manager)
+        self.prefix_caching = bool(manager.enable_caching)
+        self.publishes_events = bool(self._pool.enable_kv_cache_events)
+        self._holds: Counter[int] = Counter()
+        manager.reset_prefix_cache = functools.partial(
+            self._reset, manager.reset_prefix_cache, before_reset, after_reset
+        )
+
+    @property
+    def free_blocks(self) -> int:
+        return int(self._pool.get_num_free_blocks())
+
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._holds)
+
+    def ids(self, request: Request, group: int) -> Callable[[int, int], list[int]]:
+        """A function that gives a slice of the request's block table, with SKIP for its gaps."""
+        blocks = self._manager.get_blocks(request.request_id).blocks[group]
+        return lambda begin, end: [SKIP if b.is_null else b.block_id for b in blocks[begin:end]]
+
+    def state_at(self, request: Request, group: int, tokens: int) -> OfferedState:
+        """The state in the request's block table after so many tokens. Its block may be SKIP."""
+        index = tokens // self.group_managers[group].block_size
+        return group, next(iter(self.ids(request, group)(index - 1, index)), SKIP), tokens
+
+    def offered_states(self, output: Any, request: Request) -> list[OfferedState]:
+        """The states that will be whole after this step.
+
+        An offer may be a step old, and vLLM may have given its block to another request since.
+        """
+        state, name, exports = output.kv_connector_block_state, request.request_id, _exports(output)
+        return [
+            (group, block, tokens)
+            for group, block, tokens in state.boundary_state_offloads.get(name, ())
+            if (tokens - request.num_computed_tokens, block) == exports.get(group, {}).get(name)
+            or (group, block, tokens) == self.state_at(request, group, tokens)
+        ]
+
+    def local_hit(self, request: Request) -> int:
+        return int(self._manager.get_computed_blocks(request)[1])
+
+    def hold(self, ids: list[int]) -> None:
+        """Keep vLLM from handing these blocks out, even if their request lets go of them."""
+        self._holds.update(ids)
+        self._pool.touch(self._blocks(ids))
+
+    def release(self, ids: list[int]) -> None:
+        holds = self._holds
+        for block in ids:
+            if (left := holds.pop(block) - 1) > 0:
+                holds[block] = left
+        # vLLM evicts in the order of freeing, and a prefix should lose its tail first.
+        self._pool.free_blocks(self._blocks(reversed(ids)))
+
+    def would_free_any(self, ids: list[int]) -> bool:
+        """Whether no request has one of these held blocks any more."""
+        return any(block.ref_cnt == self._holds[block.block_id] for block in self._blocks(ids))
+
+    def cache_loaded(self, request: Request) -> None:
+        """Put a loaded prefix into vLLM's own prefix cache, for other requests to share."""
+        # vLLM keeps a window or a state only at a boundary that it believes to be shared.
+        boundary = request.shared_prefix_boundary
+        request.shared_prefix_boundary = request.num_computed_tokens
+        self._manager.cache_blocks(request, request.num_computed_tokens)
+        request.shared_prefix_boundary = boundary
+
+    def restart(self, request: Request) -> None:
+        """Take back the blocks of a request that has yet to compute, so that it starts anew."""
+        request.num_computed_tokens = 0
+        self._manager.free(request)
+
+    def reserve(self, request: Request, blocks: int) -> None:
+        """Admit this request now only if that leaves so many blocks free.
+
+        If it does not, vLLM ends this step's admissions, so the queue keeps its order.
+        """
+
+        def allocate_slots(owner: Request, *args: Any, **kwargs: Any) -> Any:
+            self.end_reservation()
+            if owner is request:
+                kwargs["reserved_blocks"] = kwargs.get("reserved_blocks", 0) + blocks
+            return self._manager.allocate_slots(owner, *args, **kwargs)
+
+        self._manager.allocate_slots = allocate_slots
+
+    def end_reservation(self) -> None:
+        vars(self._manager).pop("allocate_slots", None)
+
+    def block_hashes(self, request: Request, block_tokens: int) -> Any:
+        """The engine's own hashes of the request's blocks. Events carry `maybe_convert`ed ones."""
+        resolve = get("resolve_block_hashes")
+        return resolve(request.block_hashes, self._pool.hash_block_size, block_tokens)
+
+    def event_fields(self, request: Request, group: int, blocks: range, size: int) -> Any:
+        """The fields of the event that vLLM would make for these blocks, but for their hashes."""
+        pool, lora, tokens = self._pool, request.lora_request, request.all_token_ids
+        name = "generate_event_extra_keys" if version() >= (0, 35) else "_generate_event_extra_keys"
+        extra_keys, media = [], 0
+        for block in blocks:
+            keys, media = getattr(pool, name)(request, block * size, (block + 1) * size, media)
+            extra_keys.append(keys)
+        ends, ahead = [(block + 1) * size for block in blocks], pool.num_hash_lookahead_tokens
+        kind, window = self._manager.kv_cache_event_metadata[group]
+        return {
+            "token_ids": tokens[blocks.start * size : blocks.stop * size],
+            "lookahead_token_ids": [tokens[end : end + ahead] for end in ends] if ahead else None,
+            "extra_keys": get("to_event_extra_keys")(extra_keys),
+            "lora_id": lora and lora.adapter_id,
+            "lora_name": lora and lora.name,
+            "session_id": request.session_id,
+            "block_size": size,
+            "group_idx": group,
+            "kv_cache_spec_kind": kind,
+            "kv_cache_spec_sliding_window": window,
+        }
+
+    def _reset(
+        self, reset: Callable[[], bool], before: Callable[[], None], after: Callable[[], None]
+    ) -> bool:
+        """vLLM refuses to reset while any block is in use, so the holds pause for the call."""
+        before()
+        held = self._blocks(self._holds.elements())
+        self._pool.free_blocks(held)
+        try:
+            succeeded = reset()
+        finally:
+            self._pool.touch(held)
+        if succeeded:
+            after()
+        return succeeded
+
+    def _blocks(self, ids: Iterable[int]) -> list[Any]:
+        return list(map(self._pool.blocks.__getitem__, ids))

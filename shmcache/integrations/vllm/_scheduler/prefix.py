@@ -1,0 +1,160 @@
+"""One request's prefix in the pool: how much of it is there, and what eviction is told of it.
+
+A hit needs every shard group. Positions count chunks unless their names say otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from vllm.v1.request import Request
+
+from shmcache._client.engine import EngineClient, PoolEpoch, Usage
+from shmcache.integrations._common.connection import Connection
+from shmcache.integrations.vllm._groups import Layout, ShardGroup
+from shmcache.integrations.vllm._keys import Digests
+from shmcache.integrations.vllm._messages import Scope
+
+T = TypeVar("T")
+
+#: Eviction tells requests apart by their new chunks, up to this many. While the pool has room, more
+#: keys would teach it little, and would cost a long prompt milliseconds in one step.
+KEYS_AHEAD = 32
+#: Chunks are kept for this long for a load to come, which then pins them itself.
+LEASE_SECONDS = 2.0
+
+
+class Prefix:
+    """A request's chunks under one scope. Any fault of the pool looks like their absence.
+
+    Only `mark` and `end_lease` change the pool, so a request may search again while it waits.
+    """
+
+    def __init__(
+        self, request: Request, scope: Scope, digests: Digests, layout: Layout, pool: Connection
+    ) -> None:
+        self.request, self.scope, self.digests, self.layout = request, scope, digests, layout
+        self._connection = pool
+        #: The leading chunks that every chained group had at the last `search`.
+        self.chain = 0
+        #: The leading chunks that could be loaded then, which also needs the other groups' windows.
+        self.hit = 0
+
+    def attempt(self, work: Callable[[EngineClient], T], miss: T) -> T:
+        """Return `work(client)`, or `miss` if the engine has left the scope's namespace."""
+        if self._connection.namespace != self.scope.namespace:
+            return miss
+        return self._connection.attempt(work, miss)
+
+    def pool_epoch(self) -> PoolEpoch | None:
+        return self.attempt(lambda client: client.pool_epoch, None)
+
+    def loadable_chunks(self) -> int:
+        return min(self.layout.loadable_chunks(self.request), self.digests.known())
+
+    def has_room(self, chunks: int) -> bool:
+        """Whether so many more chunks of the chains would evict nothing."""
+        nbytes = max(0, chunks) * self.layout.bytes_per_chunk(self.layout.chained)
+        return self.attempt(lambda client: client.has_room(nbytes), True)
+
+    # Keys
+
+    def chains(self, end: int) -> dict[ShardGroup, list[bytes]]:
+        """The keys of the first `end` chunks of each chained shard group."""
+        digests = self.digests.get(0, end) if self.layout.chained else []
+        return {part: part.keys(digests) for part in self.layout.chained}
+
+    def windows(self, hit: int) -> dict[ShardGroup, list[bytes]]:
+        """The keys that a hit of this length needs from each of the other shard groups."""
+        groups, tokens = self.layout.groups, self.request.num_tokens
+        return {
+            part: part.keys(self.digests.get(first, hit))
+            for part in (self.layout.windowed if hit else ())
+            if (first := groups[part.group].first_needed(hit, tokens)) < hit
+        }
+
+    # Searching
+
+    def search(self, end: int) -> None:
+        """Set `chain` and `hit`, to at most `end`."""
+        self.chain = self.find_chain(end, self.chain)
+        self.hit = self.usable(self.chain)
+
+    def find_chain(self, end: int, known: int = 0) -> int:
+        """How many leading chunks, up to `end`, are in every chained shard group.
+
+        `known` is an earlier answer. Chains lose their ends first, so that answer stands while its
+        last chunk does, and a request that waits for blocks costs each step next to nothing.
+        """
+        if not self.layout.chained:
+            return self.attempt(lambda client: end, 0)
+        known = min(known, end)
+        found = known if known and self._count(self.digests.get(known - 1, known)) else 0
+        batch = 1  # It grows, so that a miss hashes few chunks and a long hit makes few calls.
+        while found < end:
+            found += (present := self._count(self.digests.get(found, min(found + batch, end))))
+            if present < batch:
+                break
+            batch *= 2
+        return found
+
+    def usable(self, end: int) -> int:
+        """The most chunks, up to `end`, after which every other shard group has its window."""
+        while (gap := self.first_gap(end)) < end:
+            end = gap  # Every shorter hit that reaches past a gap has that gap in its window too.
+        return end
+
+    def first_gap(self, hit: int) -> int:
+        """The first chunk that is missing from the windows of this hit, or else `hit`."""
+        windows = self.windows(hit).values()
+        return min((hit - len(keys) + self._find(keys) for keys in windows), default=hit)
+
+    def reach_without_eviction(self, end: int) -> int:
+        """How long the hit would have been but for recent evictions, or 0 if they cost nothing."""
+        chain = self.chain
+        # One key is tried first, so that a new prompt is not hashed to its end.
+        for stop in (chain + 1, end) if chain < end and self.layout.chained else ():
+            digests = self.digests.get(chain, stop)
+            reach = chain + min(self._had(part.keys(digests)) for part in self.layout.chained)
+            if reach < stop or stop == end:
+                chain = reach
+                break
+        whole = all(self._had([key]) for keys in self.windows(chain).values() for key in keys)
+        return chain if whole else 0
+
+    # Eviction
+
+    def mark(self, end: int, hit: int, *, lease: bool = False, usage: Usage = Usage.PLAIN) -> int:
+        """Mark the chains up to `end` and the windows of `hit`. Returns the shortest chain."""
+        seconds = LEASE_SECONDS if lease else 0.0
+
+        def work(client: EngineClient) -> int:
+            for keys in self.windows(hit).values():
+                client.mark(keys, lease=seconds)
+            chains = self.chains(end).values()
+            return min((client.mark(c, lease=seconds, usage=usage) for c in chains), default=0)
+
+        return self.attempt(work, 0)
+
+    def end_lease(self, age: float) -> None:
+        """End the lease that `mark` took on the hit so many seconds ago."""
+
+        def work(client: EngineClient) -> None:
+            for keys in (self.chains(self.chain) | self.windows(self.hit)).values():
+                client.end_lease(keys, within=LEASE_SECONDS - age + 0.01)  # The pool rounds times.
+
+        if age < LEASE_SECONDS:
+            self.attempt(work, None)
+
+    def _find(self, keys: list[bytes]) -> int:
+        return self.attempt(lambda client: client.find(keys), 0)
+
+    def _count(self, digests: list[bytes]) -> int:
+        return min(self._find(part.keys(digests)) for part in self.layout.chained)
+
+    def _had(self, keys: list[bytes]) -> int:
+        """How many leading keys are present or were evicted recently."""
+        if (present := self._find(keys)) == len(keys):
+            return present
+        return present + self.attempt(lambda client: client.find_evicted(keys[present:]), 0)

@@ -1,0 +1,183 @@
+"""All that the scheduler knows of one request, and the one table of requests.
+
+Positions count chunks unless their names say otherwise.
+"""
+
+from __future__ import annotations
+
+import enum
+import sys
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from vllm.v1.request import Request, RequestStatus
+
+from shmcache._client.engine import EngineClient
+from shmcache.integrations.vllm._identity.scheduler import Access, RequestIdentity
+from shmcache.integrations.vllm._scheduler.controls import RequestControls
+from shmcache.integrations.vllm._scheduler.prefix import Prefix
+from shmcache.integrations.vllm._scheduler.read_ahead import Read
+from shmcache.integrations.vllm._scheduler.saves import SavePlan
+
+#: A decode engine waits this long for a prefill engine's save to begin, or to go on.
+HAND_OVER_SECONDS = 2.0
+
+
+class Phase(enum.Enum):
+    """Where a request is in its life. A preemption or a failed load leads back to WAITING."""
+
+    #: It is in vLLM's queue, and has no blocks.
+    WAITING = enum.auto()
+    #: It still has no blocks, and the tiers are bringing its prefix into the pool.
+    READING = enum.auto()
+    #: It has blocks, which a load fills. It stays here until vLLM admits it again, to compute.
+    LOADING = enum.auto()
+    #: vLLM computes for it, and saves follow the steps.
+    RUNNING = enum.auto()
+    #: vLLM has finished it, and the workers have yet to report some of its jobs.
+    ENDING = enum.auto()
+
+
+@dataclass
+class Hit:
+    """The answer to a lookup, which vLLM may drop."""
+
+    #: The tokens that vLLM's own prefix cache has.
+    local_tokens: int
+    access: Access = Access.NONE
+    #: What a load would add to those.
+    tokens: int = 0
+    #: The tokens that the request itself did not allow to be loaded.
+    skipped_tokens: int = 0
+    #: The tokens of a hit that was too short to be worth a load.
+    trivial_tokens: int = 0
+    #: The positions, in tokens, at which the request should leave checkpoints.
+    stops: list[int] = field(default_factory=list)
+
+    @property
+    def end_tokens(self) -> int:
+        return self.local_tokens + self.tokens
+
+
+@dataclass(eq=False)
+class RequestState:
+    request: Request
+    controls: RequestControls
+    phase: Phase = Phase.WAITING
+    #: The time of its first lookup, as `time.time` gives it.
+    began: float = field(default_factory=time.time)
+    #: What it waits to hear from the workers, and the adapter that they have vouched for.
+    identity: RequestIdentity = field(default_factory=RequestIdentity)
+    #: Its chunks in the pool. None until it has a scope.
+    prefix: Prefix | None = None
+
+    # While it is WAITING or READING
+    #: The answer to the last lookup, until the admission that follows it.
+    hit: Hit | None = None
+    #: Its read from the tiers. What that fetched stays pinned until it is loaded.
+    read: Read | None = None
+    #: The other requests whose loads it has waited for.
+    leaders: set[str] = field(default_factory=set)
+    #: It waits until this time for a prefill engine's save, which has come this far.
+    hand_over_deadline: float = 0.0
+    hand_over_progress: int = 0
+
+    # After a load that failed
+    #: Nothing from this chunk on is offered again.
+    limit: int = sys.maxsize
+    #: Whether vLLM has already allocated blocks for a load, which were taken back.
+    retrying: bool = False
+
+    # From its admission on
+    saves: SavePlan | None = None
+    #: How many of its loads and saves the workers have yet to report.
+    jobs: int = 0
+    #: Whether its hit has been counted, which happens once however often it is preempted.
+    counted: bool = False
+
+    # Once it is ENDING
+    #: "stop", "tool_calls" or "length", if that is known.
+    finish_reason: str | None = None
+    #: Until this time its saves count against vLLM's limit on running requests.
+    keeps_place_until: float = 0.0
+
+    def awaits_hand_over(self) -> bool:
+        """Whether a prefill engine is still saving what this request is to decode from."""
+        hand_over, prefix, now = self.controls.hand_over, self.prefix, time.monotonic()
+        if hand_over is None or prefix is None or hand_over.namespace != prefix.scope.namespace:
+            return False
+        if (here := prefix.pool_epoch()) is None or str(here.pool_id) != hand_over.pool:
+            return False
+        if not self.hand_over_deadline or prefix.chain > self.hand_over_progress:
+            self.hand_over_deadline, self.hand_over_progress = now + HAND_OVER_SECONDS, prefix.chain
+        return prefix.hit < hand_over.chunks and now < self.hand_over_deadline
+
+    def count(self, client: EngineClient, hit: Hit, served_tokens: int) -> None:
+        """Count the request as vLLM does: once, and only the tokens that its own cache missed."""
+        request, prefix, missed = self.request, self.prefix, self.request.num_tokens
+        missed -= hit.local_tokens
+        if prefix is None or not hit.access:
+            client.report_request(missed=missed, skipped=missed)
+            return
+        chunk, end = prefix.layout.chunk_tokens, prefix.loadable_chunks()
+        reached = hit.local_tokens + served_tokens
+        possible = max(reached, prefix.layout.hit_tokens(request, end))
+        missing, evicted = possible - reached - hit.trivial_tokens, 0
+        if missing > 0:
+            evicted = min(missing, max(0, prefix.reach_without_eviction(end) * chunk - reached))
+        client.report_request(
+            missed=missed,
+            served=served_tokens,
+            evicted=evicted,
+            too_short=0 if hit.skipped_tokens else request.num_tokens - reached - missing,
+            skipped=hit.skipped_tokens,
+            too_late=missing if self.read and self.read.too_late else 0,
+        )
+        hits, misses, lost = (-(-n // chunk) for n in (served_tokens, missing, evicted))
+        client.report_lookup(hits=hits, misses=misses, evicted=lost)
+
+
+class Requests:
+    """Every request that vLLM has asked about, until it has ended and its jobs have too."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, RequestState] = {}
+        # This index keeps a long queue from costing each step a scan.
+        self._by_phase: dict[Phase, dict[RequestState, None]] = {phase: {} for phase in Phase}
+
+    def __iter__(self) -> Iterator[RequestState]:
+        return (state for states in self._by_phase.values() for state in states)
+
+    def __bool__(self) -> bool:
+        return any(self._by_phase.values())
+
+    def get(self, request_id: str) -> RequestState | None:
+        """The request of this name. An ENDING one has given up its name."""
+        return self._by_id.get(request_id)
+
+    def of(self, request: Request) -> RequestState:
+        if (state := self._by_id.get(request.request_id)) is None:
+            state = RequestState(request, RequestControls.of(request))
+            self._by_id[request.request_id], self._by_phase[state.phase][state] = state, None
+        return state
+
+    def in_phase(self, phase: Phase) -> Collection[RequestState]:
+        """The requests in this phase, in the order in which they entered it."""
+        return self._by_phase[phase]
+
+    def running(self) -> list[Request]:
+        """vLLM tells no connector of a preemption, so some RUNNING requests may not be."""
+        requests = (state.request for state in self._by_phase[Phase.RUNNING])
+        return [request for request in requests if request.status == RequestStatus.RUNNING]
+
+    def move(self, state: RequestState, phase: Phase) -> None:
+        del self._by_phase[state.phase][state]
+        state.phase, self._by_phase[phase][state] = phase, None
+        if phase is Phase.ENDING:
+            del self._by_id[state.request.request_id]
+
+    def forget_ended(self) -> None:
+        ending = self._by_phase[Phase.ENDING]
+        for state in [state for state in ending if not state.jobs]:
+            del ending[state]
