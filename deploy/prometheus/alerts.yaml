@@ -67,4 +67,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The client {{ $labels.client }} at {{ $labels.instance }} copies slowly.
-          description: It could not register the pool with CUDA. Its log has the driver's reason.
+          description: It could not register the pool with CUDA. Its log has the reason.

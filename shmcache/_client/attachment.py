@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shmcache._client.cache import Cache
+from shmcache._device.settings import check_gpu_settings
 from shmcache._pool.creation import PoolConfig, create_pool, destroy_pool
 from shmcache._pool.location import Location, PoolArgument
 from shmcache._pool.mapping import Pool, encode_namespace
@@ -32,7 +33,7 @@ def attach(
         >>> with shmcache.attach(namespace="my-model/bf16") as cache:
         ...     cache.put(b"key", b"value")
     """
-    _check_names(namespace, name)
+    _check_settings(namespace, name)
     return Cache(Pool.open(Location.of(pool), timeout), namespace, name)
 
 
@@ -61,7 +62,7 @@ def create(
         NotEnoughMemory: A pool of this size does not fit.
         PoolInvalid: The pool exists with another size, or its file cannot be used.
     """
-    _check_names(namespace, name)  # a bad argument must not leave a pool behind
+    _check_settings(namespace, name)  # a bad argument must not leave a pool behind
     config = PoolConfig.of(size, pin_timeout, min_chunk)
     return Cache(create_pool(Location.of(pool), config), namespace, name)
 
@@ -78,7 +79,8 @@ def destroy(pool: PoolArgument = None) -> None:
     destroy_pool(Location.of(pool))
 
 
-def _check_names(namespace: str, name: str | None) -> None:
+def _check_settings(namespace: str, name: str | None) -> None:
+    check_gpu_settings()
     encode_namespace(namespace)
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")

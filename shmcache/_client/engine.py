@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
 
 from shmcache._client.cache import Cache
+from shmcache._device.settings import check_gpu_settings
 from shmcache._pool import prefix_usage, reports
 from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.keys import Key, pack_keys
@@ -30,6 +31,7 @@ def checked_pool_name(pool: PoolArgument) -> str:
     Raises `TypeError` or `ValueError` for a setting with which no attempt to attach can succeed.
     """
     configure_copy_threads()
+    check_gpu_settings()
     return Location.of(pool).name
 
 

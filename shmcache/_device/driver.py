@@ -78,6 +78,10 @@ class Driver:
         self._call("cuStreamCreateWithPriority", byref(stream), _STREAM_NON_BLOCKING, highest)
         return stream.value or 0
 
+    def memory(self) -> tuple[int, int]:
+        self._call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(total := c_size_t()))
+        return free.value, total.value
+
     def register(self, address: int, nbytes: int) -> None:
         self._call("cuMemHostRegister_v2", c_void_p(address), c_size_t(nbytes), REGISTER_PORTABLE)
 

@@ -72,6 +72,11 @@ class Gpu:
                 )
             return torch.cuda.current_stream().record_event()
 
+    def memory(self) -> tuple[int, int]:
+        """The GPU's free and total bytes."""
+        with self.active():
+            return self.driver.memory() if self.driver else torch.cuda.mem_get_info(self.device)
+
     def register(self, address: int, nbytes: int) -> None:
         """Page-lock host memory, so that the GPU can reach it by DMA."""
         with self.active():

@@ -48,10 +48,14 @@ class HostRange:
         """Whether every step has been tried."""
         return self._tried == self._size
 
-    def register_step(self, *, large: bool = False) -> None:
-        """Register the next step. It is large only if asked, and if all before it were."""
+    def next_step(self, *, large: bool) -> int:
+        """The next step's bytes. It is large only if asked, and if all before it were."""
         large = large and self._tried == self._large_end
-        nbytes = min(self._large_step if large else self._small_step, self._size - self._tried)
+        return min(self._large_step if large else self._small_step, self._size - self._tried)
+
+    def register_step(self, *, large: bool = False) -> None:
+        large = large and self._tried == self._large_end
+        nbytes = self.next_step(large=large)
         try:
             self._gpu.register(self.address + self._tried, nbytes)
         except DeviceError as error:

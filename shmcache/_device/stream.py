@@ -67,20 +67,24 @@ class Stream:
             )
         return self._staging
 
-    def copy_many(self, memory: HostRange, copies: Addresses, *, to_host: bool) -> None:
+    def copy_batch(self, memory: HostRange, copies: Addresses, *, to_host: bool) -> None:
         """Queue batches of copies between `memory` and the GPU. Each column is one `Copy`."""
-        self._copy_in_batches(memory.cut_many(copies), to_host)
-
-    def copy(
-        self, memory: HostRange, copies: Iterable[Copy], *, to_host: bool, batched: bool
-    ) -> None:
-        """Queue a few copies between `memory` and the GPU: in batches, or with a call for each."""
-        pieces = memory.cut(copies)
-        if batched:
-            self._copy_in_batches(np.array(pieces, np.int64).T, to_host)
-            return
         driver = self.gpu.driver
-        for host, device, nbytes in pieces:
+        if not (driver and driver.has_batch_copy):
+            raise DeviceError(
+                "batch copies need NVIDIA's driver for CUDA 12.8 or later, and a GPU that "
+                "reaches pinned memory by the host's addresses, which under WSL 2 it does not"
+            )
+        copies = memory.cut_many(copies)
+        for first in range(0, copies.shape[1], MAX_BATCH_COPIES):
+            part = np.ascontiguousarray(copies[:, first : first + MAX_BATCH_COPIES])
+            target, source = (0, 1) if to_host else (1, 0)
+            driver.copy_batch(part[target], part[source], part[2], self.handle)
+
+    def copy(self, memory: HostRange, copies: Iterable[Copy], *, to_host: bool) -> None:
+        """Queue a few copies between `memory` and the GPU, with one plain call for each."""
+        driver = self.gpu.driver
+        for host, device, nbytes in memory.cut(copies):
             target, source = (host, device) if to_host else (device, host)
             if driver:
                 driver.copy(target, source, nbytes, self.handle)
@@ -96,18 +100,6 @@ class Stream:
         """Give back the stream and its buffer. Call it once, when the stream is idle."""
         self.free_staging()
         self.gpu.give_back(self._stream)
-
-    def _copy_in_batches(self, copies: Addresses, to_host: bool) -> None:
-        driver = self.gpu.driver
-        if not (driver and driver.has_batch_copy):
-            raise DeviceError(
-                "batch copies need NVIDIA's driver for CUDA 12.8 or later, and a GPU that "
-                "reaches pinned memory by the host's addresses, which under WSL 2 it does not"
-            )
-        for first in range(0, copies.shape[1], MAX_BATCH_COPIES):
-            part = np.ascontiguousarray(copies[:, first : first + MAX_BATCH_COPIES])
-            target, source = (0, 1) if to_host else (1, 0)
-            driver.copy_batch(part[target], part[source], part[2], self.handle)
 
 
 def _device_bytes(address: int, nbytes: int) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """Copies between one chunk and a list of parts, some of which are tensors on a GPU.
 
 `put` and `get_into` come here when they meet such a tensor. Contiguous tensors, and strided ones
-that consist of large pages, go in one batch copy. Any other goes through the staging buffer, so
-that no copy of it is allocated.
+that consist of large pages, go in one batch copy, or with any other method in a plain copy each.
+The rest go through the staging buffer, so that no copy of them is allocated.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from shmcache._device.self_check import (
     require_equal,
     scratch_memory,
 )
+from shmcache._device.settings import forced_method
 from shmcache._device.stream import LARGE_PAGE, Stream
 from shmcache._pool.mapping import Pool
 from shmcache._pool.values import Spans
@@ -61,7 +62,7 @@ def copy_parts(
     for gpu, placed in by_gpu.items():
         after = gpu.record_event()
         copier = _copier_for(gpu)
-        with registered(pool, client, gpu, "batch" if copier.batched else "torch") as memory:
+        with registered(pool, client, gpu, copier.method) as memory:
             copier.copy(memory, placed, after, to_pool=to_pool)
 
 
@@ -72,14 +73,15 @@ class _TensorCopier:
         self._gpu = gpu
         self._lock = threading.RLock()
         self._idle: list[Stream] = []
-        self.batched = bool(gpu.driver and gpu.driver.has_batch_copy)
+        forced, has_batch_copy = forced_method(), gpu.driver and gpu.driver.has_batch_copy
+        self.method = forced or ("batch" if has_batch_copy else "torch")
         try:
             self._check()
         except DeviceError as error:
-            if not self.batched:
+            if forced or self.method != "batch":
                 raise
             logger.warning("shmcache: the GPU's batch copy failed its self-check: %s", error)
-            self.batched = False
+            self.method = "torch"
             self._check()
 
     def copy(
@@ -102,7 +104,12 @@ class _TensorCopier:
     def _queue(
         self, stream: Stream, memory: HostRange, placed: Sequence[_Placed], to_pool: bool
     ) -> None:
-        dma = functools.partial(stream.copy, memory, to_host=to_pool, batched=self.batched)
+        def dma(copies: list[Copy]) -> None:
+            if self.method == "batch":
+                stream.copy_batch(memory, np.array(copies, np.int64).T, to_host=to_pool)
+            else:
+                stream.copy(memory, copies, to_host=to_pool)
+
         direct: list[Copy] = []
         for address, tensor in placed:
             if pages := _large_pages(tensor):

@@ -69,7 +69,8 @@ def _devices(clients: Sequence[ClientStats]) -> Iterator[Symptom]:
             "CUDA",
             f"{_some(failed)} could not register all of the pool with CUDA, so copies to and from "
             "the GPU are slower.",
-            "The engine's log has the driver's reason. A smaller pool or huge pages may help.",
+            "The engine's log has the reason. If GPU memory is short, lower vLLM's "
+            "--gpu-memory-utilization and set SHMCACHE_REGISTRATION_MEMORY, as the log says.",
         )
     if slow := [client for client in clients if client.copy_method == "torch"]:
         yield Symptom(

@@ -53,7 +53,7 @@ class ClientStats:
         pins: Pins that it has taken and not released, whether or not they have timed out.
         writing_bytes: Bytes that it has reserved and not yet committed.
         device_registered_bytes: How much of the pool it has registered with CUDA.
-        device_failures: How many of those registrations failed.
+        device_failures: How many of those registrations failed, or await GPU memory.
         copy_method: How it copies KV: "host", "batch", "kernel", "torch", or "none" if no method
             works. None if it has not said.
     """

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from shmcache._client.engine import EngineClient, Usage
+from shmcache._device.budget import budget_of
 from shmcache._device.driver import DeviceError
 from shmcache._device.gpu import gpu_of
+from shmcache._device.settings import METHOD_VARIABLE, METHODS, forced_method
 from shmcache._device.stream import Stream
 from shmcache._transfer.device import DeviceTransfer
 from shmcache._transfer.host import HostTransfer
 from shmcache._transfer.job import Chain, Control, SaveResult
-from shmcache._transfer.methods import METHODS
 from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
 from shmcache._transfer.selection import select_method
 
@@ -29,8 +30,9 @@ def open_copier(
 ) -> Copier:
     """Choose and prove a method of copying for each KV. Nothing may use the KV meanwhile.
 
-    `method` forces one of `METHODS` on a GPU. If no method passes its self-check, the copier's
-    `method` is "none", its `failure` says why, and every load and save misses.
+    `method` forces one of `METHODS` on a GPU, unless the environment forces another. If no method
+    passes its self-check, the copier's `method` is "none", its `failure` says why, and every load
+    and save misses.
     """
     if method != "auto" and method not in METHODS:
         raise ValueError(f"the copy method must be auto, {', '.join(METHODS)}, not {method!r}")
@@ -38,13 +40,16 @@ def open_copier(
         raise ValueError(f"the KV must be on one device, not on {sorted(map(str, places))}")
     if not kvs or kvs[0].device.type == "cpu":
         return Copier([HostTransfer(kv) for kv in kvs], "host")
-    gpu = gpu_of(kvs[0].device)
+    if (forced := forced_method()) and method not in ("auto", forced):
+        logger.warning("shmcache: $%s overrides the copy method '%s'", METHOD_VARIABLE, method)
+    gpu, method = gpu_of(kvs[0].device), forced or method
     streams: list[Stream] = []
     try:
         streams += (Stream(gpu, staging_bytes // 32 * 16) for _ in ("load", "save"))
         transfers = [
             DeviceTransfer(kv, select_method(kv, method, *streams), *streams) for kv in kvs
         ]
+        budget_of(gpu)  # The allowance is fixed now, while the engine holds all its memory.
     except DeviceError as error:
         logger.warning("shmcache: this process runs uncached, as it cannot copy KV: %s", error)
         for stream in streams:

@@ -1,22 +1,24 @@
 """The three ways to move a batch of blocks between a GPU and host memory.
 
     batch    The driver copies each page where it lies. It needs no staging buffer and no kernel.
-    kernel   One launch gathers many blocks into the staging buffer, and DMA moves them on.
+    kernel   One launch gathers many blocks into the staging buffer, and plain copies move them.
     torch    As kernel, but with one torch call for each allocation. It needs no NVIDIA driver.
 
-A load is the reverse of a save. All three give a chunk the same bytes.
+A load is the reverse of a save. All three give a chunk the same bytes. Only the first calls the
+driver's batch copy, so the others are a way around a driver on which that call hangs.
 """
 
 from __future__ import annotations
 
 from bisect import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
 import torch
 
+from shmcache._device import settings
 from shmcache._device.driver import Addresses, DeviceError
 from shmcache._device.gpu import Gpu
 from shmcache._device.host_range import HostRange
@@ -24,8 +26,8 @@ from shmcache._device.kernel import MAX_BLOCKS, PageKernel
 from shmcache._device.stream import LARGE_PAGE, Stream
 from shmcache._transfer.pages import PagedKV
 
-#: From the fastest for large pages to the most widely available.
-METHODS = ("batch", "kernel", "torch")
+#: The names that an integration's own setting may take.
+METHODS = settings.METHODS
 
 
 class Method(Protocol):
@@ -37,25 +39,21 @@ class Method(Protocol):
         """Queue the move of each of `blocks` to or from its address in `host`."""
 
 
-def candidates(kv: PagedKV, gpu: Gpu, wanted: str) -> Iterator[tuple[str, Callable[[], Method]]]:
-    """The methods to try for this KV, best first, each with the call that makes it."""
+def candidates(kv: PagedKV, gpu: Gpu, wanted: str) -> Sequence[str]:
+    """The methods to try for this KV, best first."""
     if wanted != "auto":
-        names = [wanted]
-    elif gpu.driver is None:
-        names = ["torch"]
-    elif kv.block_bytes >= LARGE_PAGE * kv.runs().shape[1]:
-        names = ["batch", "kernel", "torch"]
-    else:
-        names = ["kernel", "batch", "torch"]
-    for name in names:
-        if name == "batch":
-            yield name, lambda: _Direct(kv)
-        elif name == "torch":
-            yield name, lambda: _Staged("torch", kv, _TorchGather(kv), batched=False)
-        else:
-            if gpu.driver and gpu.driver.has_batch_copy:
-                yield name, lambda: _Staged("kernel", kv, PageKernel(gpu, kv.runs()), batched=True)
-            yield name, lambda: _Staged("kernel", kv, PageKernel(gpu, kv.runs()), batched=False)
+        return [wanted]
+    if gpu.driver is None:
+        return ["torch"]
+    if kv.block_bytes >= LARGE_PAGE * kv.runs().shape[1]:
+        return ["batch", "kernel", "torch"]
+    return ["kernel", "batch", "torch"]
+
+
+def make_method(name: str, kv: PagedKV, gpu: Gpu) -> Method:
+    if name == "batch":
+        return _Direct(kv)
+    return _Staged(name, kv, PageKernel(gpu, kv.runs()) if name == "kernel" else _TorchGather(kv))
 
 
 class _Direct:
@@ -72,15 +70,13 @@ class _Direct:
         copies[0] = host[:, None] + self._offsets
         copies[1] = self._addresses + blocks[:, None] * self._steps
         copies[2] = self._lengths
-        stream.copy_many(memory, copies.reshape(3, -1), to_host=save)
+        stream.copy_batch(memory, copies.reshape(3, -1), to_host=save)
 
 
 class _Staged:
-    def __init__(
-        self, name: str, kv: PagedKV, kernel: PageKernel | _TorchGather, *, batched: bool
-    ) -> None:
+    def __init__(self, name: str, kv: PagedKV, kernel: PageKernel | _TorchGather) -> None:
         self.name = name
-        self._block_bytes, self._kernel, self._batched = kv.block_bytes, kernel, batched
+        self._block_bytes, self._kernel = kv.block_bytes, kernel
 
     def move(
         self, stream: Stream, memory: HostRange, host: Addresses, blocks: Addresses, *, save: bool
@@ -104,7 +100,7 @@ class _Staged:
             ]
             if save:
                 self._kernel(stream, numbers, gather=True)
-            stream.copy(memory, copies, to_host=save, batched=self._batched)
+            stream.copy(memory, copies, to_host=save)
             if not save:
                 self._kernel(stream, numbers, gather=False)
 

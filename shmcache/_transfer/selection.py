@@ -17,7 +17,7 @@ from shmcache._device.self_check import (
     scratch_memory,
 )
 from shmcache._device.stream import Stream
-from shmcache._transfer.methods import Method, candidates
+from shmcache._transfer.methods import Method, candidates, make_method
 from shmcache._transfer.pages import PagedKV
 
 logger = logging.getLogger(__name__)
@@ -28,19 +28,18 @@ def select_method(kv: PagedKV, wanted: str, load: Stream, save: Stream) -> Metho
 
     Nothing else may use the KV meanwhile. Afterwards it holds what it held before.
     """
-    failures: dict[str, str] = {}
-    for name, make in candidates(kv, load.gpu, wanted):
+    failures: list[str] = []
+    for name in candidates(kv, load.gpu, wanted):
         try:
-            method = make()
+            method = make_method(name, kv, load.gpu)
             _check(method, kv, load, save)
         except (DeviceError, RuntimeError, OSError) as error:  # torch raises RuntimeError.
-            failures[name] = f"the method '{name}' failed its self-check: {error}"
+            failures.append(f"the method '{name}' failed its self-check: {error}")
             continue
-        failures.pop(name, None)  # The kernel works with plain copies as well as with batches.
-        for failure in failures.values():
+        for failure in failures:
             logger.warning("shmcache: copying by the method '%s', since %s", name, failure)
         return method
-    raise DeviceError("; ".join(failures.values()))
+    raise DeviceError("; ".join(failures))
 
 
 def _check(method: Method, kv: PagedKV, load: Stream, save: Stream) -> None:

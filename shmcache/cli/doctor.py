@@ -10,6 +10,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from shmcache._device.settings import check_gpu_settings
 from shmcache._diagnostics.doctor import Finding, examine
 from shmcache._pool.location import Location
 from shmcache._util.sizes import RelativeSize, format_size, parse_pool_request
@@ -17,7 +18,7 @@ from shmcache.cli.options import Parsed, json_option, pool_option, print_json
 from shmcache.cli.screen import paragraph, show, table
 
 if TYPE_CHECKING:
-    from shmcache._diagnostics.gpu import Speed
+    from shmcache._diagnostics.gpu import RegistrationCost, Speed
 
 _LABELS = {"ok": ("ok", "green"), "warning": ("warn", "yellow"), "failure": ("FAIL", "bold red")}
 _INDENT = 20
@@ -40,28 +41,37 @@ def doctor(location: Location, as_json: bool, size: int | RelativeSize | None, g
 
     It changes nothing. The exit status is 1 if a check fails, and 0 for mere warnings.
     """
+    check_gpu_settings()
     findings = examine(location, size)
-    gpu_findings, speeds = _examine_gpu() if gpu else ([], [])
+    gpu_findings, speeds, cost = _examine_gpu(location, size) if gpu else ([], [], None)
     findings += gpu_findings
     ok = all(finding.status != "failure" for finding in findings)
     if as_json:
         report = {"pool": location.name, "ok": ok, "checks": list(map(asdict, findings))}
-        print_json(report | ({"gpu_speeds": list(map(asdict, speeds))} if gpu else {}))
+        figures = {
+            "gpu_speeds": list(map(asdict, speeds)),
+            "gpu_registration": cost and asdict(cost),
+        }
+        print_json(report | (figures if gpu else {}))
     else:
         show(Group(_report(findings), Text(), _speeds(speeds)) if speeds else _report(findings))
     if not ok:
         raise SystemExit(1)
 
 
-def _examine_gpu() -> tuple[list[Finding], list[Speed]]:
+def _examine_gpu(
+    location: Location, size: int | RelativeSize | None
+) -> tuple[list[Finding], list[Speed], RegistrationCost | None]:
     try:
         from shmcache._diagnostics.gpu import examine_gpu  # It imports torch, which is optional.
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         detail = "The check needs torch, which is not installed."
-        return [Finding("gpu", "failure", detail, ("Run this in the engine's environment.",))], []
-    return examine_gpu()
+        fix = "Run this in the engine's environment."
+        return [Finding("gpu", "failure", detail, (fix,))], [], None
+    report = examine_gpu(location, size if isinstance(size, int) else None)
+    return report.findings, report.speeds, report.registration
 
 
 def _speeds(speeds: list[Speed]) -> Table:

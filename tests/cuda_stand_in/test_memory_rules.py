@@ -103,3 +103,21 @@ def test_a_copy_may_span_mappings_of_one_reservation_but_not_its_holes(cuda):
     cuda.copy(base + size - 8, host, stream)
     with refused("INVALID_VALUE"):
         cuda.copy(base + 2 * size - 8, host, stream)
+
+
+def free_mib(cuda):
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    cuda.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    return free.value >> 20
+
+
+def test_each_registered_gib_takes_two_mib_of_the_device_until_it_is_full(cuda):
+    with mmap.mmap(-1, 8 << 30) as mapping:
+        address, before = ctypes.addressof(ctypes.c_char.from_buffer(mapping)), free_mib(cuda)
+        cuda.register(address, 8 << 30)
+        during = free_mib(cuda)
+        cuda.call("cuMemHostUnregister", address)
+        assert (before - during, before - free_mib(cuda)) == (16, 0)
+        stand_in.configure(memory_mib=8)
+        with refused("OUT_OF_MEMORY"):
+            cuda.register(address, 8 << 30)

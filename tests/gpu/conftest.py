@@ -10,13 +10,25 @@ except ImportError:
 
 
 @pytest.fixture(autouse=True)
-def gpu():
+def gpu(monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     from shmcache._device.gpu import gpu_of
 
+    for name in ("SHMCACHE_COPY_METHOD", "SHMCACHE_REGISTRATION_MEMORY"):
+        monkeypatch.delenv(name, raising=False)
     yield gpu_of(torch.device("cuda", 0))
     torch.cuda.synchronize()
+
+
+@pytest.fixture
+def unchecked():
+    """The next `put` of a tensor chooses and checks its method anew."""
+    from shmcache._device import tensors
+
+    tensors._copier_for.cache_clear()
+    yield
+    tensors._copier_for.cache_clear()
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """An engine of a useful size, and ways to make a GPU late."""
 
 import numpy as np
+import pytest
 import torch
 from paged_cases import Engine
 
 from shmcache._device.driver import Driver
+from shmcache._device.gpu import gpu_of
+from shmcache._device.settings import METHODS
 
 MIB = 1 << 20
 KEYS = [f"chunk {i}".encode() for i in range(4)]
@@ -12,6 +15,12 @@ TABLE = np.arange(12).reshape(4, 3)
 CHUNK_BYTES = 3 * MIB // 2  # so that each chunk crosses the edge of a small step
 
 _CYCLES = 2 * 10**8  # about a tenth of a second
+
+HAS_BATCH = torch.cuda.is_available() and gpu_of(torch.device("cuda", 0)).driver.has_batch_copy
+needs_batch = pytest.mark.skipif(not HAS_BATCH, reason="needs a CUDA GPU with the batch copy")
+#: The methods that this driver has, and the one that it uses for large pages.
+USABLE_METHODS = [method for method in METHODS if HAS_BATCH or method != "batch"]
+FIRST_METHOD = USABLE_METHODS[0]
 
 
 def new_engine(method):

@@ -7,7 +7,17 @@ import contextlib
 
 import pytest
 import torch
-from gpu_support import CHUNK_BYTES, KEYS, MIB, TABLE, chunks_of, delay, new_engine
+from gpu_support import (
+    CHUNK_BYTES,
+    FIRST_METHOD,
+    KEYS,
+    MIB,
+    TABLE,
+    USABLE_METHODS,
+    chunks_of,
+    delay,
+    new_engine,
+)
 from support import as_engine
 
 import shmcache
@@ -169,7 +179,7 @@ def outcome(pool_name, scenario, method, patch):
         shmcache.destroy(pool_name)
 
 
-@pytest.mark.parametrize("method", ["batch", "kernel", "torch"])
+@pytest.mark.parametrize("method", USABLE_METHODS)
 @pytest.mark.parametrize("scenario", FENCES, ids=lambda scenario: scenario.__name__)
 def test_the_fence_holds(pool_name, scenario, method, monkeypatch):
     monkeypatch.setattr(job, "BATCH_BYTES", CHUNK_BYTES)
@@ -179,4 +189,4 @@ def test_the_fence_holds(pool_name, scenario, method, monkeypatch):
 @pytest.mark.parametrize("scenario", FENCES, ids=lambda scenario: scenario.__name__)
 def test_the_bytes_are_wrong_without_the_fence(pool_name, scenario):
     # The stand-in orders work at random, so it may take a few tries.
-    assert not all(outcome(pool_name, scenario, "batch", FENCES[scenario]) for _ in range(8))
+    assert not all(outcome(pool_name, scenario, FIRST_METHOD, FENCES[scenario]) for _ in range(8))

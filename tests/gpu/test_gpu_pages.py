@@ -8,7 +8,17 @@ import threading
 import numpy as np
 import pytest
 import torch
-from gpu_support import KEYS, MIB, TABLE, break_batches, chunks_of, new_engine
+from gpu_support import (
+    FIRST_METHOD,
+    KEYS,
+    MIB,
+    TABLE,
+    USABLE_METHODS,
+    break_batches,
+    chunks_of,
+    needs_batch,
+    new_engine,
+)
 from paged_cases import PagedCases, held_bytes
 from support import as_engine
 
@@ -18,11 +28,10 @@ from shmcache._device.driver import DeviceError, Driver
 from shmcache._device.gpu import Gpu
 from shmcache._transfer import copier as copier_module
 from shmcache._transfer.copier import open_copier
-from shmcache._transfer.methods import METHODS
 from shmcache._transfer.pages import PagedKV
 
 
-@pytest.fixture(params=METHODS)
+@pytest.fixture(params=USABLE_METHODS)
 def place(request):
     return ["cuda", request.param]
 
@@ -37,7 +46,7 @@ def kv_with(layers, page_bytes, blocks=4):
     return memory, PagedKV(memory)
 
 
-@pytest.mark.parametrize(("page_bytes", "method"), [(8 << 10, "kernel"), (256 << 10, "batch")])
+@pytest.mark.parametrize(("page_bytes", "method"), [(8 << 10, "kernel"), (256 << 10, FIRST_METHOD)])
 def test_the_size_of_a_page_chooses_the_method_and_the_check_leaves_no_trace(page_bytes, method):
     layers, kv = kv_with(3, page_bytes)
     before = [layer.cpu() for layer in layers]
@@ -49,6 +58,14 @@ def test_the_size_of_a_page_chooses_the_method_and_the_check_leaves_no_trace(pag
     assert taken == 0 if method == "batch" else 8 * MIB <= taken <= 8 * MIB + 4096
 
 
+@pytest.mark.parametrize("version", [12040, 12080, 13000])
+def test_the_drivers_version_says_whether_it_has_the_batch_copy(gpu, monkeypatch, version):
+    monkeypatch.setattr(gpu.driver, "_version", version)
+    monkeypatch.setattr(gpu.driver, "_same_addresses", True)
+    assert gpu.driver.has_batch_copy == (version != 12040)
+
+
+@needs_batch
 def test_the_batch_copy_of_cuda_12_has_another_signature(cache, gpu, monkeypatch):
     if stand_in := sys.modules.get("stand_in"):
         stand_in.configure(driver_version=12080)
@@ -72,7 +89,7 @@ def test_no_batch_copy_is_tried_where_it_would_fault(cache, gpu, monkeypatch):
     assert [cache.get(key) for key in KEYS] == chunks_of(layers)
 
 
-@pytest.mark.parametrize("method", ["batch", "kernel"])
+@pytest.mark.parametrize("method", USABLE_METHODS[:-1])
 def test_the_calls_on_the_device_do_not_grow_with_the_layers(cache, method, monkeypatch):
     def calls_for(layers):
         _, kv = kv_with(layers, 4096, blocks=12)
@@ -92,7 +109,7 @@ def test_long_lists_of_pages_and_blocks_are_cut_to_what_one_call_takes(cache):
     blocks = kernel.MAX_BLOCKS + stream.MAX_BATCH_COPIES
     table = np.random.default_rng(0).permutation(blocks).reshape(4, -1)
     (source, source_kv), (target, target_kv) = (kv_with(2, 64, blocks) for _ in range(2))
-    assert open_copier([source_kv], "batch").save(cache, 0, KEYS, table).copied == 4
+    assert open_copier([source_kv], FIRST_METHOD).save(cache, 0, KEYS, table).copied == 4
     assert open_copier([target_kv], "kernel").load(cache, 0, KEYS, table) == 4
     assert chunks_of(target, table) == chunks_of(source, table)
 
@@ -136,12 +153,12 @@ def test_a_method_that_fails_its_check_gives_way_and_says_so(cache, fault, monke
     assert chunks_of(layers) == expected
 
 
+@needs_batch
 @pytest.mark.parametrize("registered", ["some", "none"])
-@pytest.mark.parametrize("method", ["auto", "kernel"])
-def test_the_check_covers_a_pool_that_is_not_registered_yet(cache, monkeypatch, method, registered):
+def test_the_check_covers_a_pool_that_is_not_registered_yet(cache, monkeypatch, registered):
     break_batches(monkeypatch, registered)
     layers, kv = kv_with(2, MIB // 4, blocks=12)
-    copier = open_copier([kv], method)
+    copier = open_copier([kv])
     monkeypatch.setattr(Driver, "copy_batch", refuse)  # The chosen method must not use it.
     assert (copier.method, copier.save(cache, 0, KEYS, TABLE).copied) == ("kernel", 4)
     assert [cache.get(key) for key in KEYS] == chunks_of(layers)
@@ -153,6 +170,7 @@ def test_a_forced_method_that_fails_means_no_cache(monkeypatch):
     assert (copier.method, "refused" in copier.failure) == ("none", True)
 
 
+@needs_batch
 def test_a_staging_buffer_too_small_for_a_block_leaves_the_batch_copy(caplog):
     assert open_copier([kv_with(2, 4096)[1]], staging_bytes=8192).method == "batch"
     assert "needs at least 16384" in caplog.text
@@ -172,7 +190,9 @@ def test_without_the_driver_everything_goes_through_torch(cache, gpu, monkeypatc
     assert torch.ones(8, device="cuda").sum().item() == 8
 
 
-@pytest.mark.parametrize(("method", "deterministic"), [*itertools.product(METHODS, [False, True])])
+@pytest.mark.parametrize(
+    ("method", "deterministic"), [*itertools.product(USABLE_METHODS, [False, True])]
+)
 def test_copies_take_no_memory_beyond_the_staging_buffer(cache, method, deterministic):
     engine = new_engine(method)
     expected = chunks_of(engine.buffers)
@@ -187,7 +207,7 @@ def test_copies_take_no_memory_beyond_the_staging_buffer(cache, method, determin
     assert chunks_of(engine.buffers, TABLE[::-1]) == expected
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", USABLE_METHODS)
 def test_a_load_and_a_save_run_at_once(cache, method):
     engine, other = new_engine(method), new_engine(method)
     other.save(cache, KEYS, TABLE[:2])
@@ -221,9 +241,9 @@ def test_an_error_in_mid_copy_leaves_nothing_held(cache, monkeypatch, way, error
 
 def test_a_chunk_recycled_under_a_late_copy_is_a_miss(pool_name, monkeypatch):
     with as_engine(shmcache.create(pool_name, size="16MiB", pin_timeout=0.1)) as cache:
-        engine = new_engine("batch")
+        engine = new_engine("kernel")
         cache.put(KEYS[0], bytes(3 * MIB // 2))
-        copy = Driver.copy_batch
+        copy = Driver.copy
 
         def recycle_first(*arguments):
             threading.Event().wait(0.2)
@@ -232,5 +252,5 @@ def test_a_chunk_recycled_under_a_late_copy_is_a_miss(pool_name, monkeypatch):
                 cache.put(str(key), b"x" * (3 * MIB // 2))
             copy(*arguments)
 
-        monkeypatch.setattr(Driver, "copy_batch", recycle_first)
+        monkeypatch.setattr(Driver, "copy", recycle_first)
         assert engine.load(cache, KEYS[:1], TABLE[:1]) == 0

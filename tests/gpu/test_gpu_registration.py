@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from gpu_support import KEYS, MIB, TABLE, chunks_of, device_stats, new_engine
+from gpu_support import FIRST_METHOD, KEYS, MIB, TABLE, chunks_of, device_stats, new_engine
 from support import as_engine, eventually
 
 import shmcache
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("small_steps")
 
 @pytest.fixture
 def engines():
-    return new_engine("batch"), new_engine("kernel")
+    return new_engine(FIRST_METHOD), new_engine("kernel")
 
 
 @pytest.fixture
@@ -118,17 +118,20 @@ def test_registration_ends_after_the_last_client_and_before_the_mapping(pool_nam
 
 def test_a_process_ends_only_after_the_step_under_way(cache, pool_name):
     script = f"""
-import threading, time, types, shmcache
+import threading, time, shmcache
 from shmcache._device import registration
 from shmcache._client.engine import EngineClient
 began = threading.Event()
-def register(address, nbytes):
-    began.set()
-    registration._exiting.wait(60)
-    time.sleep(0.3)
-    print("step", flush=True)
+class SlowGpu:
+    def memory(self):
+        return 1 << 36, 1 << 36
+    def register(self, address, nbytes):
+        began.set()
+        registration._exiting.wait(60)
+        time.sleep(0.3)
+        print("step", flush=True)
 cache = EngineClient.open({pool_name!r}, "default", "test")
-with cache.registered(types.SimpleNamespace(register=register), "batch"):
+with cache.registered(SlowGpu(), "batch"):
     began.wait()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300, cwd="/")

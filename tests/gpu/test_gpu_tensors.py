@@ -1,6 +1,5 @@
 """`put`, `get_into` and the calls on a prefix take tensors on a GPU."""
 
-import json
 import subprocess
 import sys
 import threading
@@ -8,15 +7,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
-from gpu_support import KEYS, MIB, break_batches, delay
+from gpu_support import KEYS, break_batches, delay, needs_batch
 from paged_cases import held_bytes
-from pages import code_blocks
 
-from shmcache._device import tensors
 from shmcache._device.driver import DeviceError, Driver
-from shmcache._diagnostics import gpu as diagnostics
-from shmcache.cli import main
 
 pytestmark = pytest.mark.usefixtures("small_steps")
 
@@ -59,6 +53,7 @@ def test_a_strided_tensor_larger_than_the_staging_buffer_allocates_no_copy(cache
     assert cache.get("key") == raw(source.cpu().t())
 
 
+@needs_batch
 def test_a_list_of_layers_goes_in_one_batch_copy(cache, monkeypatch):
     layers, batches = [torch.rand(1000).cuda() for _ in range(80)], []
     cache.put("first", layers[0])
@@ -122,13 +117,6 @@ def refuse(*arguments):
     raise DeviceError("refused")
 
 
-@pytest.fixture
-def unchecked():
-    tensors._copier_for.cache_clear()
-    yield
-    tensors._copier_for.cache_clear()
-
-
 def test_put_falls_back_to_plain_copies_and_then_stores_nothing(cache, unchecked, monkeypatch):
     source = torch.rand(9).cuda()
     monkeypatch.setattr(Driver, "copy_batch", lambda *arguments: None)
@@ -145,22 +133,6 @@ def test_the_check_of_put_covers_unregistered_memory(cache, unchecked, monkeypat
     break_batches(monkeypatch, registered)
     assert cache.put("key", source) and cache.get("key") == raw(source)
     assert cache.stats().clients[0].copy_method == "torch"
-
-
-@pytest.mark.parametrize("broken", [False, True])
-def test_doctor_proves_and_measures_each_method(pool_name, monkeypatch, broken):
-    monkeypatch.setattr(diagnostics, "KV_BYTES", 16 * MIB)
-    if broken:
-        monkeypatch.setattr(Driver, "launch", refuse)
-    _, *command = code_blocks("engines/gpu.md", "sh")[0].split()
-    report = json.loads(CliRunner().invoke(main, [*command, "--json", "--pool", pool_name]).stdout)
-    public_keys = {"method", "page_bytes", "load_gb_per_second", "save_gb_per_second", "chosen"}
-    assert all(set(speed) == public_keys for speed in report["gpu_speeds"])
-    statuses = [check["status"] for check in report["checks"] if check["check"] == "gpu"]
-    assert statuses == ["ok", "warning"][: 1 + broken]
-    chosen = [speed["method"] for speed in report["gpu_speeds"] if speed["chosen"]]
-    assert chosen == ["batch" if broken else "kernel"] * 3 + ["batch"]
-    assert len(report["gpu_speeds"]) == 1 + 4 * (3 - broken)
 
 
 def test_copies_on_a_second_gpu_make_no_context_on_the_first(cache, pool_name):

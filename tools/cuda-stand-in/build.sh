@@ -37,6 +37,7 @@ echo 'libcudart.so.13 { global: *; };' >versions
 "${compile[@]}" "$here/src/runtime.cpp" runtime_stubs.o libcuda.so.1 -Wl,--version-script=versions \
     -Wl,-soname,libcudart.so.13 -Wl,-rpath,"$built" -o libcudart.so.13
 ln -sf libcuda.so.1 libcuda.so
+ln -sf libcuda.so.1 libnvidia-ml.so.1
 
 # What the driver needs to compile PTX.
 cp "$here/ptx.py" "$here/src/kernel_abi.h" .

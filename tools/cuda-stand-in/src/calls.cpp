@@ -61,6 +61,8 @@ bool apply_setting(const std::string &key, const std::string &value) {
         settings.devices = number;
     else if (key == "memory_mib")
         settings.memory_bytes = number << 20;
+    else if (key == "page_table_mib")
+        settings.page_table_bytes = number << 20;
     else if (key == "driver_version")
         settings.driver_version = number;
     else if (key == "host_pointers")

@@ -66,6 +66,8 @@ int stand_in::current_device() {
     return peek_device();
 }
 
+bool stand_in::has_context(int device) { return contexts[device].references; }
+
 int stand_in::peek_device() { return depth ? stack[depth - 1] - contexts : 0; }
 
 void stand_in::bind_context() {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdio>
 #include <map>
 
 using namespace stand_in;
@@ -31,11 +32,16 @@ bool overlaps(uintptr_t address, size_t size) {
     return found != ranges.end() && found->first < address + size;
 }
 
-size_t free_bytes() {
-    size_t used = 0;
-    for (auto &[begin, range] : ranges)
-        if (range.kind == Memory::device && range.device == current_device())
+// The page tables of registered memory grow by whole granules.
+size_t free_bytes(int device = current_device()) {
+    size_t used = 0, tables = 0;
+    for (auto &[begin, range] : ranges) {
+        if (range.kind == Memory::device && range.device == device)
             used += range.end - begin;
+        if (range.device == device || (range.portable && has_context(device)))
+            tables += range.page_tables;
+    }
+    used += (tables + GRANULARITY - 1) & -GRANULARITY;
     return settings.memory_bytes - std::min(used, settings.memory_bytes);
 }
 
@@ -116,14 +122,17 @@ CUresult cuMemGetInfo(size_t *free, size_t *total) {
     });
 }
 
-CUresult cuMemHostRegister(void *address, size_t size, unsigned) {
+CUresult cuMemHostRegister(void *address, size_t size, unsigned flags) {
     return call(__func__, [&] {
         uintptr_t begin = uintptr_t(address), page = begin & -PAGE;
         int device = current_device();
         check_unsafe_call();
         require(size && msync((void *)page, begin + size - page, MS_ASYNC) == 0); // it is mapped
         require(!overlaps(begin, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
-        ranges[begin] = {begin, begin + size, Memory::pinned, device, true};
+        size_t tables = size / PAGE * settings.page_table_bytes / ((1 << 30) / PAGE);
+        require(tables <= free_bytes(), CUDA_ERROR_OUT_OF_MEMORY);
+        bool portable = flags & CU_MEMHOSTREGISTER_PORTABLE;
+        ranges[begin] = {begin, begin + size, Memory::pinned, device, true, 0, tables, portable};
         registrations++;
         count("registered_bytes", size);
     });
@@ -210,6 +219,26 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
         map(address, size, PROT_NONE);
         ranges.erase(ranges.lower_bound(address), ranges.lower_bound(address + size));
     });
+}
+
+// As much of NVML as it takes to learn a device's free memory, which needs no context.
+extern "C" {
+int nvmlInit_v2() { return 0; }
+
+int nvmlShutdown() { return 0; }
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, uintptr_t *handle) {
+    constexpr int NOT_FOUND = 6;
+    return sscanf(uuid, "GPU-%2lx", handle) == 1 ? 0 : NOT_FOUND; // the device's number plus one
+}
+
+int nvmlDeviceGetMemoryInfo(uintptr_t handle, uint64_t total_free_used[3]) {
+    std::lock_guard guard(lock);
+    total_free_used[0] = settings.memory_bytes;
+    total_free_used[1] = free_bytes(int(handle) - 1);
+    total_free_used[2] = total_free_used[0] - total_free_used[1];
+    return 0;
+}
 }
 
 // This replaces the C library's munmap, since the library is preloaded.

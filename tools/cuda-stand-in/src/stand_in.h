@@ -30,6 +30,7 @@ struct Settings {
     uint64_t seed = 0;
     int devices = 2;
     size_t memory_bytes = size_t{80} << 30;
+    size_t page_table_bytes = 2 << 20; // on a device, for each GiB of registered memory
     int driver_version = 13000;
     bool host_pointers = true; // registered memory has the same addresses on the device
     bool move_bytes = true;
@@ -66,6 +67,7 @@ std::string hex(uintptr_t address);
 
 // The device of the calling thread's context. Throws if the thread has none.
 int current_device();
+bool has_context(int device);
 // For the runtime: the thread's device, or 0 if it has no context.
 int peek_device();
 // For the runtime: gives the thread a context if it has none.
@@ -138,6 +140,8 @@ struct Range {
     int device = 0;
     bool registered = false;   // pinned by cuMemHostRegister, and not by an allocation
     uintptr_t reservation = 0; // a copy may span the adjacent mappings of one reservation
+    size_t page_tables = 0;    // what a registration takes on each device that can reach it
+    bool portable = false;     // whether every device with a context can
 };
 
 // The allocation or registration that holds the first of these bytes, or else a pageable range.
