@@ -115,11 +115,11 @@ class Registration:
         while not _exiting.is_set():
             began = time.monotonic()
             if not self.memory.unregister_step():
-                break
+                for budget in self._budgets:
+                    budget.refund(self)
+                _ending.discard(self)
+                return
             _exiting.wait(2 * (time.monotonic() - began))
-        for budget in self._budgets:
-            budget.refund(self)
-        _ending.discard(self)
 
     def _in_use(self) -> bool:
         with _lock:
