@@ -11,7 +11,7 @@ RUN_BY = {
     "../README.md": {"docs/engines/test_first_steps.py": 1, "install/test_install.py": 1},
     "tutorial.md": {"docs/engines/test_tutorial.py": 11},
     "engines/aibrix.md": {"integrations/aibrix/test_aibrix_managers.py": 2},
-    "engines/gpu.md": {"gpu/test_gpu_tensors.py": 1},
+    "engines/gpu.md": {"gpu/test_gpu_doctor.py": 1},
     "engines/lmcache.md": {
         "integrations/lmcache/test_lmcache_server.py": 1,
         "integrations/lmcache/test_lmcache_plugin.py": 1,
