@@ -62,6 +62,7 @@ _TIER = (
     ("stored_bytes", "tier_stored_bytes", "Bytes that a tier holds, where that is known."),
     ("backlog", "tier_backlog_chunks", "Chunks waiting to be written to a tier."),
     ("skipped", "tier_skipped_total", "Chunks not written because a tier fell behind."),
+    ("erase_backlog", "tier_erase_backlog", "Clears and deletes that a tier has yet to erase."),
     ("errors", "tier_errors_total", "Failed operations of a tier."),
 )
 _AGE_BOUNDS = [2**power for power in range(21)]  # up to 12 days

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import time
 from collections.abc import Mapping
@@ -27,8 +28,10 @@ from shmcache._pool.ownership import client_cell, keeping, pool_cell
 from shmcache._pool.quotas import apply_by_model, names_by_model
 from shmcache._pool.stats import Stats
 from shmcache._pool.stats_reader import read_descriptions, read_stats
-from shmcache._pool.tier.requests import follow_clear
+from shmcache._pool.tier.requests import Reach, follow_clear
 from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
+
+log = logging.getLogger(__name__)
 
 MAX_QUOTAS: int = lib.SHMC_MAX_QUOTAS
 
@@ -118,17 +121,25 @@ class Pool:
             raise _damaged(self.location, text_of(problem, len(problem)))
         return status == OK
 
-    def clear(self, namespace: str | None = None, *, client: Any = None, reason: str = "") -> None:
+    def clear(self, namespace: str | None = None, *, client: Any = None, reason: str = "") -> Reach:
         """Empty one namespace, or all of them, in every tier. The pool records who asked.
 
-        A namespace that the pool does not know is cleared in the tiers, and gets no slot.
+        A namespace that the pool does not know is cleared in the tiers, and gets no slot. If a
+        tier is not reached, a `client` gets a warning in its log.
         """
         name = NULL if namespace is None else encode_namespace(namespace)
         requester = self.admin_client if client is None else client
         require_ok(lib.shmc_clear_for(requester, name, reason.encode(errors="replace")))
-        follow_clear(self, namespace)
         if not self.erase_unless_daemon_does(requester, _CLEAR_SECONDS):
             self.sweep(_CLEAR_SECONDS, requester)
+        reach = follow_clear(self, namespace)
+        if reach.missed and client is not None:
+            log.warning(
+                "the clear has emptied the pool '%s', but has not reached every tier. %s",
+                self.name,
+                " ".join(reach.remains()),
+            )
+        return reach
 
     def erase_unless_daemon_does(self, client: Any, seconds: float) -> bool:
         """Erase what was cleared or deleted: for `seconds` here, and then in the background."""

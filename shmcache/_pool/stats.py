@@ -197,6 +197,7 @@ class TierStats:
         backlog: Chunks that are waiting to be written.
         skipped: Chunks that were not written because it fell behind.
         errors: Operations that failed.
+        erase_backlog: Clears and deletes whose chunks it has yet to erase.
     """
 
     name: str
@@ -208,6 +209,7 @@ class TierStats:
     backlog: int
     skipped: int
     errors: int
+    erase_backlog: int = 0
 
 
 @dataclass(frozen=True)

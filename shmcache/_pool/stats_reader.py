@@ -76,7 +76,12 @@ def _clear(raw: Any) -> ClearStats:
 def _tiers(handle: Any) -> tuple[TierStats, ...]:
     tiers = ffi.new("shmc_tier_figures[]", lib.SHMC_TIERS)
     count = lib.shmc_tier_stats(handle, tiers, len(tiers))
-    return tuple(_record(TierStats, tier, name=_name(tier)) for tier in tiers[0:count])
+    numbers = (tier for tier in range(len(tiers)) if lib.shmc_tier_enabled(handle) >> tier & 1)
+    backlogs = (lib.shmc_tier_erase_backlog(handle, number) for number in numbers)
+    return tuple(
+        _record(TierStats, tier, name=_name(tier), erase_backlog=next(backlogs, 0))
+        for tier in tiers[0:count]
+    )
 
 
 def _quota(raw: Any, namespaces: Sequence[NamespaceStats]) -> QuotaStats:

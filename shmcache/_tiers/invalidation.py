@@ -13,6 +13,9 @@ KV out:
    client's first two steps, which a writer could otherwise send out under the new stamp.
 
 `server_sync` does the same for the server's table.
+
+Stamps go only to the fleet in which they were made. A server at another address is another fleet's.
+So is one at the same address whose table does not know ours, unless it has just lost that table.
 """
 
 from __future__ import annotations
@@ -25,9 +28,11 @@ from typing import NamedTuple
 
 from shmcache._pool.tier.area import MAX_SCOPES, REMOTE, Stamp, TierArea
 from shmcache._pool.tier.requests import EVERYTHING, scope_of
-from shmcache._tiers.clear_table import ClearTable
+from shmcache._tiers.clear_table import ADDRESS_BITS, ClearTable, Fleet
 from shmcache._tiers.disk.tier import DiskTier
 from shmcache._tiers.record import Keyspace
+from shmcache._tiers.remote.server_table import Snapshot
+from shmcache._tiers.remote.url import RemoteUrl
 from shmcache._util.text import counted
 
 log = logging.getLogger(__name__)
@@ -39,6 +44,7 @@ class Merged(NamedTuple):
     news: set[int]  # The scopes that other nodes have cleared.
     to_publish: dict[int, int]
     complete: bool  # False if a clear was made while the server's table was being read.
+    fleet: int
 
 
 class Clears:
@@ -46,37 +52,63 @@ class Clears:
 
     Attributes:
         taken: How many of the clients' clears the table reflects.
+        unpublished: How many scopes have a clear that the server has yet to be sent.
         overflowed: Whether a full table has caused a clear of everything that is not published.
     """
 
-    def __init__(self, area: TierArea, disk: DiskTier | None, *, has_remote: bool) -> None:
+    def __init__(self, area: TierArea, disk: DiskTier | None, server: RemoteUrl | None) -> None:
         """Must be made before the tiers are switched, while the pool still shows the last ones."""
-        self.taken, self.overflowed = 0, False
+        self.taken, self.unpublished, self.overflowed = 0, 0, False
         self._area, self._disk = area, disk
         self._lock = threading.Lock()
         self._table = ClearTable(area.load_stamps())
+        self._rows = self._table.rows()  # Replaced, and never changed, when the table changes.
         self._purged: dict[int, Stamp] | None = None
+        self._saved: dict[int, Stamp] | None = None
         self._cleared_since_read: set[int] = set()
         self._has_read = False  # Until then, rule 3 would only drop what was stored after a clear.
+        self._has_met_server = False
+        # The shared clears since this daemon's start. They are for its server, whichever that is.
+        self._cleared_here: set[int] = set()
+        # The fleet that was left for a new address, and the clears that it was still owed.
+        self._left: tuple[int, set[int]] = 0, set()
+        area.note_past_tiers()
         # A clear goes to the server only if the pool had a remote tier when it was made.
         self._shared = area.is_enabled(REMOTE)
-        if disk:
-            with self._lock, self._changing():
-                area.empty(self._table.merge(disk.folder.stamps))
+        on_disk = ClearTable(disk.folder.stamps if disk else {})
+        with self._lock, self._changing():
+            area.empty(self._table.merge_copy(on_disk.rows()))
         pending = self.take_pending()
         # The client that left one of these in the pool may have left a file for it too, if the
         # pool knew the directory. Otherwise the file is another clear, from an earlier pool.
         self._applied_files = set(pending if disk and area.had_folder(disk.folder.path) else ())
-        self._shared = has_remote
+        if (fleet := on_disk.fleet) is None:
+            self._shared = server is not None
+        else:
+            self._shared = fleet.is_attached and fleet.is_same(self._table.fleet)
         self.check_disk()
         local = {s for s in pending if self._table.shared_of(s) < self._table.of(s)}
-        if has_remote and local:
+        if server and local:
             log.warning(
                 "a clear of %s was made before this pool had a remote tier, so it has not reached "
                 "the server, and a prefetch can load that KV from there. To remove it from the "
                 "server and from every node, clear again now.",
                 self.describe(local),
             )
+        with self._lock, self._changing():
+            self._attach(server)
+
+    def _attach(self, server: RemoteUrl | None) -> None:
+        fleet = self._table.fleet or Fleet()
+        if server is not None:
+            place = f"{server.host} {server.port} {server.db} {server.prefix}"
+            address = scope_of(place) % (1 << ADDRESS_BITS) or 1
+            if fleet.address not in (0, address):
+                self._left = fleet.id, self._table.leave_fleet()
+                fleet = Fleet()
+            fleet = fleet._replace(address=address)
+        self._shared, self._cleared_here = server is not None, set()
+        self._table.fleet = fleet._replace(is_attached=self._shared)
 
     def keyspace(self, namespace: str, tier: int) -> Keyspace:
         """Where `namespace` is in the tier now."""
@@ -127,11 +159,10 @@ class Clears:
 
     def save(self) -> bool:
         """Brings the disk's table up to date, and says whether that worked."""
-        if self._disk is None:
+        rows = self._rows
+        if self._disk is None or rows is self._saved:
             return True
-        with self._lock:
-            rows = self._table.rows()
-        if rows != self._purged:
+        if rows is not self._purged:
             self._disk.purge(ClearTable(rows).of)
             self._purged = rows
         try:
@@ -140,6 +171,7 @@ class Clears:
             where = self._disk.folder.path
             self._disk.counters.fail(f"cannot save the clears in {where}: {error.strerror}")
             return False
+        self._saved = rows
         return True
 
     def check_disk(self) -> None:
@@ -147,6 +179,7 @@ class Clears:
         if self._disk is None:
             return
         self._disk.folder.verify()
+        self._saved = None
         files = self._disk.folder.pending_clears()
         with self._lock:
             # A file that cannot be removed yet must not clear again each time it is seen.
@@ -165,9 +198,11 @@ class Clears:
             self._cleared_since_read = set()
             return self.taken
 
-    def merge_server(self, server: Mapping[int, int]) -> Merged:
+    def merge_server(self, snapshot: Snapshot) -> Merged:
+        server = snapshot.stamps
         with self._lock:
             with self._changing():
+                fleet = self._join(snapshot)
                 news = self._table.news_in(server)
                 self._area.empty(news)
                 self._table.merge_server(server)
@@ -175,7 +210,8 @@ class Clears:
             # A stamp is published only against a table that was read after it was made. Otherwise
             # an earlier clear by a node whose clock is ahead could hide it.
             late = self._cleared_since_read
-            return Merged(news, {s: v for s, v in unknown.items() if s not in late}, not late)
+            to_publish = {s: v for s, v in unknown.items() if s not in late}
+            return Merged(news, to_publish, not late, fleet)
 
     def note_published(self, stamps: Mapping[int, int]) -> None:
         with self._lock, self._changing():
@@ -184,11 +220,39 @@ class Clears:
 
     # These need the lock.
 
+    def _join(self, snapshot: Snapshot) -> int:
+        """Leaves the table's fleet if the server is another's. Returns the fleet's ID."""
+        table, fleet = self._table, self._table.fleet or Fleet()
+        left, owed = self._left
+        if not fleet.id:
+            is_ours = table.is_known_to(snapshot.stamps)
+        else:
+            is_ours = fleet.id in snapshot.fleets or snapshot.is_new or self._has_met_server
+        if left in snapshot.fleets:  # The same server has a new address.
+            table.clear(owed, shared=True)
+            owed = set()
+        if not is_ours:
+            unsent = table.leave_fleet()
+            table.clear(unsent & self._cleared_here, shared=True)
+            owed |= unsent - self._cleared_here
+        if owed:
+            log.warning(
+                "a clear of %s was made for another server, and had not reached it. It is not "
+                "sent to this one. Clear again on a node that uses the other server.",
+                self.describe(owed),
+            )
+        if not is_ours or not fleet.id:
+            table.fleet = fleet = fleet._replace(id=snapshot.fleets[0])
+        self._has_met_server, self._left, self._cleared_here = True, (0, set()), set()
+        return fleet.id
+
     def _clear(self, scopes: set[int]) -> None:
         if scopes:
             with self._changing():
                 self._area.empty(scopes if self._has_read else ())
                 self._cleared_since_read |= scopes
+                if self._shared and not self._has_met_server:
+                    self._cleared_here |= scopes
                 self._table.clear(scopes, shared=self._shared)
 
     @contextlib.contextmanager
@@ -202,4 +266,7 @@ class Clears:
             self.overflowed = self._shared
             where = "the tiers and on every other node" if self._shared else "the disk tier"
             log.warning("%s, so every namespace is cleared in %s", OVERFLOW, where)
-        self._area.store_stamps(self._table.rows())
+        if (rows := self._table.rows()) != self._rows:
+            self._area.store_stamps(rows)
+            self._rows = rows
+        self.unpublished = len(self._table.unpublished())

@@ -109,7 +109,7 @@ class Reader:
         request = task.request
         while task.tiers and task.reached < len(request.keys):
             tier = task.tiers.pop(0)
-            if not tier.available:
+            if not tier.available and not request.is_delete:
                 task.misses.append((tier, len(request.keys) - task.reached))
             elif self._enqueue(task, tier):
                 return

@@ -58,6 +58,15 @@ class Keyspace:
         return hashlib.blake2b(identity, digest_size=16).digest()
 
 
+def keyspace_in(raw: bytes) -> Keyspace | None:
+    """Whose record the header at the start of `raw` is. None if it cannot be told."""
+    if len(raw) < _FIXED.size or not raw.startswith(_MAGIC):
+        return None
+    _, version, _, _, stamp, *_, length = _FIXED.unpack_from(raw)
+    namespace = raw[_FIXED.size : _FIXED.size + length].decode(errors="replace")
+    return Keyspace(namespace, stamp) if version == VERSION else None
+
+
 @dataclass(frozen=True)
 class Header:
     keyspace: Keyspace

@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 TRUST_SECONDS = 1.0
 
 # A daemon can die between writing a stamp and the version, so the whole table is read this often.
-_EXCHANGE_SECONDS = 1.0
+# A long table is read less often, so that reading it takes at most this share of a core.
+_EXCHANGE_SECONDS, _EXCHANGE_SHARE, _LONGEST_EXCHANGE_SECONDS = 1.0, 0.001, 30.0
+_ERASE_SECONDS = 0.5
 # Checks overlap when the server is slow, so that the lease is renewed before it ends.
 _MAX_CHECKS = 5
 _SLOW_SECONDS, _SLOW_CHECKS, _SLOW_LOG_SECONDS = 0.2, 3, 60.0
@@ -43,6 +45,7 @@ class ServerSync:
     def __init__(self, clears: Clears, remote: RemoteTier) -> None:
         self._clears, self._remote = clears, remote
         self._due = threading.Event()
+        self._pause = _EXCHANGE_SECONDS
         self._changed = threading.Condition()
         self._checked_at = -math.inf  # When the request that gave the current lease was sent.
         self._wait_until: float | None = None  # When reads stop waiting for an ended lease.
@@ -64,9 +67,25 @@ class ServerSync:
 
     def step(self) -> None:
         """Waits until an exchange is due, and makes it."""
-        self._due.wait(_EXCHANGE_SECONDS)
+        self._due.wait(self._pause)
         self._due.clear()
+        began = time.thread_time()
         self.exchange()
+        pause = min((time.thread_time() - began) / _EXCHANGE_SHARE, _LONGEST_EXCHANGE_SECONDS)
+        is_idle = self._remote.snapshot is not None and not self._remote.owed_removals
+        self._pause = max(pause, _EXCHANGE_SECONDS) if is_idle else _EXCHANGE_SECONDS
+
+    def erase(self, stopping: threading.Event) -> None:
+        """Waits a moment, and erases from the server what has been cleared, if that is due."""
+        stopping.wait(_ERASE_SECONDS)
+        if (snapshot := self._remote.snapshot) and not stopping.is_set():
+            self._remote.eraser.step(snapshot, stopping.wait)
+
+    def erase_backlog(self) -> int:
+        """How many clears and deletes may still have bytes on the server."""
+        remote = self._remote
+        clears = max(remote.eraser.backlog(remote.snapshot), self._clears.unpublished)
+        return clears + len(remote.owed_removals)
 
     def exchange(self) -> None:
         """Reads the server's table, takes in its news, and sends it ours."""
@@ -90,7 +109,10 @@ class ServerSync:
         clears, table = self._clears, self._remote.table
         taken = clears.begin_exchange()
         snapshot = table.read()
-        news, to_publish, complete = clears.merge_server(snapshot.stamps)
+        news, to_publish, complete, fleet = clears.merge_server(snapshot)
+        if fleet not in snapshot.fleets and snapshot.is_primary:
+            table.add_fleet(fleet)
+        self._remote.retry_removals(snapshot)  # This comes before any read that the table allows.
         if news and not clears.overflowed:  # A full table forgets even its own clears.
             self._log_news(news, snapshot)
         if to_publish:
@@ -98,6 +120,7 @@ class ServerSync:
             if clears.overflowed:
                 origin += f", because {OVERFLOW}"
             table.write(snapshot, to_publish, origin)
+            self._remote.eraser.note_sent(to_publish)
             clears.note_published(to_publish)
             log.info("sent a clear of %s to every node", clears.describe(to_publish))
         if to_publish or not complete:

@@ -62,7 +62,7 @@ class TierService:
         if config.disk is None and config.url is None:
             if area.is_enabled(REMOTE):
                 # This stamps the pending clears, so that a later daemon sends them to the server.
-                Clears(area, None, has_remote=False)
+                Clears(area, None, None)
             area.switch_on([], None)
             return
         with contextlib.ExitStack() as held:
@@ -98,7 +98,7 @@ class TierService:
 
     def _open_clears(self, disk: DiskTier | None) -> Clears:
         try:
-            return Clears(self._area, disk, has_remote=self._config.url is not None)
+            return Clears(self._area, disk, self._config.url)
         except OSError as error:
             raise ShmCacheError(
                 f"cannot read the clears in {self._config.folder}: {error.strerror}."
@@ -117,6 +117,7 @@ class TierService:
         self._spawn("clears", self._keep_clears, tiers[0].counters)
         if remote and sync:
             self._spawn("server-sync", sync.step, remote.counters)
+            self._spawn("server-eraser", partial(sync.erase, self._stopping), remote.counters)
             self._spawn("server-health", partial(self._check_health, remote), remote.counters)
 
     def stop(self, timeout: float) -> None:
@@ -181,7 +182,9 @@ class TierService:
         if sync:
             sync.poll()
             count, everywhere = sync.settled()
-        self._area.settle_clears(count, everywhere=clears.save() and everywhere)
+            self._area.set_erase_backlog(REMOTE, sync.erase_backlog())
+        reached = {DISK: clears.save(), REMOTE: everywhere}
+        self._area.settle_clears(count, unreached=[tier for tier in reached if not reached[tier]])
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
             self._area.free_dead_clients_slots()

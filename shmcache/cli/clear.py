@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import difflib
 import glob
+import math
 import os
+import time
 from collections.abc import Sequence
 
 import click
 
+from shmcache._pool import erasure
 from shmcache._pool.location import Location, user_name
-from shmcache._pool.mapping import encode_namespace
+from shmcache._pool.mapping import Pool, encode_namespace
 from shmcache._pool.quotas import names_model
 from shmcache._pool.stats import NamespaceStats
+from shmcache._pool.tier.requests import Reach, has_remote_tier
 from shmcache._util.sizes import format_size
 from shmcache._util.text import counted, printable
 from shmcache.cli.options import Parsed, pool_option
 from shmcache.cli.pools import open_pool
+from shmcache.errors import ShmCacheError
+
+_ERASE_SECONDS = 1.0
+_PLACES = {"disk": "its disk tier", "remote": "the server, and every machine that shares it"}
 
 
 @click.command()
@@ -26,24 +34,67 @@ from shmcache.cli.pools import open_pool
     type=Parsed("name", lambda text: encode_namespace(text).decode()),
     help="Empty only this namespace, by its full name.",
 )
-def clear(location: Location, namespace: str | None) -> None:
-    """Empty a pool or one namespace, in every tier."""
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Empty every namespace, even on the other machines that share a remote tier.",
+)
+def clear(location: Location, namespace: str | None, everything: bool) -> None:
+    """Empty and erase a pool or one namespace, in every tier.
+
+    It exits with 1, and says what remains, if it could not reach a tier.
+    """
+    if everything and namespace is not None:
+        raise click.UsageError("Give --all or --namespace, but not both.")
     pool = open_pool(location)
+    if namespace is None and not everything and has_remote_tier(pool):
+        raise click.UsageError(
+            printable(f"The pool '{pool.name}' has a remote tier, so this would empty every ")
+            + "machine that shares its server. Nothing was cleared. Add --all if you mean that, "
+            "or choose one namespace with --namespace."
+        )
     known = pool.stats().namespaces
     names = [None] if namespace is None else _meant_by(namespace, known)
     held = [it for it in known if namespace is None or it.name in names]
+    reach = Reach([], {})
     for name in names:
         # A namespace that the pool does not know may still be in a tier, so it is cleared too.
-        pool.clear(name, reason=f"`shmcache clear`, run by {user_name(os.geteuid())}")
+        # The daemon takes clears in order, so what the last one has reached, all have.
+        reach = pool.clear(name, reason=f"`shmcache clear`, run by {user_name(os.geteuid())}")
         chosen = [it for it in held if name in (None, it.name)]
         what = f"the pool '{pool.name}'" if name is None else f"the namespace '{name}'"
         chunks = counted(sum(it.chunks for it in chosen), "chunk")
         click.echo(
             printable(f"cleared {what}: {chunks}, {format_size(sum(it.bytes for it in chosen))}")
         )
+    places = ["this machine's pool", *(_PLACES[tier] for tier in reach.reached)]
+    click.echo(f"reached: {', '.join(places)}{'' if reach.reached else ' only'}")
     if namespace is not None and not held:
         hint = _hint(namespace, [it.name for it in known])
         click.echo(printable(f"warning: the pool had no such namespace. {hint}"), err=True)
+    if remains := reach.remains() + _finish_erasure(pool):
+        raise ShmCacheError("\n  ".join(["the clear is not complete.", *remains]))
+
+
+def _finish_erasure(pool: Pool) -> list[str]:
+    """Helps a daemon for a moment, or else does all the work. Returns what nobody will erase."""
+    has_daemon = erasure.is_left_to_daemon(pool.handle)
+    seconds = _ERASE_SECONDS if has_daemon else math.inf
+    give_up = time.monotonic() + _ERASE_SECONDS
+    # Other clients' reads and stores hold bytes for a moment, so one pass may not be enough.
+    while erasure.is_due(pool.handle) and time.monotonic() < give_up:
+        erasure.ErasurePass(pool.handle, pool.admin_client).run(seconds)
+        time.sleep(0.01)
+    if not (left := pool.stats().unerased_bytes):
+        return []
+    if has_daemon:
+        click.echo(f"the daemon is erasing the last {format_size(left)}, as `shmcache stats` shows")
+        return []
+    return [
+        f"Up to {format_size(left)} of the pool is not erased, because other clients hold it and "
+        "no daemon will see to it. Clear again once they have let go, or start a daemon."
+    ]
 
 
 def _meant_by(typed: str, known: Sequence[NamespaceStats]) -> list[str]:

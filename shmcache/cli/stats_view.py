@@ -170,8 +170,13 @@ def _last_clear(stats: Stats) -> Iterator[Text]:
 
 
 def _erasure(stats: Stats) -> Iterator[Text]:
-    if stats.unerased_bytes:
-        yield paragraph(f"Left to erase: up to {format_size(stats.unerased_bytes)} of the pool.")
+    left = [f"up to {format_size(stats.unerased_bytes)} of the pool"] * bool(stats.unerased_bytes)
+    for tier in stats.tiers:
+        if count := tier.erase_backlog:
+            what = "clear or delete" if count == 1 else "clears or deletes"
+            left.append(f"{count:,} {what} in the {tier.name} tier")
+    if left:
+        yield paragraph(f"Left to erase: {', and '.join(left)}.")
 
 
 def _reasons_for_misses(stats: Stats) -> Iterator[Text]:

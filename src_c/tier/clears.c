@@ -93,6 +93,34 @@ void shmc_tier_settle_clears(shmc_pool *pool, uint64_t count, int everywhere) {
         shmc_tier_ring_doorbell(pool, SHMC_TIER_ANSWERED);
 }
 
+unsigned shmc_tier_unreached(const shmc_pool *pool) {
+    return atomic_load(&pool->header->progress.unreached_tiers);
+}
+
+void shmc_tier_set_unreached(shmc_pool *pool, unsigned tiers) {
+    atomic_store(&pool->header->progress.unreached_tiers, tiers);
+}
+
+unsigned shmc_tier_past(const shmc_pool *pool) {
+    unsigned had_disk = LOAD(pool->tier->folder[0]) != 0; /* The disk's bit is the lowest. */
+    return atomic_load(&pool->header->progress.past_tiers) | shmc_tier_enabled(pool) | had_disk;
+}
+
+void shmc_tier_note_past(shmc_pool *pool) {
+    atomic_fetch_or(&pool->header->progress.past_tiers, shmc_tier_enabled(pool));
+}
+
+uint64_t shmc_tier_erase_backlog(const shmc_pool *pool, unsigned tier) {
+    uint64_t count = 0;
+    for (size_t i = 0; i < PENDING_SLOTS; i++)
+        count += atomic_load(&pool->tier->pending_clears[i]) != 0;
+    return count + atomic_load(&pool->header->progress.erase_backlog[tier % SHMC_TIERS]);
+}
+
+void shmc_tier_set_erase_backlog(shmc_pool *pool, unsigned tier, uint64_t count) {
+    atomic_store(&pool->header->progress.erase_backlog[tier % SHMC_TIERS], count);
+}
+
 void shmc_tier_empty(shmc_pool *pool, uint64_t scope) {
     for (uint32_t i = 0; i < pool->namespace_count; i++) {
         namespace_slot *space = &pool->namespaces[i];

@@ -165,6 +165,15 @@ void shmc_tier_drop_read_clears(shmc_pool *pool);
 uint64_t shmc_tier_clears_asked(const shmc_pool *pool);
 uint64_t shmc_tier_clears_settled(const shmc_pool *pool, int *everywhere);
 void shmc_tier_settle_clears(shmc_pool *pool, uint64_t count, int everywhere);
+/* The tiers that those clears have not reached, a bit for each. An older daemon leaves it alone. */
+unsigned shmc_tier_unreached(const shmc_pool *pool);
+void shmc_tier_set_unreached(shmc_pool *pool, unsigned tiers);
+/* The tiers that the pool has or once had. Call the second before they are switched. */
+unsigned shmc_tier_past(const shmc_pool *pool);
+void shmc_tier_note_past(shmc_pool *pool);
+/* How many clears and deletes the tier has yet to erase. */
+uint64_t shmc_tier_erase_backlog(const shmc_pool *pool, unsigned tier);
+void shmc_tier_set_erase_backlog(shmc_pool *pool, unsigned tier, uint64_t count);
 /* Empties the namespaces in `scope` with no pending clear, as for one from another node. */
 void shmc_tier_empty(shmc_pool *pool, uint64_t scope);
 /* A row is a scope or 0, a value, and a published value. */

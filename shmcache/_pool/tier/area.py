@@ -175,9 +175,18 @@ class TierArea:
     def clears_asked(self) -> int:
         return int(lib.shmc_tier_clears_asked(self._handle))
 
-    def settle_clears(self, count: int, *, everywhere: bool) -> None:
+    def settle_clears(self, count: int, *, unreached: Iterable[int]) -> None:
         """Lets the clients that made the first `count` clears return."""
-        lib.shmc_tier_settle_clears(self._handle, count, everywhere)
+        mask = sum(1 << tier for tier in unreached)
+        lib.shmc_tier_set_unreached(self._handle, mask)
+        lib.shmc_tier_settle_clears(self._handle, count, not mask)
+
+    def note_past_tiers(self) -> None:
+        """Has the pool remember its tiers, so that a clear can tell if it misses one later."""
+        lib.shmc_tier_note_past(self._handle)
+
+    def set_erase_backlog(self, tier: int, count: int) -> None:
+        lib.shmc_tier_set_erase_backlog(self._handle, tier, count)
 
     def empty(self, scopes: Iterable[int]) -> None:
         for scope in scopes:

@@ -7,12 +7,12 @@ import logging
 import os
 import time
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmcache._pool.keys import PACKED_KEY_BYTES
 from shmcache._pool.native import ffi, lib
 from shmcache._pool.ownership import open_path
-from shmcache._pool.tier.prefetch import POLL_MS, MappedPool, Prefetch
+from shmcache._pool.tier.prefetch import POLL_MS, TIER_NAMES, MappedPool, Prefetch
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,23 @@ EVERYTHING: int = lib.SHMC_TIER_EVERYTHING
 _ANSWERED: int = lib.SHMC_TIER_ANSWERED
 _CLEAR_SECONDS = 4.0  # This allows for a slow server, and for other nodes' leases to end.
 _DELETE_SECONDS = 1.0
+
+_KEEP_POOL = "Until then, do not destroy the pool or reboot, or the clear may be lost."
+_NO_DAEMON = f"no daemon answers. The clear gets there once one runs with that tier. {_KEEP_POOL}"
+_NO_ANSWER = f"it does not answer, or refuses the clear. The daemon keeps trying. {_KEEP_POOL}"
+_NOTE_LEFT = "no daemon answers. The next one to use that disk erases the chunks, and serves none."
+_SWITCHED_OFF = "the daemon no longer has that tier. Start it with that tier, and clear again."
+
+
+class Reach(NamedTuple):
+    """Where a clear has got to, by the tiers' names."""
+
+    reached: list[str]
+    missed: dict[str, str]  # Why it has not reached a tier that the pool has or had.
+
+    def remains(self) -> list[str]:
+        """A few sentences for each tier that still has the chunks."""
+        return [f"The {tier} tier still has its chunks: {why}" for tier, why in self.missed.items()]
 
 
 def scope_of(namespace: str | None) -> int:
@@ -46,7 +63,7 @@ def follow_delete(pool: MappedPool, client: Any, packed_keys: bytes) -> None:
     """Has the daemon remove deleted chunks' records, and gives it one moment for all of them."""
     handle, tickets = pool.handle, list[int]()
     deadline = time.monotonic() + _DELETE_SECONDS
-    while lib.shmc_tier_is_served(handle) and time.monotonic() < deadline:
+    while lib.shmc_tier_enabled(handle):
         doorbell = lib.shmc_tier_doorbell(handle, _ANSWERED)
         while packed_keys:
             count = min(len(packed_keys) // PACKED_KEY_BYTES, lib.SHMC_TIER_WINDOW)
@@ -60,30 +77,48 @@ def follow_delete(pool: MappedPool, client: Any, packed_keys: bytes) -> None:
         tickets = [ticket for ticket in tickets if lib.shmc_tier_is_open(handle, ticket)]
         if not tickets and not packed_keys:
             return
+        if not lib.shmc_tier_is_served(handle) or time.monotonic() >= deadline:
+            # What is in the queue stays there, for this daemon or the next.
+            if packed_keys:
+                log.warning(
+                    "a delete has not reached the tiers of the pool '%s': no daemon answers, and "
+                    "its queue is full. Clear the namespace, or the chunk can come back.",
+                    pool.name,
+                )
+            return
         lib.shmc_tier_wait(handle, _ANSWERED, doorbell, POLL_MS)
 
 
-def follow_clear(pool: MappedPool, namespace: str | None) -> None:
+def has_remote_tier(pool: MappedPool) -> bool:
+    """Whether a clear of this pool goes to other machines too, now or once a daemon runs."""
+    return bool(lib.shmc_tier_enabled(pool.handle) >> TIER_NAMES.index("remote") & 1)
+
+
+def follow_clear(pool: MappedPool, namespace: str | None) -> Reach:
     """Waits for the daemon to carry a clear to the tiers. Until then only the pool knows of it."""
     handle, everywhere = pool.handle, ffi.new("int *")
-    asked = lib.shmc_tier_clears_asked(handle)
+    asked, enabled = lib.shmc_tier_clears_asked(handle), lib.shmc_tier_enabled(handle)
     deadline = time.monotonic() + _CLEAR_SECONDS
+    unreached, causes = enabled, dict.fromkeys(TIER_NAMES, _NO_DAEMON)
     while lib.shmc_tier_is_served(handle) and time.monotonic() < deadline:
         doorbell = lib.shmc_tier_doorbell(handle, _ANSWERED)
         if lib.shmc_tier_clears_settled(handle, everywhere) >= asked:
-            if everywhere[0]:
-                return
+            unreached = 0 if everywhere[0] else lib.shmc_tier_unreached(handle) or enabled
+            causes = dict.fromkeys(TIER_NAMES, _NO_ANSWER)
             break
         lib.shmc_tier_wait(handle, _ANSWERED, doorbell, POLL_MS)
     else:
-        if _leave_clear_file(pool, namespace) and lib.shmc_tier_enabled(handle) == 1:
-            return  # The disk is the only tier.
-    if lib.shmc_tier_enabled(handle):
-        log.warning(
-            "the clear has emptied the pool '%s', but has not reached every tier yet: the daemon "
-            "or a tier does not answer. It will when they do; until then, do not destroy the pool.",
-            pool.name,
-        )
+        if _leave_clear_file(pool, namespace):
+            causes["disk"] = _NOTE_LEFT
+    reach = Reach([], {})
+    for tier, name in enumerate(TIER_NAMES):
+        if unreached >> tier & 1:
+            reach.missed[name] = causes[name]
+        elif enabled >> tier & 1:
+            reach.reached.append(name)
+        elif lib.shmc_tier_past(handle) >> tier & 1:
+            reach.missed[name] = _SWITCHED_OFF
+    return reach
 
 
 def _leave_clear_file(pool: MappedPool, namespace: str | None) -> bool:

@@ -5,6 +5,7 @@
     "born"                    minus the table's random ID, after which the records are named
     "version"                 a negative number that changes with every write
     "last STAMP TEXT"         0.5; says who made the latest clear, for the other nodes' logs
+    "fleet ID"                0.25; the table replaces one that this fleet's server has lost
 
 In a cluster, two copies lie a third and two thirds of the slots further on, and so on other
 shards. They are read only while the table's own shard is down, so that the other shards' records
@@ -19,10 +20,11 @@ import itertools
 import re
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shmcache._pool.tier.requests import EVERYTHING
+from shmcache._tiers.clear_table import FLEET_BITS
 from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.record import TierError
 from shmcache._tiers.remote.client import Clients
@@ -30,7 +32,8 @@ from shmcache._tiers.remote.connection import Command, ErrorReply, Unreachable
 from shmcache._tiers.remote.topology import SLOTS, Topology, slot_of
 
 _COPIES = 2
-_ORIGIN_SCORE = 0.5
+_ORIGIN_SCORE, _FLEET_SCORE = 0.5, 0.25
+_FLEET = re.compile(rb"fleet ((?!0{8})[0-9a-f]{8})")
 _SCOPE = re.compile(rb"[0-7][0-9a-f]{15}")
 _ORIGIN = re.compile(rb"last ([0-9]{1,16}) (.{1,400})")
 
@@ -45,6 +48,8 @@ class Snapshot:
     version: list[bytes | None]
     stamps: dict[int, int]
     origins: dict[int, str]  # Who made a clear, by its stamp.
+    fleets: list[int]  # The IDs by which nodes know this fleet. A newcomer takes the first.
+    is_new: bool = False  # Whether the table was missing, and this read has made it.
 
     @property
     def version_command(self) -> Command:
@@ -82,11 +87,15 @@ class ServerTable:
                 ("ZREMRANGEBYSCORE", key, _ORIGIN_SCORE, _ORIGIN_SCORE),
                 ("ZADD", key, _ORIGIN_SCORE, f"last {max(stamps.values())} {origin}"),
                 *_raise_commands(key, stamps),
-                # The step is random, so that a server which went back in time repeats no version.
-                ("ZINCRBY", key, -1 - secrets.randbits(24), "version"),
+                _new_version_command(key),
             ]
             client = self._clients.mine
             (client.require if key == snapshot.key else client.run)(commands)
+
+    def add_fleet(self, fleet: int) -> None:
+        """Tells nodes that start later that the table is this fleet's. A failure is left alone."""
+        member = "ZADD", self._key, _FLEET_SCORE, f"fleet {fleet:08x}"
+        self._clients.mine.run([member, _new_version_command(self._key)])
 
     def _read_primary(self) -> Snapshot:
         client, key = self._clients.mine, self._key
@@ -99,7 +108,8 @@ class ServerTable:
             raise client.failure(flat)
         if not isinstance(flat, list) or b"born" not in flat[::2]:
             commands.append(("ZADD", key, "NX", -1 - secrets.randbits(48), "born"))
-            flat = client.require([*commands, _read_command(key)])[-1]
+            *_, added, flat = client.require([*commands, _read_command(key)])
+            return replace(self._parse(key, flat), is_new=added == 1)
         return self._parse(key, flat)
 
     def _parse(self, key: str, flat: Any) -> Snapshot:
@@ -107,13 +117,16 @@ class ServerTable:
             table = dict(zip(flat[::2], flat[1::2], strict=True))
             scopes = {int(m, 16): float(score) for m, score in table.items() if _SCOPE.fullmatch(m)}
             origins = filter(None, map(_ORIGIN.fullmatch, table))
+            fleets = sorted(int(match[1], 16) for match in map(_FLEET.fullmatch, table) if match)
+            table_id = int(-float(table[b"born"]))
             return Snapshot(
                 key,
                 is_primary=key == self._key,
-                table_id=int(-float(table[b"born"])),
+                table_id=table_id,
                 version=[table[b"born"], table.get(b"version")],
                 stamps={s: int(value) for s, value in scopes.items() if s and 1 <= value < 2**53},
                 origins={int(match[1]): match[2].decode(errors="replace") for match in origins},
+                fleets=[*fleets, table_id % (1 << FLEET_BITS) or 1],
             )
         except (TypeError, ValueError, KeyError, OverflowError):
             raise TierError(f"{key} on {self._topology.url} is no table of clears") from None
@@ -129,6 +142,9 @@ class ServerTable:
         for key, found in zip(keys, client.run(list(map(_version_command, keys))), strict=True):
             if isinstance(found, list) and found != [born, version]:
                 commands += _raise_commands(key, snapshot.stamps)
+                commands += [
+                    ("ZADD", key, _FLEET_SCORE, f"fleet {f:08x}") for f in snapshot.fleets[:-1]
+                ]
                 commands.append(("ZADD", key, born, "born", version, "version"))
         client.run(commands)
 
@@ -149,6 +165,11 @@ def _read_command(key: str) -> Command:
 
 def _version_command(key: str) -> Command:
     return "ZMSCORE", key, "born", "version"
+
+
+def _new_version_command(key: str) -> Command:
+    # The step is random, so that a server which went back in time repeats no version.
+    return "ZINCRBY", key, -1 - secrets.randbits(24), "version"
 
 
 def _raise_commands(key: str, stamps: Mapping[int, int]) -> list[Command]:

@@ -1,6 +1,7 @@
 """The remote tier: records in Valkey or Redis, shared by every node that names the same prefix.
 
     PREFIX:clears     sorted set   the table of clears (see `server_table`)
+    PREFIX:erased     sorted set   how far they have been erased (see `eraser`)
     PREFIX:ID:NAME    hash         "header", and then the frames "0", "1", ...
 
 A hash holds a chunk of any size in values that any server accepts, and expires or is evicted as a
@@ -27,6 +28,7 @@ from shmcache._tiers.record import BadRecord, Header, Keyspace, TierError
 from shmcache._tiers.remote import upload
 from shmcache._tiers.remote.client import Clients
 from shmcache._tiers.remote.connection import Address, Command, ErrorReply, Unreachable
+from shmcache._tiers.remote.eraser import ServerEraser
 from shmcache._tiers.remote.server_table import ServerTable, Snapshot
 from shmcache._tiers.remote.stream import Redirected, ValueStream
 from shmcache._tiers.remote.topology import Topology
@@ -36,6 +38,7 @@ from shmcache._tiers.remote.url import RemoteUrl
 _SENDERS = 3
 _MEMORY_SECONDS = 2.0
 _READ_ATTEMPTS = 3
+_MAX_OWED_REMOVALS, _REMOVALS_PER_CALL = 65536, 1024
 _WRITE_BANS = ("OOM", "NOPERM", "MISCONF", "NOREPLICAS")
 
 
@@ -63,7 +66,9 @@ class RemoteTier:
         self.topology = Topology(url, counters)
         self._clients = Clients(self.topology)
         self.table = ServerTable(self.topology, self._clients, counters)
+        self.eraser = ServerEraser(self.topology, self._clients, counters)
         self.snapshot: Snapshot | None = None
+        self.owed_removals: set[tuple[Keyspace, bytes]] = set()
         self._url = url
         self._scratch = _Scratch()
         self._senders = ThreadPoolExecutor(_SENDERS, "shmcache-remote-write")
@@ -96,7 +101,25 @@ class RemoteTier:
         return [None if isinstance(reply, TierError) else bool(reply) for reply in replies]
 
     def remove(self, keyspace: Keyspace, key: bytes) -> None:
-        self._run([("UNLINK", self._name(self._require_snapshot(), keyspace, key))])
+        """What cannot be removed now is removed as soon as the server is back."""
+        snapshot = self.snapshot
+        if snapshot is None or not self._unlink(snapshot, [(keyspace, key)]):
+            if len(self.owed_removals) >= _MAX_OWED_REMOVALS:
+                raise TierError("too many deletes wait for the server, so this one is dropped")
+            self.owed_removals.add((keyspace, key))
+
+    def retry_removals(self, snapshot: Snapshot) -> None:
+        owed = list(self.owed_removals)
+        for start in range(0, len(owed), _REMOVALS_PER_CALL):
+            removed = self._unlink(snapshot, owed[start : start + _REMOVALS_PER_CALL])
+            self.owed_removals.difference_update(removed)
+
+    def _unlink(
+        self, snapshot: Snapshot, records: Sequence[tuple[Keyspace, bytes]]
+    ) -> list[tuple[Keyspace, bytes]]:
+        """Returns the records that the server no longer has."""
+        replies = self._run([("UNLINK", self._name(snapshot, *record)) for record in records])
+        return [r for r, reply in zip(records, replies, strict=True) if isinstance(reply, int)]
 
     def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing]) -> None:
         snapshot = self._require_snapshot()

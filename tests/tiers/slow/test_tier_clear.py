@@ -37,7 +37,9 @@ def test_clear_holds_in_the_tier_spares_other_namespaces_and_allows_new_values(b
         assert node.fetch(*OLD, other) == 4
 
 
-@pytest.mark.parametrize("arguments", [(), ("--namespace", "elsewhere")], ids=["all", "one"])
+@pytest.mark.parametrize(
+    "arguments", [("--all",), ("--namespace", "elsewhere")], ids=["all", "one"]
+)
 def test_clear_reaches_a_namespace_that_only_the_tiers_hold(boot, serve, tmp_path, arguments):
     url = serve().url
     node = boot(disk=tmp_path / "disk", remote=url)
@@ -247,9 +249,9 @@ def test_clear_reaches_a_server_that_was_down_even_over_a_reboot(boot, serve, tm
     first.reboot()
     server.start()
     eventually(lambda: OLD[0][0] not in second.cache)
-    assert len(server.records()) == 4
     assert is_cleared(first)
     assert is_cleared(second)
+    eventually(lambda: not server.records())
 
 
 def test_server_restored_from_before_the_clear_is_told_again(boot, serve):

@@ -1,0 +1,114 @@
+"""What is cleared or deleted is removed from the server, whatever stops in between."""
+
+import re
+import signal
+
+import pytest
+from compatibility import released
+from daemons import invoke
+from pages import DOCS
+from tier_nodes import KIB, DaemonNode, prefix
+from tier_servers import eventually
+
+from shmcache._tiers.remote import eraser
+
+SECRET, KEPT = prefix(1), prefix(2, 3)
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(eraser, "SETTLE_SECONDS", 0.3)
+    monkeypatch.setattr(eraser, "_TAKE_OVER_SECONDS", 0.5)
+
+
+def backlog(node):
+    return node.tier("remote")["erase_backlog"]
+
+
+def store_both(node):
+    node.store(*SECRET)
+    with node.attach("other") as other:
+        node.store(*KEPT, other)
+
+
+def test_clear_removes_its_records_and_no_others(boot, serve):
+    server = serve()
+    node, neighbour = boot(remote=server.url), boot(remote=f"{server.url}?prefix=shmcache:ab")
+    server.client.hset("shmcache:1:notes", "header", "somebody else's")
+    store_both(node)
+    neighbour.store(*SECRET)
+    node.cache.clear()
+    node.store(*prefix(3, 2))
+    eventually(lambda: not backlog(node))
+    assert len(server.records()) == 1 + 3 + 4 + 2
+    assert (neighbour.reboot().fetch(*SECRET), node.reboot().fetch(*prefix(3, 2))) == (4, 2)
+    node.cache._pool.clear()
+    eventually(lambda: not backlog(node))
+    assert len(server.records()) == 1 + 4
+    assert node.tier("remote")["errors"] == 0
+
+
+def test_clear_removes_many_records_from_every_shard(boot, cluster):
+    def count():
+        return sum(len(server.records()) for server in cluster.nodes)
+
+    node, before = boot(remote=f"{cluster.url}?prefix=erased", min_chunk=4 * KIB), count()
+    node.store(*prefix(1, 2000, KIB))
+    assert count() == before + 2000
+    node.cache.clear()
+    eventually(lambda: not backlog(node))
+    assert count() == before
+
+
+@pytest.mark.parametrize("successor", ["the same machine", "another machine"])
+def test_erasure_goes_on_after_its_daemon_is_killed(boot, serve, successor):
+    server = serve()
+    node = boot(DaemonNode, remote=server.url)
+    store_both(node)
+    server.client.execute_command("ACL", "SETUSER", "default", "-scan")
+    node.cache.clear()
+    node.daemon.wait_for_log("cleared chunks stay on the server until they expire: .*NOPERM")
+    assert "1 clear or delete in the remote tier" in invoke("stats", "--pool", node.pool).output
+    node.stop(signal.SIGKILL)
+    server.client.execute_command("ACL", "SETUSER", "default", "+scan")
+    assert len(server.records()) == 7
+    if successor == "another machine":
+        node = boot(remote=server.url)
+    else:
+        node.start()
+    eventually(lambda: len(server.records()) == 3 and not backlog(node))
+
+
+def test_clear_by_a_daemon_of_the_release_is_erased_by_a_newer_one(boot, serve):
+    server = serve()
+    old = boot(DaemonNode, wrapper=released.prefix(), remote=server.url)
+    boot(remote=server.url)
+    store_both(old)
+    old.cache.clear()
+    eventually(lambda: len(server.records()) == 3)
+
+
+def test_rights_in_the_manual_are_enough_to_erase(boot, serve):
+    server = serve()
+    rights = re.search(r"ACL SETUSER .*", (DOCS / "operating/tiers.md").read_text())[0]
+    server.client.execute_command(*rights.split())
+    node = boot(remote=server.url.replace("//", "//kv:PASSWORD@"))
+    store_both(node)
+    node.cache.clear()
+    eventually(lambda: not backlog(node))
+    assert (len(server.records()), node.tier("remote")["errors"]) == (3, 0)
+
+
+@pytest.mark.parametrize("down", ["server", "daemon"])
+def test_delete_is_carried_out_once_the_tier_is_back(boot, serve, down):
+    server, (keys, values) = serve(), SECRET
+    node = boot(remote=server.url)
+    node.store(keys, values)
+    server.client.save()
+    server.kill() if down == "server" else node.stop()
+    assert node.cache.delete(keys[-1])
+    if down == "server":
+        eventually(lambda: backlog(node) == 1)
+    server.start() if down == "server" else node.start()
+    eventually(lambda: len(server.records()) == 3 and not backlog(node))
+    assert node.fetch(keys, values) == 3
