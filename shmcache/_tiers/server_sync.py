@@ -45,7 +45,7 @@ class ServerSync:
     def __init__(self, clears: Clears, remote: RemoteTier) -> None:
         self._clears, self._remote = clears, remote
         self._due = threading.Event()
-        self._pause = _EXCHANGE_SECONDS
+        self._pause = 0.0  # The first step opens its thread's connection, ahead of any urgent one.
         self._changed = threading.Condition()
         self._checked_at = -math.inf  # When the request that gave the current lease was sent.
         self._wait_until: float | None = None  # When reads stop waiting for an ended lease.

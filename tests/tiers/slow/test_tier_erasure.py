@@ -1,14 +1,12 @@
 """What is cleared or deleted is removed from the server, whatever stops in between."""
 
-import re
 import signal
 
 import pytest
 from compatibility import released
 from daemons import invoke
-from pages import DOCS
 from tier_nodes import KIB, DaemonNode, prefix
-from tier_servers import eventually
+from tier_servers import add_documented_user, eventually
 
 from shmcache._tiers.remote import eraser
 
@@ -90,9 +88,8 @@ def test_clear_by_a_daemon_of_the_release_is_erased_by_a_newer_one(boot, serve):
 
 def test_rights_in_the_manual_are_enough_to_erase(boot, serve):
     server = serve()
-    rights = re.search(r"ACL SETUSER .*", (DOCS / "operating/tiers.md").read_text())[0]
-    server.client.execute_command(*rights.split())
-    node = boot(remote=server.url.replace("//", "//kv:PASSWORD@"))
+    add_documented_user(server)
+    node = boot(remote=server.url.replace("//", "//kv:pw@"))
     store_both(node)
     node.cache.clear()
     eventually(lambda: not backlog(node))
