@@ -86,7 +86,7 @@ class Connection:
         self._receiver = _Receiver(self._socket)
         self._replies = io.BufferedReader(self._receiver)
         self._unread = self._budget = 0
-        self._last_error = ""  # The text of the latest reply, if that was an error.
+        self._last_error = ""  # The text of this call's latest reply, if that was an error.
         try:
             self._greet(url)
         except BaseException:
@@ -133,6 +133,7 @@ class Connection:
     def send(self, commands: Sequence[Command]) -> None:
         """Sends the commands as one pipeline. A `memoryview` in them is not copied."""
         self._unread += len(commands)
+        self._last_error = ""
         self._budget, self._receiver.deadline = _REPLY_BYTES, time.monotonic() + CALL_SECONDS
         text = bytearray()
         for command in commands:

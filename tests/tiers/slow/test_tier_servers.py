@@ -57,6 +57,7 @@ class Proxy:
                         client.sendall(surplus)
                         time.sleep(0.05)  # The true replies must not have arrived yet.
                     client.sendall(replies)
+            with contextlib.suppress(OSError):  # The server may have reset the connection.
                 client.shutdown(socket.SHUT_WR)
             asking.join()
 
