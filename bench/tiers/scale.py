@@ -14,7 +14,7 @@ from pathlib import Path
 from speed import MIB, drain, node, server
 
 import shmcache
-from shmcache._tiers.disk.index import ROOT, Stored
+from shmcache._pool.tier.disk_index import ROOT, Stored
 
 PROMPT_CHUNKS = 16
 

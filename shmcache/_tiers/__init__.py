@@ -7,7 +7,7 @@ The daemon runs one `TierService`, which does all their I/O. It reaches the pool
     base, counters, jobs                     what both tiers share
     disk/, remote/                           the two tiers
     clear_table, invalidation, server_sync   how a clear reaches every tier and node
-    hits, writer, reader                     writing behind, and serving requests
+    compression, hits, writer, reader        writing behind, and serving requests
     config, service                          the settings and the threads
 """
 

@@ -18,10 +18,12 @@ Reserve = Callable[[Header], "Reservation | None"]
 class Tier(Protocol):
     """A store of records. Keys are in the pool's form. Any call may raise `TierError`.
 
-    One thread writes (`prepare`, `touch`, `write`), and any number read.
+    One thread writes (`touch`, `write`), and any number read.
     """
 
     counters: TierCounters
+    #: How many devices work side by side, each on prompts of its own.
+    lanes: int
     #: How long after a prefix was renewed its distant ancestors need not be renewed again.
     renew_seconds: float
     #: How long after a prefix was renewed a hit on it need not be passed on.
@@ -31,13 +33,14 @@ class Tier(Protocol):
     def available(self) -> bool:
         """False while a call could only fail or time out."""
 
-    def prepare(self) -> None:
-        """Does the housekeeping that must come before a write."""
+    @property
+    def writable(self) -> bool:
+        """Whether `touch` and `write` may be called now."""
 
     def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool | None]:
         """Marks records as just used, and says which exist. None means that it cannot tell."""
 
-    def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing]) -> None:
+    def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing], compress: bool) -> None:
         """Stores each chunk that `validate` proves good, and then sets its `stored`."""
 
     def may_have(self, keyspace: Keyspace, key: bytes) -> bool:
@@ -51,6 +54,3 @@ class Tier(Protocol):
 
     def remove(self, keyspace: Keyspace, key: bytes) -> None:
         """Removes the record, if there is one."""
-
-    def close(self) -> None:
-        """Frees what the tier holds, once no thread uses it."""

@@ -1,71 +1,126 @@
-"""Which tiers a daemon runs, and how much memory that takes."""
+"""Which tiers a daemon runs, and how many threads and how much memory that takes."""
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shmcache._pool.copy_threads import usable_cpus
+from shmcache._pool.tier.area import MAX_FOLDERS_BYTES
+from shmcache._tiers.compression import Mode
 from shmcache._tiers.disk.store import max_records
 from shmcache._tiers.remote.url import RemoteUrl
 from shmcache._util.procfs import mount_of
+from shmcache._util.sizes import MIB
 from shmcache.errors import ShmCacheError
 
-MIN_DISK_BYTES = 1 << 20
+MIN_DISK_BYTES = MIB
 
-# Each thread's fixed buffers and each pipeline's copies, with room to spare.
-_DISK_BUFFER_BYTES = 64 << 20
-_REMOTE_BUFFER_BYTES = 128 << 20
-INDEX_BYTES_PER_RECORD = 768
+# A drive needs several records under way, so that one's checksum and codec overlap the others' I/O.
+_DRIVE_THREADS = 8, 32
+# While one sender waits for its replies, another packs and sends, so the server is never idle.
+_SENDERS = 3, 16
+
+# The writer's tables and each thread's fixed buffers, with room to spare.
+_DISK_BYTES, _DRIVE_THREAD_BYTES = 16 * MIB, 3 * MIB
+_REMOTE_BYTES, _SENDER_BYTES = 110 * MIB, 6 * MIB
+INDEX_BYTES_PER_RECORD = 200  # A row for the record, and one for its parent if that is absent.
 
 
 @dataclass(frozen=True)
 class TierConfig:
-    """The daemon's `--disk`, `--disk-size` and `--remote`. Raises `ValueError` if they are bad."""
+    """The daemon's settings for its tiers. Raises `ValueError` if they are bad.
 
-    disk: str | None = None
-    disk_size: int | None = None
+    Attributes:
+        disk: A directory, or one for each drive.
+        disk_size: The size of every drive, or one for each.
+        drives: Each directory, with its size.
+    """
+
+    disk: str | Sequence[str] | None = None
+    disk_size: int | Sequence[int] | None = None
     remote: str | None = field(default=None, repr=False)  # It may hold a password.
+    disk_compression: Mode = "auto"
+    remote_compression: Mode = "auto"
+    cores: int = field(default_factory=usable_cpus)
     url: RemoteUrl | None = field(default=None, init=False)
+    drives: dict[Path, int] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        if (self.disk is None) != (self.disk_size is None):
+        names = [self.disk] if isinstance(self.disk, str) else list(self.disk or ())
+        sizes = [self.disk_size] if isinstance(self.disk_size, int) else list(self.disk_size or ())
+        if bool(names) != bool(sizes):
             raise ValueError("--disk and --disk-size go together. Give both, or neither.")
-        if self.disk is not None and (not self.disk.strip() or "\0" in self.disk):
-            raise ValueError("--disk must name a directory.")
-        if self.disk_size is not None and self.disk_size < MIN_DISK_BYTES:
+        if len(sizes) > 1 and len(sizes) != len(names):
             raise ValueError(
-                f"--disk-size is {self.disk_size} bytes, but must be at least 1 MiB. "
+                f"there are {len(sizes)} of --disk-size, but {len(names)} of --disk. "
+                "Give one size for each directory, or one that holds for each of them."
+            )
+        if min(sizes, default=MIN_DISK_BYTES) < MIN_DISK_BYTES:
+            raise ValueError(
+                f"--disk-size is {min(sizes)} bytes, but must be at least 1 MiB. "
                 "Give it a unit, as in 500GiB."
             )
+        self.drives.update(zip(_folders(names), itertools.cycle(sizes)))
         if self.remote is not None:
             object.__setattr__(self, "url", RemoteUrl.parse(self.remote))
 
     def check(self) -> None:
-        """Raises `ShmCacheError` for what would stop a tier. Changes nothing, and is quick."""
-        if self.folder is None:
-            return
-        existing = _nearest(self.folder)
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            cause = "writable" if existing.is_dir() else "a directory"
-            raise ShmCacheError(
-                f"cannot use {self.folder} as the disk tier: {existing} is not {cause}. "
-                "Give --disk a directory that this user can write to."
-            )
+        """Raises `ShmCacheError` if no drive can be used. Changes nothing, and is quick."""
+        problems = list(filter(None, map(problem_with, self.drives)))
+        if problems and len(problems) == len(self.drives):
+            raise ShmCacheError(problems[0])
 
     @property
-    def folder(self) -> Path | None:
-        return None if self.disk is None else Path(os.path.expanduser(self.disk)).absolute()
+    def drive_threads(self) -> int:
+        """How many threads write to each drive. As many read from it."""
+        return _within(_DRIVE_THREADS, self.cores // max(1, len(self.drives)))
+
+    @property
+    def senders(self) -> int:
+        return _within(_SENDERS, self.cores)
 
     @property
     def memory_bytes(self) -> int:
         """The most memory that these tiers add to the daemon, whatever the traffic."""
-        total = _REMOTE_BUFFER_BYTES if self.url else 0
-        if self.folder is not None and self.disk_size is not None:
-            total += _DISK_BUFFER_BYTES + max_records(self.disk_size) * INDEX_BYTES_PER_RECORD
-            if _is_in_memory(self.folder):
-                total += self.disk_size
+        total = _REMOTE_BYTES + self.senders * _SENDER_BYTES if self.url else 0
+        total += _DISK_BYTES if self.drives else 0
+        for folder, size in self.drives.items():
+            total += 2 * self.drive_threads * _DRIVE_THREAD_BYTES
+            total += max_records(size) * INDEX_BYTES_PER_RECORD
+            total += size if _is_in_memory(folder) else 0
         return total
+
+
+def problem_with(folder: Path) -> str | None:
+    """Why `folder` cannot be a drive of the disk tier, as far as a quick look can tell."""
+    existing = _nearest(folder)
+    if os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK):
+        return None
+    cause = "writable" if os.path.isdir(existing) else "a directory"
+    return (
+        f"cannot use {folder} as the disk tier: {existing} is not {cause}. "
+        "Give --disk a directory that this user can write to."
+    )
+
+
+def _folders(names: Sequence[str]) -> list[Path]:
+    if any(not name.strip() or "\0" in name or "\n" in name for name in names):
+        raise ValueError("--disk must name a directory.")
+    folders = [Path(os.path.expanduser(name)).absolute() for name in names]
+    for one, other in itertools.combinations(folders, 2):
+        if os.path.realpath(one) == os.path.realpath(other):
+            raise ValueError(f"--disk names the directory {other} twice. Give each drive once.")
+    if sum(len(os.fsencode(folder)) + 1 for folder in folders) > MAX_FOLDERS_BYTES:
+        raise ValueError(f"the paths of --disk must have under {MAX_FOLDERS_BYTES} bytes in all.")
+    return folders
+
+
+def _within(limits: tuple[int, int], number: int) -> int:
+    return min(max(limits[0], number), limits[1])
 
 
 def _nearest(folder: Path) -> Path:

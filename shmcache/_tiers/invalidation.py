@@ -168,7 +168,7 @@ class Clears:
         try:
             self._disk.folder.save(rows)
         except OSError as error:
-            where = self._disk.folder.path
+            where = error.filename
             self._disk.counters.fail(f"cannot save the clears in {where}: {error.strerror}")
             return False
         self._saved = rows

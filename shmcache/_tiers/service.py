@@ -15,9 +15,11 @@ from shmcache._pool.mapping import Pool
 from shmcache._pool.tier.area import DISK, REMOTE, TierArea
 from shmcache._pool.tier.chunks import Chunks
 from shmcache._tiers.base import Tier
-from shmcache._tiers.config import TierConfig
+from shmcache._tiers.compression import Compression
+from shmcache._tiers.config import TierConfig, problem_with
 from shmcache._tiers.counters import TierCounters
-from shmcache._tiers.disk.folder import DiskFolder
+from shmcache._tiers.disk.drive import Drive
+from shmcache._tiers.disk.folder import DiskFolder, FolderInUse
 from shmcache._tiers.disk.tier import DiskTier
 from shmcache._tiers.hits import Hits
 from shmcache._tiers.invalidation import Clears
@@ -30,12 +32,13 @@ from shmcache.errors import ShmCacheError
 
 log = logging.getLogger(__name__)
 
-_READERS = {DISK: 4, REMOTE: 8}
-_WRITER_IDLE_SECONDS = 0.02  # A store makes no system call to wake the writer.
+_READERS = {DISK: 4, REMOTE: 8}  # For each of the tier's devices.
+_WRITER_IDLE_SECONDS = 0.25  # A store ends this wait sooner.
 _POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 1.0
 _AFTER_FAULT_SECONDS = 0.2
-_SCAN_WAIT_SECONDS = 5.0
+# The start waits this long for the drives to take writes, and this long for their listings.
+_LOAD_SECONDS, _LIST_SECONDS = 5.0, 1.0
 
 # One pass of a thread's loop. It returns True if it has work that a stop should wait for.
 Step = Callable[[], "bool | None"]
@@ -51,6 +54,7 @@ class TierService:
         self._sync: ServerSync | None = None
         self._threads: list[threading.Thread] = []
         self._held = contextlib.ExitStack()
+        self._wakers: list[Callable[[], None]] = []
         self._stopping = threading.Event()
         self._write_until = math.inf
         self._next_sweep = 0.0
@@ -59,18 +63,18 @@ class TierService:
         """Raises `ShmCacheError` if a tier cannot be set up. A server that is down is no error."""
         config, area = self._config, self._area
         config.check()
-        if config.disk is None and config.url is None:
+        if not config.drives and config.url is None:
             if area.is_enabled(REMOTE):
                 # This stamps the pending clears, so that a later daemon sends them to the server.
                 Clears(area, None, None)
-            area.switch_on([], None)
+            area.switch_on({})
             return
         with contextlib.ExitStack() as held:
             chunks = held.enter_context(contextlib.closing(Chunks(self._pool)))
             disk, remote = self._open_disk(held), None
             self._clears = self._open_clears(disk)
             if config.url is not None:
-                remote = RemoteTier(config.url, TierCounters(area, REMOTE))
+                remote = RemoteTier(config.url, TierCounters(area, REMOTE), config.senders)
                 held.callback(remote.close)
                 self._sync = ServerSync(self._clears, remote)
                 held.callback(self._sync.close)
@@ -80,38 +84,71 @@ class TierService:
                 _attempt(remote.check_health, remote.counters)
             self._clears.save()
             tiers: list[Tier] = [tier for tier in (disk, remote) if tier]
-            area.switch_on([tier.counters.tier for tier in tiers], config.folder)
+            area.switch_on(self._destinations(disk), config.drives)
             self._held = held.pop_all()
         self._spawn_all(chunks, tiers, remote)
         if disk:
-            disk.store.loaded.wait(_SCAN_WAIT_SECONDS)
+            self._start_drives(disk)
+        self._spawn_writers(chunks, tiers)
+
+    def _destinations(self, disk: DiskTier | None) -> dict[int, str]:
+        destinations = {}
+        if disk:
+            destinations[DISK] = " ".join(sorted(d.folder.records.name for d in disk.drives))
+        if url := self._config.url:
+            destinations[REMOTE] = f"{url} {url.prefix}"
+        return destinations
 
     def _open_disk(self, held: contextlib.ExitStack) -> DiskTier | None:
-        path, size = self._config.folder, self._config.disk_size
-        if path is None or size is None:
-            return None
-        disk = DiskTier(DiskFolder(path), size, TierCounters(self._area, DISK))
-        held.callback(disk.close)
-        if disk.folder.was_damaged:
-            disk.counters.fail(f"{path}/marks is lost or damaged; starting empty")
-        return disk
+        """A drive that cannot be opened is left out, unless that leaves none."""
+        config, counters = self._config, TierCounters(self._area, DISK)
+        drives, problems = [], []
+        for path, size in config.drives.items():
+            try:
+                if problem := problem_with(path):
+                    raise ShmCacheError(problem)
+                drive = Drive(DiskFolder(path), size, config.drive_threads, counters)
+            except FolderInUse:
+                raise
+            except ShmCacheError as error:
+                problems.append(error)
+                continue
+            held.callback(drive.close)
+            drives.append(drive)
+            if drive.folder.was_damaged:
+                counters.fail(f"{path}/marks is lost or damaged; starting empty")
+        if problems and not drives:
+            raise problems[0]
+        for error_of_drive in problems:
+            log.error("disk tier: going on without one drive: %s", error_of_drive)
+            counters.add("errors", 1)
+        return DiskTier(drives, config.drive_threads, counters) if drives else None
+
+    def _start_drives(self, disk: DiskTier) -> None:
+        began = time.monotonic()
+        for drive in disk.drives:
+            self._spawn("disk-keeper", partial(self._tend, disk, drive), disk.counters)
+            self._wakers.append(drive.store.has_work.set)
+        for drive in disk.drives:
+            drive.store.loaded.wait(began + _LOAD_SECONDS - time.monotonic())
+            drive.store.listed.wait(began + _LIST_SECONDS - time.monotonic())
+        disk.publish_size()
 
     def _open_clears(self, disk: DiskTier | None) -> Clears:
         try:
             return Clears(self._area, disk, self._config.url)
         except OSError as error:
             raise ShmCacheError(
-                f"cannot read the clears in {self._config.folder}: {error.strerror}."
+                f"cannot read the clears in {error.filename}: {error.strerror}."
             ) from None
 
     def _spawn_all(self, chunks: Chunks, tiers: list[Tier], remote: RemoteTier | None) -> None:
         area, clears, sync = self._area, self._clears, self._sync
-        self._hits = Hits(chunks, [tier.counters.tier for tier in tiers])
+        self._hits = Hits(chunks)
         self._reader = reader = Reader(area, chunks, clears, sync, tiers, self._stopping.is_set)
         for tier in tiers:
-            counters, writer = tier.counters, Writer(area, chunks, clears, self._hits, tier)
-            self._spawn(f"{counters.name}-writer", partial(self._write, writer), counters)
-            for _ in range(_READERS[counters.tier]):
+            counters = tier.counters
+            for _ in range(_READERS[counters.tier] * tier.lanes):
                 self._spawn(f"{counters.name}-reader", partial(reader.serve, tier), counters)
         self._spawn("dispatcher", reader.dispatch, tiers[0].counters)
         self._spawn("clears", self._keep_clears, tiers[0].counters)
@@ -119,6 +156,14 @@ class TierService:
             self._spawn("server-sync", sync.step, remote.counters)
             self._spawn("server-eraser", partial(sync.erase, self._stopping), remote.counters)
             self._spawn("server-health", partial(self._check_health, remote), remote.counters)
+
+    def _spawn_writers(self, chunks: Chunks, tiers: list[Tier]) -> None:
+        modes = {DISK: self._config.disk_compression, REMOTE: self._config.remote_compression}
+        for tier in tiers:
+            counters = tier.counters
+            compression = Compression(modes[counters.tier], self._config.cores)
+            writer = Writer(self._area, chunks, self._clears, self._hits, tier, compression)
+            self._spawn(f"{counters.name}-writer", partial(self._write, writer, tier), counters)
 
     def stop(self, timeout: float) -> None:
         """Writes what it can and returns within `timeout`. The rest waits for the next daemon."""
@@ -130,6 +175,8 @@ class TierService:
         self._stopping.set()
         self._area.wake()
         self._reader.wake()
+        for wake in self._wakers:
+            wake()
         if self._sync:
             self._sync.wake()
         # Closing can wait on a tier too, so it has a thread of its own.
@@ -164,15 +211,26 @@ class TierService:
             if busy is None:
                 self._stopping.wait(_AFTER_FAULT_SECONDS)
 
-    def _write(self, writer: Writer) -> bool:
+    def _write(self, writer: Writer, tier: Tier) -> bool:
         if self._out_of_time():
             return False
         # Only a ring that was found empty after the stop began is known to stay so.
         stopping = self._stopping.is_set()
         if writer.step(self._out_of_time):
             return True
-        self._stopping.wait(_WRITER_IDLE_SECONDS)
+        if tier.writable and not self._stopping.is_set():
+            self._area.wait_for_commits(tier.counters.tier, _WRITER_IDLE_SECONDS)
+        else:
+            self._stopping.wait(_POLL_SECONDS)
         return not stopping
+
+    def _tend(self, disk: DiskTier, drive: Drive) -> bool:
+        if disk.tend(drive):
+            # A stop waits for the removal of cleared files, but not for the listing.
+            return drive.store.listed.is_set() and not self._out_of_time()
+        if not self._stopping.is_set():
+            drive.store.has_work.wait(_SWEEP_SECONDS)
+        return False
 
     def _keep_clears(self) -> None:
         clears, sync = self._clears, self._sync

@@ -16,6 +16,7 @@ from shmcache._pool.creation import PoolConfig
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import MAX_QUOTAS, encode_namespace
 from shmcache._tiers import TierConfig
+from shmcache._tiers.compression import MODES, Mode
 from shmcache._util import procfs
 from shmcache._util.sizes import KIB, MIB, RelativeSize, parse_large_size, parse_pool_request
 from shmcache._util.text import normalize
@@ -72,6 +73,17 @@ class _Quota(Parsed):
         return re.split(r"[,;\s]+(?=[^,;\s=]+\s*=)", rv.strip())
 
 
+class _Folder(Parsed):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """Split as in PATH, but only ahead of a whole path, since a name may hold a colon."""
+        return re.split(r":(?=[/~])", rv)
+
+
+class _DriveSize(Parsed):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return rv.split(":")
+
+
 def _size_of(what: str, least: int) -> Parsed:
     return Parsed("size", lambda text: parse_large_size(text, least=least, what=what))
 
@@ -79,6 +91,15 @@ def _size_of(what: str, least: int) -> Parsed:
 def _flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Command]:
     variable = "SHMCACHE_" + name.upper().replace("-", "_")
     return click.option(f"--{name}", envvar=variable, help=text, show_default=True, **settings)
+
+
+def _compression_flag(tier: str) -> Callable[[_Command], _Command]:
+    return _flag(
+        f"{tier}-compression",
+        f"With auto, compress unless that holds the {tier} tier back.",
+        type=click.Choice(MODES, case_sensitive=False),
+        default="auto",
+    )
 
 
 @click.command(epilog="Each option can also come from a variable: SHMCACHE_SIZE, SHMCACHE_RM...")
@@ -128,9 +149,21 @@ def _flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Comman
     type=_Quota("namespace=size", _quota),
     multiple=True,
 )
-@_flag("disk", "Keep chunks in this folder too.", metavar="DIR")
-@_flag("disk-size", "The most that --disk may hold.", type=_size_of("a disk tier", MIB))
+@_flag(
+    "disk",
+    "Keep chunks in this folder too. May be repeated, once for each drive.",
+    type=_Folder("dir", str),
+    multiple=True,
+)
+@_flag(
+    "disk-size",
+    "The most that each --disk may hold. Give one size, or one for each.",
+    type=_DriveSize("size", lambda text: parse_large_size(text, least=MIB, what="a disk tier")),
+    multiple=True,
+)
+@_compression_flag("disk")
 @_flag("remote", "Keep chunks in Valkey or Redis too.", metavar="URL")
+@_compression_flag("remote")
 @_flag(
     "log-level",
     "What to log on stderr.",
@@ -148,9 +181,11 @@ def daemon(
     huge_pages: str,
     numa: tuple[int, ...],
     quota: tuple[tuple[str, int], ...],
-    disk: str | None,
-    disk_size: int | None,
+    disk: tuple[str, ...],
+    disk_size: tuple[int, ...],
+    disk_compression: Mode,
     remote: str | None,
+    remote_compression: Mode,
     log_level: str,
 ) -> None:
     """Create or adopt a pool, and look after it."""
@@ -161,7 +196,7 @@ def daemon(
         raise click.UsageError(f"--quota can be given {MAX_QUOTAS} times. Use globs.")
     try:
         configure_copy_threads()
-        tiers = TierConfig(disk=disk, disk_size=disk_size, remote=remote)
+        tiers = TierConfig(disk, disk_size, remote, disk_compression, remote_compression)
         pool_config = replace(
             PoolConfig.of(size, pin_timeout, min_chunk),
             huge_pages=huge_pages != "off",

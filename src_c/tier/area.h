@@ -65,7 +65,8 @@ typedef struct {
      * from an earlier request is ignored. */
     _Atomic uint64_t options[TIER_REQUESTS]; /* by slot: the ticket, and then 8 bits of options */
     _Atomic uint64_t replies[TIER_REPLIES];  /* a ring, because a slot is reused at once */
-    _Atomic uint64_t backfill;               /* see tier/backfill.c */
+    _Atomic uint64_t backfill[SHMC_TIERS];   /* see tier/backfill.c */
+    _Atomic uint64_t destinations[SHMC_TIERS];
 } tier_area;
 
 static_assert(sizeof(shmc_tier_request) % 8 == 0, "a request is copied in words");

@@ -15,6 +15,7 @@
 #include "tier/hooks.h"
 
 enum { FETCHED_SHIFT = HANDLE_BITS, CYCLE_SHIFT = HANDLE_BITS + 1, CYCLES = 127 };
+enum { POLL_MS = 20 };
 
 static uint64_t cycle_of(uint64_t position) { return position / TIER_RING % CYCLES + 1; }
 
@@ -48,6 +49,17 @@ size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit 
         commits[count] = (shmc_tier_commit){word & HANDLE_MASK, word >> FETCHED_SHIFT & 1};
     }
     return count;
+}
+
+/* A store makes no system call, so this polls. Doing that here costs a tenth of what Python would.
+ */
+void shmc_tier_wait_for_commits(const shmc_pool *pool, unsigned tier, uint32_t ms) {
+    uint32_t seen = shmc_tier_doorbell(pool, SHMC_TIER_CLEARED);
+    for (uint32_t waited = 0; waited < ms; waited += POLL_MS) {
+        if (shmc_tier_backlog(pool, tier) || shmc_tier_doorbell(pool, SHMC_TIER_CLEARED) != seen)
+            return;
+        shmc_tier_wait(pool, SHMC_TIER_CLEARED, seen, POLL_MS);
+    }
 }
 
 void shmc_tier_advance(shmc_pool *pool, unsigned tier, uint64_t count) {
@@ -89,11 +101,22 @@ int shmc_tier_find(const shmc_pool *pool, uint64_t handle, shmc_tier_chunk *chun
     uint64_t word;
     if (!is_current(pool, handle, &word))
         return SHMC_MISS;
-    *chunk = (shmc_tier_chunk){.key = key_of(pool, e)};
+    *chunk = (shmc_tier_chunk){.key = key_of(pool, e), .nbytes = LOAD(e->nbytes)};
     find_parent(pool, e, chunk);
     text_load(chunk->namespace_name, namespace_of(pool, e)->name, sizeof chunk->namespace_name);
     /* A namespace slot's epoch rises before it gets another name, so this checks the name too. */
     return entry_is_unchanged(e, word) && is_current(pool, handle, &word) ? SHMC_OK : SHMC_MISS;
+}
+
+uint64_t shmc_tier_ancestor(const shmc_pool *pool, uint64_t handle, uint32_t distance) {
+    uint64_t word;
+    for (; distance && handle && is_current(pool, handle, &word); distance--) {
+        shmc_tier_chunk chunk;
+        chunk.parent_handle = 0;
+        find_parent(pool, entry_at(pool, (uint32_t)handle), &chunk);
+        handle = chunk.parent_handle;
+    }
+    return distance ? 0 : handle;
 }
 
 int shmc_tier_pin(shmc_client *client, uint64_t handle, shmc_hold *pin) {

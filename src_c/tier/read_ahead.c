@@ -38,6 +38,26 @@ void shmc_tier_release_pins(shmc_client *client, shmc_hold *pins, size_t count) 
         shmc_release(client, &pins[i]);
 }
 
+/* The links are read without the lock. A stale one is harmless, since the hash only guides
+ * eviction. */
+void shmc_tier_spare_prefix(shmc_client *client, const shmc_prefix_store *store, size_t position) {
+    prefix p;
+    if (position >= store->key_count ||
+        prefix_open(&p, client, store->keys, store->key_count, store->epoch) != SHMC_OK)
+        return;
+    const shmc_pool *pool = client->pool;
+    full_key key = prefix_key(&p, position);
+    uint32_t number = index_find(pool, &key, FIND_LIVE_OR_WRITING).number;
+    for (uint32_t steps = entries_used(pool); number && steps; steps--) {
+        entry *e = entry_at(pool, number);
+        STORE(e->request_hash, store->request_hash);
+        number = __atomic_load_n(&e->parent, __ATOMIC_RELAXED);
+        uint32_t generation = __atomic_load_n(&e->parent_generation, __ATOMIC_RELAXED);
+        if (short_generation(entry_at(pool, number)) != generation)
+            return;
+    }
+}
+
 int64_t shmc_tier_capacity(const shmc_client *client) {
     int status = client_ready(client);
     if (status != SHMC_OK)

@@ -10,7 +10,6 @@
 
 #include "sync/liveness.h"
 
-enum { DISK };
 static const char *const NAMES[SHMC_TIERS] = {"disk", "remote"};
 
 size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t capacity) {
@@ -20,7 +19,7 @@ size_t shmc_tier_stats(const shmc_pool *pool, shmc_tier_figures *tiers, size_t c
             continue;
         /* The backlog is read first. Once it reads 0, the counts below include the last batch. */
         uint64_t backlog = shmc_tier_backlog(pool, tier);
-        uint64_t older = tier == DISK ? shmc_tier_backfill_left(pool) : 0;
+        uint64_t older = shmc_tier_backfill_left(pool, tier);
         const _Atomic uint64_t *counts = pool->tier->tiers[tier].counts;
         tiers[found] = (shmc_tier_figures){
             .hits = LOAD(counts[SHMC_TIER_HITS]),

@@ -2,6 +2,7 @@
 #ifndef SHMC_TIER_TIER_H
 #define SHMC_TIER_TIER_H
 
+#include "api/chunks.h"
 #include "shmcache.h"
 
 enum {
@@ -40,7 +41,7 @@ void shmc_tier_set(shmc_pool *pool, unsigned tier, unsigned count, uint64_t valu
 
 /* Makes this client the one that runs the tiers; SHMC_EXISTS if a live one does. */
 int shmc_tier_claim(shmc_client *client);
-/* `tiers` has a bit for each that is on. `folder` is the disk tier's directory, or empty. */
+/* `tiers` has a bit for each that is on. `folder` has a line for each drive, or is empty. */
 void shmc_tier_switch(shmc_pool *pool, unsigned tiers, const char *folder);
 unsigned shmc_tier_enabled(const shmc_pool *pool);
 void shmc_tier_folder(const shmc_pool *pool, char folder[4096]);
@@ -62,6 +63,7 @@ typedef struct {
 
 typedef struct {
     uint64_t parent_handle; /* 0 if it has no parent in the pool */
+    uint32_t nbytes;
     shmc_key key, parent;
     char namespace_name[256];
 } shmc_tier_chunk;
@@ -71,33 +73,44 @@ typedef struct {
 size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit *commits,
                          size_t capacity, uint64_t *lost);
 uint64_t shmc_tier_backlog(const shmc_pool *pool, unsigned tier);
+/* Returns once the tier has a backlog, SHMC_TIER_CLEARED is rung, or about `ms` have passed. */
+void shmc_tier_wait_for_commits(const shmc_pool *pool, unsigned tier, uint32_t ms);
 void shmc_tier_advance(shmc_pool *pool, unsigned tier, uint64_t count);
 /* SHMC_MISS if the chunk is evicted, deleted or cleared. Neither counts as a use of it. */
 int shmc_tier_find(const shmc_pool *pool, uint64_t handle, shmc_tier_chunk *chunk);
+/* The handle of the chunk that lies `distance` nearer to the head of the prefix, or 0. */
+uint64_t shmc_tier_ancestor(const shmc_pool *pool, uint64_t handle, uint32_t distance);
 int shmc_tier_pin(shmc_client *client, uint64_t handle, shmc_hold *pin);
 /* Is the chunk still there for readers? */
 int shmc_tier_is_current(const shmc_pool *pool, uint64_t handle);
 /* From now on, this client's commits count as chunks that came from a tier. */
 void shmc_tier_become_loader(shmc_client *client);
 
-/* ---- Chunks that are older than the disk tier (tier/backfill.c) ---- */
+/* ---- Chunks that are older than a tier (tier/backfill.c) ---- */
 
 /* Call it once the tier is on, so that each chunk is either walked or in the ring. */
-void shmc_tier_begin_backfill(shmc_pool *pool);
+void shmc_tier_begin_backfill(shmc_pool *pool, unsigned tier);
 /* About how many chunks the backfill has yet to deal with. */
-uint64_t shmc_tier_backfill_left(const shmc_pool *pool);
+uint64_t shmc_tier_backfill_left(const shmc_pool *pool, unsigned tier);
 /* Copies the handles of the next chunks, and returns how many. If there is none, it is over. */
-size_t shmc_tier_backfill_next(shmc_pool *pool, uint64_t *handles, size_t capacity);
+size_t shmc_tier_backfill_next(shmc_pool *pool, unsigned tier, uint64_t *handles, size_t capacity);
 /* Moves past the first `count` of those handles, of which there must be at least one. */
-void shmc_tier_backfill_advance(shmc_pool *pool, const uint64_t *handles, size_t count);
+void shmc_tier_backfill_advance(shmc_pool *pool, unsigned tier, const uint64_t *handles,
+                                size_t count);
+/* A hash of where the tier's records go, by which a daemon tells a new tier. 0 means unknown. */
+uint64_t shmc_tier_destination(const shmc_pool *pool, unsigned tier);
+void shmc_tier_set_destination(shmc_pool *pool, unsigned tier, uint64_t destination);
 
 /* ---- Hits (tier/hits.c) ---- */
 
-/* Copies the handles of chunks that were hit since the last call, and returns how many. Of a prefix
- * it gives only the last chunk that was hit. `seen` is the caller's memory for the first
+/* Notes the chunks that were hit since the last call, and says whether there were any. Of a prefix
+ * it notes only the last chunk that was hit. `seen` is the caller's memory for the first
  * `seen_count` entries, and starts as zeros. */
-size_t shmc_tier_scan_hits(const shmc_pool *pool, uint32_t *seen, size_t seen_count,
-                           uint64_t *handles, size_t capacity);
+int shmc_tier_scan_hits(const shmc_pool *pool, uint32_t *seen, size_t seen_count);
+/* Copies the handles of noted chunks that `tier` has not taken yet, and returns how many. Each call
+ * goes on where the last one left `cursor`. Fewer than `capacity` means that none is left. */
+size_t shmc_tier_take_hits(const shmc_pool *pool, uint32_t *seen, size_t seen_count, unsigned tier,
+                           uint32_t *cursor, uint64_t *handles, size_t capacity);
 
 /* ---- Requests (tier/requests.c) ---- */
 
@@ -146,6 +159,9 @@ int64_t shmc_tier_pin_prefix(shmc_client *client, const char *keys, size_t count
 /* A pin whose chunk was recycled is released instead of renewed. */
 void shmc_tier_renew_pins(shmc_client *client, shmc_hold *pins, size_t count);
 void shmc_tier_release_pins(shmc_client *client, shmc_hold *pins, size_t count);
+/* Makes the chunk at `position` and all its ancestors part of the store's request, as they would be
+ * if the store had every key of the prefix. Making room for its chunks then spares them. */
+void shmc_tier_spare_prefix(shmc_client *client, const shmc_prefix_store *store, size_t position);
 /* The most bytes that the client's namespace can hold, or an error. */
 int64_t shmc_tier_capacity(const shmc_client *client);
 

@@ -64,14 +64,16 @@ static void *serve_requests(void *unused) {
 }
 
 static void write_and_maintain(user *daemon) {
-    static uint32_t seen[2 * PAGES];
+    static uint32_t seen[2 * PAGES], cursor;
     static uint64_t handles[PAGES], scopes[SHMC_TIER_PENDING_CLEARS + 1];
     for (uint64_t round = 0; clients_left; round++, sched_yield()) {
         test_key last;
         written += follow_ring(daemon, 64, false, &last);
         if (round % 16)
             continue;
-        size_t count = shmc_tier_scan_hits(pool, seen, COUNT(seen), handles, COUNT(handles));
+        shmc_tier_scan_hits(pool, seen, COUNT(seen));
+        size_t count =
+            shmc_tier_take_hits(pool, seen, COUNT(seen), 0, &cursor, handles, COUNT(handles));
         for (size_t i = 0; i < count; i++)
             hits += write_behind(daemon, handles[i]) != NO_KEY;
         shmc_tier_read_pending_clears(pool, scopes);

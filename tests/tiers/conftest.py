@@ -1,4 +1,5 @@
 import contextlib
+import os
 import secrets
 import shutil
 import subprocess
@@ -22,6 +23,26 @@ def short_lease(monkeypatch):
 def cleanup():
     with contextlib.ExitStack() as stack:
         yield stack
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """Makes a function raise an OSError, for the calls that `when` picks, within a block."""
+
+    @contextlib.contextmanager
+    def failing(owner, name, code, when=lambda *arguments: True):
+        real = getattr(owner, name)
+
+        def call(*arguments, **options):
+            if when(*arguments):
+                raise OSError(code, os.strerror(code))
+            return real(*arguments, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, call)
+            yield
+
+    return failing
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
-"""A disk tier that is added to a pool in use gets the chunks that the pool already holds."""
+"""A tier that is added to a pool in use gets the chunks that the pool already holds."""
+
+import shutil
 
 import pytest
 from tier_nodes import KIB, MIB, prefix, records
@@ -38,7 +40,7 @@ def test_every_chunk_is_on_the_disk_once_the_backlog_is_empty(node, tmp_path):
 
 
 def test_backlog_counts_older_chunks_and_waits_for_the_next_daemon(node, tmp_path):
-    TierArea(node.cache._pool).switch_on([DISK], tmp_path)
+    TierArea(node.cache._pool).switch_on({DISK: "a drive"}, [tmp_path])
     assert node.tier("disk")["backlog"] == 200
     restart(node, tmp_path)
     assert survivors(node) == [50] * 4
@@ -85,3 +87,46 @@ def test_chunk_that_does_not_fit_is_counted_as_skipped(boot, tmp_path):
     node.store(*prefix(0, 1, 4 * MIB))
     restart(node, tmp_path, 2 * MIB)
     assert node.tier("disk")["skipped"] == 1
+
+
+def switch_to(node, url):
+    node.stop()
+    node.config = TierConfig(remote=url)
+    node.start()
+
+
+def test_server_that_is_added_gets_every_chunk_and_so_does_another_prefix(node, boot, serve):
+    server = serve()
+    for url in (server.url, f"{server.url}?prefix=other"):
+        switch_to(node, url)
+        node.drain()
+        far = boot(remote=url)
+        assert [far.fetch(*prompt) for prompt in PROMPTS] == [50] * 4
+    assert (len(server.records()), node.tier("remote")["skipped"]) == (400, 0)
+
+
+def test_server_that_is_down_at_first_gets_the_chunks_when_it_is_up(node, serve):
+    server = serve()
+    server.kill()
+    switch_to(node, server.url)
+    assert node.tier("remote")["backlog"] == 200
+    server.start()
+    node.drain()
+    assert survivors(node) == [50] * 4
+
+
+def test_restart_with_the_same_server_walks_nothing(node, serve):
+    server = serve()
+    switch_to(node, server.url)
+    node.drain()
+    server.kill()
+    switch_to(node, f"{server.url}?expiry=2h")
+    assert node.tier("remote")["backlog"] == 0
+
+
+def test_drive_that_was_replaced_is_filled_again(node, tmp_path):
+    restart(node, tmp_path / "drive")
+    node.stop()
+    shutil.rmtree(tmp_path / "drive")
+    restart(node, tmp_path / "drive")
+    assert survivors(node) == [50] * 4

@@ -3,6 +3,7 @@
 import pytest
 
 from shmcache._tiers import TierConfig
+from shmcache.cli.daemon import daemon
 
 GIB = 1 << 30
 
@@ -14,6 +15,11 @@ GIB = 1 << 30
         ((None, GIB, None), "go together"),
         (("", GIB, None), "must name a directory"),
         (("/kv", 500, None), "at least 1 MiB"),
+        ((["/a", "/b"], [GIB, 500], None), "at least 1 MiB"),
+        ((["/a", "/b", "/c"], [GIB, GIB], None), "2 of --disk-size, but 3 of --disk"),
+        ((["/a", "/b/../a/"], GIB, None), "twice"),
+        ((["/a", " "], GIB, None), "must name a directory"),
+        (([f"/{n:0200}" for n in range(21)], GIB, None), "under 4096 bytes"),
     ],
 )
 def test_bad_disk_is_refused(settings, cause):
@@ -84,3 +90,24 @@ def test_memory_bound_is_nothing_without_tiers_and_grows_slowly_with_the_disk():
     assert TierConfig().memory_bytes == 0
     small, large = (TierConfig("/proc/kv", size).memory_bytes for size in (GIB, 1024 * GIB))
     assert small < large < 2 * GIB
+
+
+def test_threads_and_their_memory_follow_the_cores():
+    few, many = (TierConfig("/proc/kv", GIB, "valkey://host", cores=cores) for cores in (2, 24))
+    assert (few.drive_threads, few.senders) == (8, 3)
+    assert (many.drive_threads, many.senders) == (24, 16)
+    assert few.memory_bytes < many.memory_bytes
+
+
+@pytest.mark.parametrize(
+    ("disk", "size", "drives"),
+    [
+        ("/mnt/my kv:1", "1 GiB", (("/mnt/my kv:1",), (GIB,))),
+        ("/a:/b:~/c", "1GiB:2GiB:3 GiB", (("/a", "/b", "~/c"), (GIB, 2 * GIB, 3 * GIB))),
+    ],
+)
+def test_variables_name_several_drives_as_path_does(monkeypatch, disk, size, drives):
+    monkeypatch.setenv("SHMCACHE_DISK", disk)
+    monkeypatch.setenv("SHMCACHE_DISK_SIZE", size)
+    options = daemon.make_context("daemon", ["--size", "1GiB"]).params
+    assert (options["disk"], options["disk_size"]) == drives

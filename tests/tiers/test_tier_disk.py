@@ -3,11 +3,9 @@
 import errno
 import fcntl
 import os
-import random
 import shutil
 import struct
 import subprocess
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -15,9 +13,7 @@ from tier_nodes import KIB, MIB, noise, prefix, records
 from tier_servers import eventually
 
 import shmcache
-from shmcache._tiers import config
 from shmcache._tiers.disk import store as disk
-from shmcache._tiers.disk.index import ROOT, DiskIndex, Stored
 from shmcache._tiers.disk.record_file import RecordFile
 from shmcache._tiers.record import checksum
 
@@ -185,23 +181,6 @@ def test_marks_of_another_program_or_a_later_version_are_refused_and_kept(boot, 
     assert (tmp_path / "marks").read_bytes() == raw
 
 
-def test_index_takes_no_more_memory_than_the_start_up_check_counts():
-    count, rng = 21_850, random.Random(0)  # The tables have just doubled.
-    names = [
-        Stored(rng.randbytes(16), rng.randbytes(16), 1 << 62, 1 << 51, 0, 0).file_name
-        for _ in range(count)
-    ]
-    tracemalloc.start()
-    try:
-        index = DiskIndex()
-        for i, name in enumerate(names):
-            index.add(Stored.from_file(name, MIB + i, (1 << 60) + i))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak / count < 0.85 * config.INDEX_BYTES_PER_RECORD  # The allocator takes the rest.
-
-
 def test_size_beyond_the_free_space_is_warned_of(boot, tmp_path, caplog):
     boot(disk=tmp_path / "fits", disk_size=2 * MIB)
     assert not caplog.records
@@ -233,23 +212,3 @@ def test_chunk_recycled_while_it_is_written_never_reaches_the_disk(boot, tmp_pat
     assert node.tier("disk")["skipped"] >= 1
     assert node.reboot().fetch(["victim"], [None]) == 0
     assert node.tier("disk")["errors"] == 0
-
-
-def test_index_evicts_the_oldest_leaf_whatever_the_order_of_arrival():
-    rng, index, model = random.Random(0), DiskIndex(), {}
-    names = [bytes([n]) * 16 for n in range(1, 30)]
-    for now in range(3000):
-        number = rng.randrange(len(names))
-        name, dice = names[number], rng.random()
-        if name not in model:
-            model[name] = Stored(name, rng.choice([ROOT, *names[:number]]), 2, 0, number, now)
-            index.add(model[name])
-        elif dice < 0.5:
-            assert index.pop(name) == model.pop(name)
-        else:
-            index.touch(name, now)
-            model[name] = model[name]._replace(used=now)
-        parents = {record.parent for record in model.values()}
-        leaves = [record for record in model.values() if record.name not in parents]
-        assert index.victim(()) == min(leaves, key=lambda record: record.used, default=None)
-        assert index.total_bytes == sum(record.size for record in model.values())

@@ -1,10 +1,8 @@
 """Neither a restart nor a passing error makes the disk tier remove a good record."""
 
-import contextlib
 import errno
 import fcntl
 import os
-import random
 import stat
 from pathlib import Path
 
@@ -13,29 +11,7 @@ from tier_nodes import KIB, MIB, prefix, records
 from tier_servers import eventually
 
 import shmcache
-from shmcache._tiers.disk import recovery
-from shmcache._tiers.disk.index import ROOT, DiskIndex, Stored
 from shmcache._tiers.disk.record_file import RecordFile
-
-
-@pytest.fixture
-def failing(monkeypatch):
-    """Makes a function raise an OSError, for the calls that `when` picks, within a block."""
-
-    @contextlib.contextmanager
-    def failing(owner, name, code, when=lambda *arguments: True):
-        real = getattr(owner, name)
-
-        def call(*arguments, **options):
-            if when(*arguments):
-                raise OSError(code, os.strerror(code))
-            return real(*arguments, **options)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(owner, name, call)
-            yield
-
-    return failing
 
 
 def named(part):
@@ -145,20 +121,6 @@ def test_every_record_that_a_much_smaller_size_keeps_can_be_reached(boot, tmp_pa
     found = [node.fetch(*prompt) for prompt in prompts]
     assert sum(found) == len(records(tmp_path)) > 100
     assert (found[0], found[-1]) == (0, 40)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_survivors_are_those_that_evicting_the_oldest_leaves_would_keep(seed):
-    rng, index = random.Random(seed), DiskIndex()
-    names = [rng.randbytes(16) for _ in range(200)]
-    for number, (name, used) in enumerate(zip(names, rng.sample(range(999), 200), strict=True)):
-        parent = rng.choice([ROOT, *names[max(0, number - 3) : number] * 5])
-        index.add(Stored(name, parent, 2, 0, 1, used))
-    most = rng.randrange(1, 200)
-    kept = recovery.choose_survivors(rng.sample(list(index), 200), most)
-    while len(index) > most:
-        index.pop(index.victim(()).name)
-    assert kept == {recovery.short_name(record.name) for record in index}
 
 
 def test_directory_has_one_owner_where_its_own_lock_is_local_as_on_nfs(boot, tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
 """A prefetch never blocks its caller and always resolves, whatever happens to the daemon."""
 
+import random
 import signal
 import threading
 
 import pytest
-from tier_nodes import DaemonNode, prefix
+from tier_nodes import KIB, MIB, DaemonNode, prefix
 from tier_servers import eventually
 
 import shmcache
@@ -86,3 +87,27 @@ def test_callback_may_prefetch_again(boot, tmp_path):
     cache, chained = node.reboot().cache, []
     cache.prefetch(first[0]).add_done_callback(lambda _: chained.append(cache.prefetch(second[0])))
     assert eventually(lambda: chained)[0].result(30) == 4
+
+
+@pytest.mark.parametrize("in_pool", [0, 150])
+@pytest.mark.parametrize("large_at", [(200,), (60, 130, 200)])
+def test_large_chunk_takes_no_room_from_its_own_head(boot, tmp_path, large_at, in_pool):
+    keys, rng = [f"chunk {n}" for n in range(201)], random.Random(1)
+    values = [bytes(600 * KIB) if n in large_at else b"x" for n in range(201)]
+    node = boot(disk=tmp_path, size=16 * MIB, min_chunk="4KiB")
+    node.store(keys, values)
+    cache, with_disk = node.reboot().cache, node.config
+    node.stop()
+    node.config = TierConfig()
+    node.start()
+    # The pool fills with chunks that are worth more than any that a prefetch has just brought.
+    for n in range(8000):
+        cache.put(f"once {n}", b"y")
+    others = [[f"{i}/{n}" for n in range(rng.randint(1, 6))] for i in range(900)]
+    for chain in others + rng.choices(others, k=1800) + [[f"g{i}", f"h{i}"] for i in range(600)]:
+        cache.lookup(chain)
+        cache.put_prefix(chain, [b"y"] * len(chain))
+    cache.put_prefix(keys[:in_pool], values[:in_pool])
+    node.config = with_disk
+    node.start()
+    assert node.fetch(keys, values) == 201

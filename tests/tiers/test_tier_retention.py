@@ -6,7 +6,9 @@ import pytest
 from tier_nodes import KIB, MIB, prefix, records
 from tier_servers import eventually
 
-from shmcache._tiers import hits
+from shmcache._pool.tier.area import TierArea
+from shmcache._pool.tier.prefetch import TIER_NAMES
+from shmcache._tiers import hits, writer
 from shmcache._tiers.disk.tier import DiskTier
 from shmcache._tiers.remote.tier import RemoteTier
 
@@ -107,3 +109,25 @@ def test_hot_chunks_that_outgrow_the_disk_are_not_written_on_every_hit(boot, tmp
         node.cache.lookup(keys)
         node.store([str(number)], [b"The writer has taken a step once this is stored."])
     assert node.tier("disk")["written_bytes"] <= 2 * once + 36 * 8 * KIB
+
+
+@pytest.fixture
+def short_parts(monkeypatch):
+    monkeypatch.setattr(writer, "_MAX_PLANNED", 16)
+
+
+def test_head_that_the_ring_has_lost_is_written_with_a_long_tail(boot, one_tier, short_parts):
+    name, settings = one_tier
+    node, prompt = boot(**settings), prefix(1, 100, KIB)
+    node.stop()
+    node.cache.put_prefix(*prompt)
+    TierArea(node.cache._pool).advance(TIER_NAMES.index(name), 95)
+    node.start()
+    node.drain()
+    assert node.reboot().fetch(*prompt) == 100
+
+
+def test_long_prefix_that_outgrows_the_disk_keeps_its_head(boot, tmp_path, short_parts):
+    node, prompt = boot(disk=tmp_path, disk_size=2 * MIB), prefix(1, 200, 32 * KIB)
+    node.store(*prompt)
+    assert node.reboot().fetch(*prompt) == len(records(tmp_path)) > 40

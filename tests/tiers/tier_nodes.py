@@ -37,10 +37,13 @@ def records(folder):
 
 
 class Node:
+    """`disk` is a directory, or a list of them."""
+
     def __init__(self, *, size=32 * MIB, disk=None, disk_size=64 * MIB, remote=None, **options):
         self.options = options
         self.size = size
-        self.config = TierConfig(disk and str(disk), disk and disk_size, remote)
+        folders = disk and list(map(str, disk if isinstance(disk, list) else [disk]))
+        self.config = TierConfig(folders, disk and disk_size, remote)
         self.pool = f"test-tiers-{secrets.token_hex(6)}"
         self.cache = None
         self._running = None
@@ -104,8 +107,8 @@ class DaemonNode(Node):
 
     def start(self):
         config, flags = self.config, [*self.flags]
-        if config.disk:
-            flags += ["--disk", config.disk, "--disk-size", config.disk_size]
+        for folder, size in config.drives.items():
+            flags += ["--disk", folder, "--disk-size", size]
         if config.remote:
             flags += ["--remote", config.remote]
         self.daemon = Daemon(self.pool, *flags, size=self.size, prefix=self.wrapper)

@@ -6,16 +6,17 @@ import contextlib
 import enum
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from shmcache._pool.mapping import Pool
 from shmcache._pool.native import ffi, lib, text_of
 from shmcache._pool.tier.chunks import key_of
-from shmcache._pool.tier.requests import EVERYTHING
+from shmcache._pool.tier.requests import EVERYTHING, folders_of, scope_of
 
 DISK, REMOTE = 0, 1
+MAX_FOLDERS_BYTES: int = lib.SHMC_TIER_PATH
 MAX_SCOPES: int = lib.SHMC_TIER_STAMPS
 
 Count = Literal["hits", "misses", "read_bytes", "written_bytes", "skipped", "errors"]
@@ -61,26 +62,36 @@ class TierArea:
         self._rows: dict[int, tuple[int, Stamp]] = {}  # By scope: its position, and what is there.
         self._clear_doorbell = 0
 
-    def switch_on(self, tiers: Iterable[int], folder: Path | None) -> None:
-        """Enables these tiers, and disables all others. A new disk is owed the pool's chunks."""
-        disk_is_new = folder and not (self.is_enabled(DISK) and self.had_folder(folder))
-        mask = sum(1 << tier for tier in tiers)
-        lib.shmc_tier_switch(self._handle, mask, os.fsencode(folder or ""))
-        if disk_is_new:
-            lib.shmc_tier_begin_backfill(self._handle)
+    def switch_on(self, destinations: Mapping[int, str], folders: Collection[Path] = ()) -> None:
+        """Enables the tiers in `destinations`, and disables all others.
+
+        A destination says where a tier's records go. A new one is owed the pool's chunks.
+        """
+        hashes = {tier: scope_of(destination) for tier, destination in destinations.items()}
+        new = {tier for tier in hashes if not self._has_written_to(tier, hashes[tier])}
+        if DISK in hashes and not all(map(self.had_folder, folders)):
+            new.add(DISK)
+        mask = sum(1 << tier for tier in hashes)
+        lib.shmc_tier_switch(self._handle, mask, b"\n".join(map(os.fsencode, folders)))
+        for tier, destination in hashes.items():
+            if tier in new:
+                lib.shmc_tier_begin_backfill(self._handle, tier)
+            lib.shmc_tier_set_destination(self._handle, tier, destination)
+
+    def _has_written_to(self, tier: int, destination: int) -> bool:
+        last = lib.shmc_tier_destination(self._handle, tier)
+        return self.is_enabled(tier) and last in (destination, 0)  # Version 0.2 recorded none.
 
     def is_enabled(self, tier: int) -> bool:
         """Whether the last daemon to start had this tier, even if it has stopped since."""
         return bool(lib.shmc_tier_enabled(self._handle) >> tier & 1)
 
     def had_folder(self, folder: Path) -> bool:
-        """Whether `folder` is the last disk tier that a daemon of this pool had."""
-        name = ffi.new("char[]", lib.SHMC_TIER_PATH)
-        lib.shmc_tier_folder(self._handle, name)
-        return bool(ffi.string(name) == os.fsencode(folder))
+        """Whether `folder` is a drive of the last disk tier that a daemon of this pool had."""
+        return os.fsencode(folder) in folders_of(self._handle)
 
     def wake(self) -> None:
-        """Ends the waits of `next_request` and `wait_for_clear`."""
+        """Ends the waits of `next_request`, `wait_for_commits` and `wait_for_clear`."""
         for doorbell in (lib.SHMC_TIER_ASKED, lib.SHMC_TIER_CLEARED):
             lib.shmc_tier_ring_doorbell(self._handle, doorbell)
 
@@ -108,16 +119,24 @@ class TierArea:
     def advance(self, tier: int, count: int) -> None:
         lib.shmc_tier_advance(self._handle, tier, count)
 
-    # The backfill of chunks that are older than the disk tier
+    def wait_for_commits(self, tier: int, seconds: float) -> None:
+        lib.shmc_tier_wait_for_commits(self._handle, tier, int(seconds * 1000))
 
-    def next_older_chunks(self, most: int) -> list[int]:
+    def backlog(self, tier: int) -> int:
+        """How many chunks wait for the tier, in the ring and in the backfill."""
+        older = lib.shmc_tier_backfill_left(self._handle, tier)
+        return int(lib.shmc_tier_backlog(self._handle, tier) + older)
+
+    # The backfill of chunks that are older than a tier
+
+    def next_older_chunks(self, tier: int, most: int) -> list[int]:
         handles = ffi.new("uint64_t[]", most)
-        return list(handles[0 : lib.shmc_tier_backfill_next(self._handle, handles, most)])
+        return list(handles[0 : lib.shmc_tier_backfill_next(self._handle, tier, handles, most)])
 
-    def pass_older_chunks(self, handles: list[int]) -> None:
+    def pass_older_chunks(self, tier: int, handles: list[int]) -> None:
         """Moves past these handles, which must be the leading ones of `next_older_chunks`."""
         if handles:
-            lib.shmc_tier_backfill_advance(self._handle, handles, len(handles))
+            lib.shmc_tier_backfill_advance(self._handle, tier, handles, len(handles))
 
     # The queue of requests
 

@@ -21,8 +21,7 @@ KEY_BYTES = 33
 NO_PARENT = bytes(KEY_BYTES)
 
 # Hits are found among this many of the pool's entries, at four bytes of memory for each.
-_WATCHED_ENTRIES = 1 << 21
-_HITS_PER_SCAN = 4096
+_WATCHED_ENTRIES = 1 << 22
 
 
 def key_of(key: Any) -> bytes:
@@ -42,6 +41,7 @@ class Chunk(NamedTuple):
     key: bytes
     parent_handle: int
     parent: bytes
+    nbytes: int
 
 
 class Outgoing:
@@ -93,6 +93,7 @@ class Loader:
         self._store: PrefixStore | None = None
         self._chain: list[bytes] = []  # The keys of `_store`, and the position that comes next.
         self._position = 0
+        self._largest = -1  # The largest chunk for which the prefix has been spared.
 
     def epoch(self) -> int:
         return int(lib.shmc_epoch(self._client))
@@ -111,6 +112,10 @@ class Loader:
         if not self._store or self._chain[position - 1 : position + 1] != [parent, key]:
             self._store = self._begin_store(key, parent, epoch)
             position = self._store.start
+        if position and nbytes > self._largest:
+            # A larger chunk takes its room from a run of smaller ones, which need not be leaves.
+            lib.shmc_tier_spare_prefix(self._client, self._store._state, position - 1)
+            self._largest = nbytes
         batch = self._store.reserve(position, 1, nbytes, label)
         if batch.refusal is not None:
             raise PutRefused(batch.refusal)
@@ -122,7 +127,7 @@ class Loader:
 
     def _begin_store(self, key: bytes, parent: bytes, epoch: int) -> PrefixStore:
         """Begins a store of the keys from `key` on, below the parent that its record names."""
-        self._store, self._position = None, 0
+        self._store, self._position, self._largest = None, 0, -1
         rest = list(self._keys[self._keys.index(key) :])
         if parent != NO_PARENT:
             self._chain = [parent, *rest]
@@ -149,7 +154,7 @@ class Chunks:
         self._client = pool.new_client(None, "tiers")
         memory = mmap.mmap(-1, 4 * _WATCHED_ENTRIES, flags=mmap.MAP_PRIVATE)
         self._seen = ffi.from_buffer("uint32_t[]", memory)
-        self._hits = ffi.new("uint64_t[]", _HITS_PER_SCAN)
+        self._hit_cursors = ffi.new("uint32_t[]", lib.SHMC_TIERS)
 
     def close(self) -> None:
         ffi.release(self._claim)
@@ -161,7 +166,13 @@ class Chunks:
             return None
         namespace = text_of(found.namespace_name, lib.SHMC_NAMESPACE_NAME)
         parent = key_of(found.parent) if found.parent_handle else NO_PARENT
-        return Chunk(handle, namespace, key_of(found.key), found.parent_handle, parent)
+        return Chunk(
+            handle, namespace, key_of(found.key), found.parent_handle, parent, found.nbytes
+        )
+
+    def ancestor(self, handle: int, distance: int) -> int:
+        """The handle of the chunk that lies `distance` nearer to the head of the prefix, or 0."""
+        return int(lib.shmc_tier_ancestor(self._pool.handle, handle, distance))
 
     def pin(self, chunk: Chunk) -> Outgoing | None:
         """Pins the chunk without counting a hit. None if it has gone."""
@@ -171,10 +182,15 @@ class Chunks:
             return None
         return Outgoing(self._pool, chunk, pin)
 
-    def scan_hits(self) -> list[int]:
-        """The handles of chunks that were hit since the last call. For one thread at a time."""
-        arrays = self._seen, _WATCHED_ENTRIES, self._hits, _HITS_PER_SCAN
-        return list(self._hits[0 : lib.shmc_tier_scan_hits(self._pool.handle, *arrays)])
+    def scan_hits(self) -> bool:
+        """Notes the chunks that were hit since the last call. False if there were none."""
+        return bool(lib.shmc_tier_scan_hits(self._pool.handle, self._seen, _WATCHED_ENTRIES))
+
+    def take_hits(self, tier: int, most: int) -> list[int]:
+        """Noted chunks that the tier has not taken. One thread at a time scans or takes."""
+        handles, cursor = ffi.new("uint64_t[]", most), self._hit_cursors + tier
+        seen = self._pool.handle, self._seen, _WATCHED_ENTRIES
+        return list(handles[0 : lib.shmc_tier_take_hits(*seen, tier, cursor, handles, most)])
 
     def loader(self, namespace: str, keys: Sequence[bytes]) -> Loader:
         return Loader(self._pool, namespace, keys)

@@ -108,7 +108,7 @@ def follow_clear(pool: MappedPool, namespace: str | None) -> Reach:
             break
         lib.shmc_tier_wait(handle, _ANSWERED, doorbell, POLL_MS)
     else:
-        if _leave_clear_file(pool, namespace):
+        if _leave_clear_files(pool, namespace):
             causes["disk"] = _NOTE_LEFT
     reach = Reach([], {})
     for tier, name in enumerate(TIER_NAMES):
@@ -121,12 +121,22 @@ def follow_clear(pool: MappedPool, namespace: str | None) -> Reach:
     return reach
 
 
-def _leave_clear_file(pool: MappedPool, namespace: str | None) -> bool:
-    """Tells the disk tier's directory, if this process can see it. That outlives a reboot."""
-    name = ffi.new("char[]", lib.SHMC_TIER_PATH)
-    lib.shmc_tier_folder(pool.handle, name)
+def folders_of(handle: Any) -> list[bytes]:
+    """The directories of the last disk tier that a daemon of this pool had."""
+    lines = ffi.new("char[]", lib.SHMC_TIER_PATH)
+    lib.shmc_tier_folder(handle, lines)
+    return bytes(ffi.string(lines)).split(b"\n")
+
+
+def _leave_clear_files(pool: MappedPool, namespace: str | None) -> bool:
+    """Tells each drive's directory that this process can see, which outlives a reboot."""
+    told = [_leave_clear_file(path, namespace) for path in folders_of(pool.handle)]
+    return all(told)
+
+
+def _leave_clear_file(path: bytes, namespace: str | None) -> bool:
     try:
-        with open_path(ffi.string(name), os.O_RDONLY | os.O_DIRECTORY) as folder:
+        with open_path(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
             # In another container the path may lead to something else.
             os.stat("marks", dir_fd=folder[0])
             with contextlib.suppress(FileExistsError):

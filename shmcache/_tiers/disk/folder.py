@@ -3,6 +3,7 @@
     DIR/lock                         empty; locked by the daemon that owns the directory
     DIR/marks                        the table of clears, and a random ID for this table
     DIR/records-ID/                  one file for each record
+    DIR/index-ID                     a copy of the index of those files (see `index_file`)
     DIR/cleared-SCOPE                empty; left by a client that cleared while no daemon ran
     DIR/stamp-SCOPE-VALUE-PUBLISHED  empty; a row of the table, while `marks` cannot be written
     DIR/marks.base                   read if `marks` is empty, as version 0.2 left a full disk
@@ -20,7 +21,7 @@ import secrets
 import shutil
 import stat
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from shmcache._pool.tier.area import MAX_SCOPES, Stamp
@@ -36,8 +37,12 @@ _SUM = struct.Struct("<Q")
 MAX_TABLE_BYTES = _HEAD.size + MAX_SCOPES * _ROW.size + _SUM.size
 
 
+class FolderInUse(ShmCacheError):
+    """Another daemon has locked the directory."""
+
+
 class DiskFolder:
-    """The directory of one disk tier, which is locked for as long as this is open.
+    """The directory of one drive, which is locked for as long as this is open.
 
     Attributes:
         stamps: The table of clears that the directory holds.
@@ -55,7 +60,7 @@ class DiskFolder:
         try:
             self._lock = DirectoryLock(path)
         except BlockingIOError:
-            raise ShmCacheError(
+            raise FolderInUse(
                 f"another daemon is using {path}. Give each daemon a --disk of its own."
             ) from None
         except OSError as error:
@@ -69,6 +74,7 @@ class DiskFolder:
             self.close()
             raise
         self.records = path / f"records-{self._id:016x}"
+        self.index = path / f"index-{self._id:016x}"
 
     def close(self) -> None:
         self._lock.close()
@@ -78,9 +84,12 @@ class DiskFolder:
         whole = self.records.is_dir() and self._table_path.exists()
         self._needs_write |= not whole or bool(self._named("stamp", 3))
 
+    def has_saved(self, stamps: Mapping[int, Stamp]) -> bool:
+        return stamps == self.stamps and not self._needs_write
+
     def save(self, stamps: Mapping[int, Stamp]) -> None:
         """Makes `stamps` durable, and restores whatever of the directory has been removed."""
-        if stamps == self.stamps and not self._needs_write:
+        if self.has_saved(stamps):
             return
         self._lock.renew()
         try:
@@ -131,10 +140,17 @@ class DiskFolder:
         """The scopes that clients cleared while no daemon ran, and the files that say so."""
         return {scope: path for (scope,), path in self._named("cleared").items()}
 
-    def remove_outdated(self) -> None:
-        for path in self._named("records").values():
-            if path != self.records:
-                shutil.rmtree(path, ignore_errors=True)
+    def remove_outdated(self, note_progress: Callable[[], None]) -> None:
+        """Removes the records and the indexes that belong to a table that was lost."""
+        for path in {*self._named("index").values()} - {self.index}:
+            with contextlib.suppress(OSError):
+                path.unlink()
+        for path in {*self._named("records").values()} - {self.records}:
+            with contextlib.suppress(OSError), os.scandir(path) as files:
+                for file in files if not path.is_symlink() else ():
+                    os.unlink(file)
+                    note_progress()
+            shutil.rmtree(path, ignore_errors=True)
 
     def _named(self, kind: str, count: int = 1) -> dict[tuple[int, ...], Path]:
         """The files whose names are `kind` and `count` numbers, by those numbers."""

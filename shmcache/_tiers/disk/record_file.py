@@ -15,17 +15,21 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
 import xxhash
 
+from shmcache._pool.tier.disk_index import allocate
 from shmcache._pool.tier.planes import buffer_address
 from shmcache._tiers import codec
-from shmcache._tiers.record import BadRecord, Header, Keyspace, checksum
+from shmcache._tiers.record import BadRecord, Header, Keyspace
 
 BLOCK = 4096
-STAGING_BYTES = 4 << 20
+STAGING_BYTES = 2 << 20
+# A large value moves in pieces, so that one's checksum overlaps the I/O of other records.
+_PIECE_BYTES = 4 << 20
 _LENGTH = struct.Struct("<I")
 
 
@@ -43,10 +47,22 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         # Mapped, because direct I/O needs whole pages.
         self.staging = memoryview(mmap.mmap(-1, STAGING_BYTES, flags=mmap.MAP_PRIVATE))
+        self.header = memoryview(mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE))
         self.codec = codec.Codec()
 
 
 scratch = _Scratch()
+
+
+def _staged(filled: int) -> memoryview:
+    """The first `filled` staged bytes, padded with zeros and not with an earlier chunk's bytes."""
+    scratch.staging[filled : padded(filled)] = bytes(padded(filled) - filled)
+    return scratch.staging[: padded(filled)]
+
+
+def _staged_header(header: Header, value_sum: int) -> memoryview:
+    scratch.header[:] = replace(header, checksum=value_sum).pack().ljust(BLOCK, b"\0")
+    return scratch.header
 
 
 def _aligned_part(value: memoryview) -> int:
@@ -54,16 +70,24 @@ def _aligned_part(value: memoryview) -> int:
     return 0 if buffer_address(value) % BLOCK else len(value) // BLOCK * BLOCK
 
 
-def _pieces(value: memoryview, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
-    for at in range(start, end, STAGING_BYTES):
-        yield at, value[at : min(at + STAGING_BYTES, end)]
+def _pieces(value: memoryview, start: int, end: int, step: int) -> Iterator[tuple[int, memoryview]]:
+    for at in range(start, end, step):
+        yield at, value[at : min(at + step, end)]
 
 
 class RecordFile:
     """An open record. Calls raise `OSError` or `BadRecord`."""
 
-    def __init__(self, path: str | Path, *, create: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | Path,
+        note_progress: Callable[[], None] = lambda: None,
+        *,
+        create: bool = False,
+    ) -> None:
+        """`note_progress` is called before each read or write."""
         mode = os.O_WRONLY | os.O_CREAT | os.O_TRUNC if create else os.O_RDONLY
+        self._note_progress = note_progress
         self.moved_bytes = 0
         # O_NONBLOCK only keeps a pipe in a record's place from blocking the open.
         self._fd = os.open(path, mode | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
@@ -79,52 +103,66 @@ class RecordFile:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
+        self.close()
+
+    def close(self) -> None:
         os.close(self._fd)
 
     def write(self, header: Header, value: memoryview) -> None:
-        staging = scratch.staging
-        staging[:BLOCK] = header.pack().ljust(BLOCK, b"\0")
-        if header.method != codec.RAW:
-            self._write_packed(header.method, value)
-            return
-        # A direct write that grows its file is slower. posix_fallocate is no better than this, and
-        # where the file system lacks it, as NFS may, glibc writes one byte to every block.
-        os.ftruncate(self._fd, largest_file(len(value), packed=False))
-        aligned = _aligned_part(value)
-        first = min(aligned, STAGING_BYTES)
-        self._append(staging[:BLOCK], value[:first])
-        for _, piece in _pieces(value, first, aligned):
-            self._append(piece)
-        for _, piece in _pieces(value, aligned, len(value)):
-            staging[: len(piece)] = piece
-            self._append_staged(len(piece))
+        """Writes the record. The header's checksum is replaced by that of `value`."""
+        size = largest_file(len(value), packed=header.method != codec.RAW)
+        # A direct write is slower if it must allocate, and slower still if it grows its file.
+        if not allocate(self._fd, size):
+            os.ftruncate(self._fd, size)
+        if header.method == codec.RAW:
+            self._write_raw(header, value)
+        else:
+            self._write_packed(header, value)
+            os.ftruncate(self._fd, self.moved_bytes)
 
-    def _write_packed(self, method: int, value: memoryview) -> None:
-        staging, filled = scratch.staging, BLOCK
+    def _write_raw(self, header: Header, value: memoryview) -> None:
+        """The first piece goes last, in one call with the header that needs the checksum."""
+        aligned = _aligned_part(value)
+        first = value[: min(aligned, _PIECE_BYTES)]
+        value_sum = xxhash.xxh3_64()
+        value_sum.update(first)
+        for start, piece in _pieces(value, len(first), aligned, _PIECE_BYTES):
+            value_sum.update(piece)
+            self._write(BLOCK + start, piece)
+        for start, piece in _pieces(value, aligned, len(value), STAGING_BYTES):
+            value_sum.update(piece)
+            scratch.staging[: len(piece)] = piece
+            self._write(BLOCK + start, _staged(len(piece)))
+        self._write(0, _staged_header(header, value_sum.intdigest()), first)
+
+    def _write_packed(self, header: Header, value: memoryview) -> None:
+        staging, value_sum = scratch.staging, xxhash.xxh3_64()
+        offset = filled = 0  # The body is written up to `offset`, and staging[:filled] comes next.
         for frame in codec.frames(value):
             if filled + _LENGTH.size + codec.MAX_PACKED_BYTES > STAGING_BYTES:
                 whole, rest = filled - filled % BLOCK, filled % BLOCK
-                self._append(staging[:whole])
+                self._write(BLOCK + offset, staging[:whole])
                 staging[:rest] = staging[whole:filled]
-                filled = rest
-            length = scratch.codec.pack(method, frame, staging[filled + _LENGTH.size :])
+                offset, filled = offset + whole, rest
+            value_sum.update(frame)
+            length = scratch.codec.pack(header.method, frame, staging[filled + _LENGTH.size :])
             _LENGTH.pack_into(staging, filled, length)
             filled += _LENGTH.size + length
-        self._append_staged(filled)
+        head = _staged_header(header, value_sum.intdigest())
+        if offset:
+            self._write(BLOCK + offset, _staged(filled))
+            self._write(0, head)
+        else:
+            self._write(0, head, _staged(filled))
 
-    def _append_staged(self, filled: int) -> None:
-        # The padding would otherwise hold bytes of an earlier chunk.
-        scratch.staging[filled : padded(filled)] = bytes(padded(filled) - filled)
-        self._append(scratch.staging[: padded(filled)])
-
-    def _append(self, *buffers: memoryview) -> None:
+    def _write(self, offset: int, *buffers: memoryview) -> None:
         wanted = sum(map(len, buffers))
-        if self._move(os.pwritev, buffers, self.moved_bytes) != wanted:
+        if self._move(os.pwritev, buffers, offset) != wanted:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self.moved_bytes += wanted
 
     def read_header(self, keyspace: Keyspace, key: bytes) -> Header:
-        block = scratch.staging[:BLOCK]
+        block = scratch.header
         header = Header.parse(block[: self._read(block, 0)], keyspace, key)
         size = os.fstat(self._fd).st_size
         largest = largest_file(header.nbytes, packed=header.method != codec.RAW)
@@ -137,14 +175,16 @@ class RecordFile:
         if header.method != codec.RAW:
             header.verify(self._read_packed(header.method, value))
             return
-        aligned = _aligned_part(value)
+        aligned, value_sum = _aligned_part(value), xxhash.xxh3_64()
         # A short read leaves old bytes behind, which the checksum finds.
-        for start, piece in _pieces(value, 0, aligned):
+        for start, piece in _pieces(value, 0, aligned, _PIECE_BYTES):
             self._read(piece, BLOCK + start)
-        for start, piece in _pieces(value, aligned, len(value)):
+            value_sum.update(piece)
+        for start, piece in _pieces(value, aligned, len(value), STAGING_BYTES):
             self._read(scratch.staging[: padded(len(piece))], BLOCK + start)
             piece[:] = scratch.staging[: len(piece)]
-        header.verify(checksum(value))
+            value_sum.update(piece)
+        header.verify(value_sum.intdigest())
 
     def _read_packed(self, method: int, value: memoryview) -> int:
         staging, value_sum = scratch.staging, xxhash.xxh3_64()
@@ -176,6 +216,7 @@ class RecordFile:
         return got
 
     def _move(self, call: Callable[..., int], buffers: Sequence[memoryview], offset: int) -> int:
+        self._note_progress()
         if self._direct:
             try:
                 return call(self._fd, buffers, offset)

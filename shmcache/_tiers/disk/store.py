@@ -1,26 +1,46 @@
-"""The record files and their index, kept within the disk tier's size."""
+"""One drive's record files and their index, kept within the drive's size."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import itertools
 import logging
 import os
+import secrets
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
+from shmcache._pool.tier.disk_index import (
+    CONDEMNED,
+    PAGE_ROWS,
+    DiskIndex,
+    FileNames,
+    Rows,
+    StampOf,
+    Stored,
+    cleared_among,
+    records_in,
+)
 from shmcache._tiers.counters import TierCounters
+from shmcache._tiers.disk import index_file
 from shmcache._tiers.disk.folder import MAX_TABLE_BYTES, DiskFolder
-from shmcache._tiers.disk.index import DiskIndex, Stored
 from shmcache._tiers.disk.record_file import BLOCK
-from shmcache._tiers.disk.recovery import choose_survivors, list_records, short_name
+from shmcache._tiers.record import BadRecord
 from shmcache._util.sizes import format_size
 
 log = logging.getLogger(__name__)
 
-_DIRECTORY_ENTRY_BYTES = 256
+# A record's entry in the directory, its row in the index file, and a row for an absent parent.
+_OVERHEAD_PER_RECORD = 384
 _SHORTAGE_SECONDS = 2.0
+_SAVE_SECONDS = 5.0
+# Work on the whole index is done in slices, so that no read or write waits long for its lock.
+_ROWS_PER_SLICE = 8192
+_FILES_PER_STEP = 2048
+_REMOVALS_PER_STEP = 256
 
 
 def max_records(size: int) -> int:
@@ -31,75 +51,115 @@ def max_records(size: int) -> int:
 class DiskStore:
     """Adds, finds and evicts record files.
 
-    It is thread-safe, but only the writer calls `prepare`, `reserve` and `drop_reservations`.
+    It is thread-safe, but only the writer calls `reserve` and `drop_reservations`, and only one
+    thread calls `tend`. `get`, `is_leaf`, `reserve` and `condemn` do no I/O.
 
     A write first reserves its bytes, and enters the index only when its file is in place. So the
     record that it replaces stays readable until then, and stays for good if the write fails.
+
+    Attributes:
+        loaded: Set once the size of the files is known, so that writes may begin.
+        listed: Set once the index has been compared with the directory.
+        bytes_at_start: The size of the files at the time of `loaded`.
+        has_work: Set when `tend` should be called soon.
     """
 
-    def __init__(self, folder: DiskFolder, size: int, counters: TierCounters) -> None:
-        self.loaded = threading.Event()
+    def __init__(
+        self,
+        folder: DiskFolder,
+        size: int,
+        counters: TierCounters,
+        note_progress: Callable[[], None],
+    ) -> None:
+        """`note_progress` is called during long work, so that it is not taken for a hang."""
+        self._note_progress = note_progress
+        self.loaded, self.listed = threading.Event(), threading.Event()
+        self.has_work = threading.Event()
+        self.bytes_at_start = 0
         self._folder, self._counters = folder, counters
         self._max_records = max_records(size)
-        overhead = 2 * MAX_TABLE_BYTES + 4 * BLOCK + self._max_records * _DIRECTORY_ENTRY_BYTES
+        overhead = 2 * MAX_TABLE_BYTES + 6 * BLOCK + self._max_records * _OVERHEAD_PER_RECORD
         self._limit = size - overhead
         self._lock = threading.Lock()
         self._index = DiskIndex()
         self._reserved: dict[bytes, Stored] = {}
-        self._stamp_of: Callable[[int], int] = lambda scope: 0
-        self._needs_purge = False
+        self._stamp_of: StampOf = lambda scope: 0
+        self._purged: StampOf | None = None
+        self._starting: Iterator[bool] | None = None
+        self._cancelled_early: set[bytes] = set()  # The listing may yet find their files.
+        self._saved: DiskIndex | None = None  # The index whose rows the index file has.
+        self._next_save = 0.0
+        self._suffix, self._serial = f"-{secrets.token_hex(4)}.new", itertools.count()
         # When the file system is full, the tier keeps to the bytes that it has for a while.
         self._shortage_limit, self._shortage_until = 0, 0.0
         self._evicted_in_shortage: set[bytes] = set()  # The reservations that did so.
         self._eviction_helps = True
 
+    @property
+    def total_bytes(self) -> int:
+        return self._index.total_bytes
+
     def get(self, name: bytes) -> Stored | None:
-        return self._index.get(name)
+        with self._lock:
+            record = self._index.get(name)
+        return record if record and record.used != CONDEMNED else None
+
+    def is_leaf(self, name: bytes) -> bool:
+        with self._lock:
+            return self._index.is_leaf(name)
+
+    def has_reserved_child(self, name: bytes) -> bool:
+        with self._lock:
+            return any(record.parent == name for record in self._reserved.values())
 
     def path_of(self, file_name: str) -> str:
         return f"{self._folder.records}/{file_name}"
 
-    def purge(self, stamp_of: Callable[[int], int]) -> None:
-        """Has `prepare` delete the files that a clear has put out of reach."""
-        self._stamp_of, self._needs_purge = stamp_of, True
-
-    def prepare(self) -> None:
-        if not self.loaded.is_set():
-            self._load()
-        if self._needs_purge:
-            with self._locked():
-                self._needs_purge = False
-                records = list(self._index)
-            for record in filter(self._is_cleared, records):
-                self.drop(record)
-
     def touch(self, name: bytes) -> bool:
-        record = self._index.get(name)
-        if record is None:
+        if (record := self.get(name)) is None:
             return False
         try:
-            # The file's time carries the order of eviction over a restart.
+            # This finds a lost file, and keeps the order of eviction if the index file is lost.
             os.utime(self.path_of(record.file_name))
         except FileNotFoundError:
             self.drop(record)
-        except OSError as error:
-            self._counters.fail(f"cannot touch {record.file_name}: {error.strerror}")
-        with self._locked():
-            return self._index.touch(name, time.time_ns())
+        self._note_progress()
+        with self._lock:
+            current = self._index.get(name)
+            if current is None or current.used == CONDEMNED:
+                return False
+            return self._index.set_used(name, time.time_ns())
+
+    # Removing
+
+    def purge(self, stamp_of: StampOf) -> None:
+        """Has `tend` delete the files that a clear has put out of reach."""
+        self._stamp_of = stamp_of
+        self.has_work.set()
+
+    def condemn(self, name: bytes) -> None:
+        """Has `tend` delete the record. A write of it that is under way comes to nothing."""
+        with self._lock:
+            self._reserved.pop(name, None)
+            if self._index.set_used(name, CONDEMNED):
+                self.has_work.set()
+
+    def remove(self, name: bytes) -> None:
+        """As `condemn`, but deletes the file now."""
+        with self._lock:
+            self._reserved.pop(name, None)
+            if not self.listed.is_set():
+                self._cancelled_early.add(name)
+            record = self._index.get(name)
+        if record:
+            self.drop(record)
 
     def drop(self, record: Stored) -> None:
-        with self._locked():
+        with self._lock:
             # It may have been written anew since, under another parent and so another file name.
             record = self._index.pop(record.name) or record
             self._reserved.pop(record.name, None)
         self.unlink(record.file_name)
-
-    def cancel(self, name: bytes) -> None:
-        """Removes the record, and makes a write of it that is under way come to nothing."""
-        with self._locked():
-            self._reserved.pop(name, None)
-        if record := self._index.get(name):
-            self.drop(record)
 
     def unlink(self, file_name: str) -> None:
         try:
@@ -107,7 +167,8 @@ class DiskStore:
         except FileNotFoundError:
             pass
         except OSError as error:
-            self._counters.fail(f"cannot remove {file_name}: {error.strerror}")
+            self._counters.fail(f"cannot remove {self.path_of(file_name)}: {error.strerror}")
+        self._note_progress()
 
     # Writing
 
@@ -116,30 +177,47 @@ class DiskStore:
         """Whether the file system was full a moment ago."""
         return time.monotonic() < self._shortage_until
 
-    def reserve(self, record: Stored) -> bool:
-        """Makes room for a record of at most `record.size` bytes. False if there is none."""
-        if record.name in self._reserved:
-            return False
-        if self.in_shortage:
-            if not self._eviction_helps or not self._make_room(self._shortage_limit, record):
-                return False
-            self._evicted_in_shortage.add(record.name)
-        elif not self._make_room(self._limit, record):
-            return False
-        with self._locked():
+    def temporary_name(self) -> str:
+        return f"{next(self._serial)}{self._suffix}"
+
+    def reserve(self, record: Stored) -> list[Stored] | None:
+        """Makes room for a record of at most `record.size` bytes, or gives None if there is none.
+
+        Returns the records that it has evicted, whose files the caller must remove.
+        """
+        in_shortage = self.in_shortage
+        limit = self._shortage_limit if in_shortage else self._limit
+        with self._lock:
+            hopeless = record.size > limit or (in_shortage and not self._eviction_helps)
+            if hopeless or record.name in self._reserved:
+                return None
+            coming = [*self._reserved.values(), record]
+            nbytes = limit - sum(other.size for other in coming)
+            spare = {name for other in coming for name in (other.name, other.parent)}
+            victims: list[Stored] = []
+            while self._exceeds(nbytes, self._max_records - len(coming)):
+                if (victim := self._index.victim(spare)) is None:
+                    for victim in victims:
+                        self._index.add(victim)
+                    return None
+                self._index.pop(victim.name)
+                victims.append(victim)
             self._reserved[record.name] = record
-        return True
+            if in_shortage:
+                self._evicted_in_shortage.add(record.name)
+            return victims
 
     def publish(self, record: Stored, temporary: str, size: int) -> bool:
         """Gives a reserved record's file its name. False if the record was cancelled meanwhile."""
         os.rename(self.path_of(temporary), self.path_of(record.file_name))
-        with self._locked():
+        with self._lock:
             wanted = self._reserved.pop(record.name, None) is not None
+            wanted &= record.stamp >= self._stamp_of(record.scope)
             old = self._index.pop(record.name)
             if wanted:
                 self._index.add(record._replace(size=size))
             self._eviction_helps |= record.name not in self._evicted_in_shortage
-        if old and old.file_name != record.file_name:
+        if old and old.parent != record.parent:
             self.unlink(old.file_name)
         if not wanted:
             self.unlink(record.file_name)
@@ -147,7 +225,7 @@ class DiskStore:
 
     def release(self, record: Stored, *, disk_is_full: bool) -> None:
         """Gives back the reservation of a write that failed."""
-        with self._locked():
+        with self._lock:
             self._reserved.pop(record.name, None)
             if disk_is_full:
                 self._shortage_limit = self._index.total_bytes
@@ -157,74 +235,156 @@ class DiskStore:
 
     def drop_reservations(self) -> None:
         """For the end of a batch, when no write is under way."""
-        with self._locked():
+        with self._lock:
             self._reserved.clear()
             self._evicted_in_shortage.clear()
 
-    def _make_room(self, limit: int, newcomer: Stored | None) -> bool:
-        while not newcomer or newcomer.size <= limit:
-            with self._locked():
-                coming = [*self._reserved.values(), *filter(None, [newcomer])]
-                nbytes = self._index.total_bytes + sum(record.size for record in coming)
-                if nbytes <= limit and len(self._index) + len(coming) <= self._max_records:
-                    return True
-                victim = self._index.victim({key for r in coming for key in (r.name, r.parent)})
-            if victim is None:
-                break
-            self.drop(victim)
-        return False
+    def _exceeds(self, nbytes: int, records: int) -> bool:
+        return self._index.total_bytes > nbytes or len(self._index) > records
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
+    # Work in the background
+
+    def tend(self) -> bool:
+        """Does a slice of the start-up and of the removals, and saves. True if more is due."""
+        self.has_work.clear()
+        if not self.listed.is_set():
+            # A generator that has raised is over, so the start-up then begins again.
+            starting, self._starting = self._starting or self._start(), None
+            if next(starting, False):
+                self._starting = starting
+        self._condemn_cleared()
+        removed = self._remove_some()
+        if time.monotonic() >= self._next_save:
+            self.save_index()
+        return removed or not self.listed.is_set()
+
+    def save_index(self) -> None:
+        if not self.loaded.is_set():
+            return
+        self._next_save = time.monotonic() + _SAVE_SECONDS
         with self._lock:
-            before = self._index.total_bytes
-            try:
-                yield
-            except Exception:
-                self.loaded.clear()  # The index may be half changed, so it is built again.
-                raise
-            if self._index.total_bytes != before:
-                self._counters.set_stored(self._index.total_bytes)
+            index, changed = self._index, self._index.take_changed_pages()
+            count = -(-index.row_count // PAGE_ROWS)
+        is_saved, self._saved = self._saved is index, None
 
-    # Starting
+        def rows_of(page: int) -> Rows:
+            self._note_progress()
+            with self._lock:
+                return index.rows(page * PAGE_ROWS, PAGE_ROWS)
 
-    def _is_cleared(self, record: Stored) -> bool:
-        return record.stamp < self._stamp_of(record.scope)
+        try:
+            if changed or not is_saved:
+                index_file.write_pages(
+                    self._folder.index, count, changed if is_saved else None, rows_of
+                )
+            self._saved = index
+        except OSError as error:
+            # The next start does without it, and lists the directory before it writes.
+            if error.errno not in (errno.ENOENT, errno.ENOSPC, errno.EDQUOT):
+                self._counters.fail(f"cannot write {self._folder.index}: {error.strerror}")
 
-    def _load(self) -> None:
-        self._folder.remove_outdated()
-        if not self._index_all(self._files()):
-            # The size is much smaller than last time.
-            self._index = DiskIndex()
-            kept = choose_survivors(self._files(), self._max_records)
-            self._index_all(self._files(lambda record: short_name(record.name) in kept))
-        self._make_room(self._limit, None)
-        self._counters.set_stored(self._index.total_bytes)
+    def _condemn_cleared(self) -> None:
+        if (stamp_of := self._stamp_of) is self._purged:
+            return
+        for start in range(0, self._index.row_count, _ROWS_PER_SLICE):
+            with self._lock:
+                self._index.condemn_cleared(start, _ROWS_PER_SLICE, stamp_of)
+        self._purged = stamp_of
+
+    def _remove_some(self, *, to_fit: bool = False) -> bool:
+        """Removes condemned records, and others `to_fit` the size. True if more may be left."""
+        for _ in range(_REMOVALS_PER_STEP):
+            with self._lock:
+                victim = self._index.victim()
+                too_full = to_fit and self._exceeds(self._limit, self._max_records)
+                if victim is None or not (too_full or victim.used == CONDEMNED):
+                    return False
+                self._index.pop(victim.name)
+            self.unlink(victim.file_name)
+        return True
+
+    def _start(self) -> Iterator[bool]:
+        """Loads the index file, and then corrects the index from the directory."""
+        if not self.loaded.is_set() and self._read_index_file():
+            if not self._exceeds(self._limit, self._max_records):
+                self._finish_loading()
+            yield True
+        self._folder.remove_outdated(self._note_progress)
+        yield from self._list()
+        with self._lock:
+            self._index.remove_unconfirmed()
+        while self._exceeds(self._limit, self._max_records) and self._remove_some(to_fit=True):
+            yield True
+        if self._index.row_count > 2 * self._max_records + _ROWS_PER_SLICE:
+            self._shrink_index()
         self._warn_of_shortage()
+        if not self.loaded.is_set():
+            self._finish_loading()
+        self.listed.set()
+
+    def _finish_loading(self) -> None:
+        self.bytes_at_start = self.total_bytes
+        self._next_save = time.monotonic() + _SAVE_SECONDS
         self.loaded.set()
 
-    def _files(self, keep: Callable[[Stored], bool] = lambda record: True) -> Iterator[Stored]:
-        for record in list_records(self._folder.records, self.unlink):
-            if self._is_cleared(record) or not keep(record):
-                self.unlink(record.file_name)
-            else:
-                yield record
-
-    def _index_all(self, records: Iterable[Stored]) -> bool:
-        """Each record can be read as soon as it is found. False if there are too many."""
-        self._index = index = DiskIndex()
-        for record in records:
-            with self._lock:
-                # A crash can leave one key under two parents. The newer file is the right one.
-                twin = index.pop(record.name)
-                if len(index) >= self._max_records:
-                    return False
-                if twin and twin.used > record.used:
-                    record, twin = twin, record
-                index.add(record)
-            if twin:
-                self.unlink(twin.file_name)
+    def _read_index_file(self) -> bool:
+        """Whether the file was there, and whole."""
+        try:
+            for rows in index_file.read_rows(self._folder.index):
+                self._add_found(rows, unconfirmed=True)
+                self._note_progress()
+        except (OSError, BadRecord):
+            return False
         return True
+
+    def _list(self) -> Iterator[bool]:
+        """Any error but a missing file is raised, since it says nothing against the record."""
+        with contextlib.ExitStack() as held:
+            try:
+                files = held.enter_context(os.scandir(os.fsencode(self._folder.records)))
+                folder = os.open(self._folder.records, os.O_RDONLY | os.O_DIRECTORY)
+            except FileNotFoundError:
+                return
+            held.callback(os.close, folder)
+            while names := [file.name for file in itertools.islice(files, _FILES_PER_STEP)]:
+                self._take_in(FileNames(names), folder)
+                yield True
+
+    def _take_in(self, found: FileNames, folder: int) -> None:
+        for file_name in found.strays:
+            if not file_name.endswith(self._suffix):  # An earlier daemon never finished it.
+                self.unlink(file_name)
+        with self._lock:
+            self._index.confirm(found.rows)
+        found.stat(folder)
+        self._add_found(found.rows)
+        # A crash can leave one key under two parents. The newer file is the right one.
+        for record in records_in(found.rows):
+            with self._lock:
+                twin = self._index.get(record.name)
+                if twin is None or twin.parent == record.parent:
+                    continue
+                if record.used > twin.used != CONDEMNED:
+                    self._index.pop(twin.name)
+                    self._index.add(record)
+                    record = twin
+            self.unlink(record.file_name)
+
+    def _add_found(self, rows: Rows, *, unconfirmed: bool = False) -> None:
+        with self._lock:
+            rows["used"][cleared_among(rows, self._stamp_of)] = CONDEMNED
+            if self._cancelled_early:
+                names = rows["name"].tolist()
+                rows["used"][[name in self._cancelled_early for name in names]] = CONDEMNED
+            self._index.add_rows(rows, unconfirmed=unconfirmed)
+
+    def _shrink_index(self) -> None:
+        """Frees the memory that the files took before the drive's size was lowered."""
+        smaller = DiskIndex()
+        with self._lock:
+            for start in range(0, self._index.row_count, _ROWS_PER_SLICE):
+                smaller.add_rows(self._index.rows(start, _ROWS_PER_SLICE))
+            self._index = smaller
 
     def _warn_of_shortage(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,37 +1,34 @@
-"""The disk tier: one file for each record, within a fixed size.
+"""The disk tier: one file for each record, on one or more drives of a fixed size.
 
 A file is written under a temporary name and renamed once the chunk's read is proven good. Nothing
-is synced, because after a power cut the checksum tells what arrived. The index lives in memory, and
-is rebuilt at start-up from the files' names, sizes and times.
+is synced, because after a power cut the checksum tells what arrived.
+
+A chunk goes to the drive of its parent, so that a failed drive leaves the other drives' prompts
+whole. A chunk that begins a prompt, or branches off one, goes to the drive whose turn it is.
 """
 
 from __future__ import annotations
 
-import errno
-import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
 
 from shmcache._pool.chunk import Reservation
 from shmcache._pool.tier.chunks import NO_PARENT, Outgoing
+from shmcache._pool.tier.disk_index import ROOT, StampOf, Stored
 from shmcache._pool.tier.requests import scope_of
 from shmcache._tiers.base import Reserve
 from shmcache._tiers.counters import TierCounters
-from shmcache._tiers.disk.folder import DiskFolder
-from shmcache._tiers.disk.index import ROOT, Stored
-from shmcache._tiers.disk.record_file import RecordFile, largest_file, scratch
-from shmcache._tiers.disk.store import DiskStore
+from shmcache._tiers.disk.drive import Drive
+from shmcache._tiers.disk.folders import Folders
+from shmcache._tiers.disk.record_file import RecordFile, largest_file
 from shmcache._tiers.jobs import Jobs
-from shmcache._tiers.record import BadRecord, Header, Keyspace, checksum
+from shmcache._tiers.record import BadRecord, Header, Keyspace
 from shmcache.errors import PutRefused
 
-# Several records are on the way at once, so that one's checksum and codec overlap the others' I/O.
-_WRITERS, _READERS = 4, 6
 _TURN_SECONDS = 5.0
-# These errors show that the record's file is gone or is no file. Others may pass.
-_NOT_A_RECORD = (errno.ENOENT, errno.ELOOP, errno.EISDIR, errno.ESPIPE, errno.ENXIO)
 
 
 class _Turn:
@@ -44,98 +41,154 @@ class _Turn:
 
 
 class DiskTier:
-    available = True
     renew_seconds = 10.0
     hit_seconds = 0.0
 
-    def __init__(self, folder: DiskFolder, size: int, counters: TierCounters) -> None:
-        self.folder, self.counters = folder, counters
-        self.store = DiskStore(folder, size, counters)
-        self._serial = itertools.count()
-        self._writers = ThreadPoolExecutor(_WRITERS, "shmcache-disk-write")
-        self._readers = ThreadPoolExecutor(_READERS, "shmcache-disk-read")
+    def __init__(self, drives: Sequence[Drive], threads: int, counters: TierCounters) -> None:
+        """Each drive has `threads` threads for reading, and as many for writing."""
+        self.drives, self.counters = drives, counters
+        self.folder = Folders(drives)
+        self.lanes = len(drives)
+        self._threads = threads
 
-    def close(self) -> None:
-        self._writers.shutdown()
-        self._readers.shutdown()
-        self.folder.close()
+    @property
+    def available(self) -> bool:
+        return not all(drive.is_hung() for drive in self.drives)
 
-    def purge(self, stamp_of: Callable[[int], int]) -> None:
-        self.store.purge(stamp_of)
+    @property
+    def writable(self) -> bool:
+        """Writing waits until each drive that works knows what it holds."""
+        loading = [drive for drive in self.drives if not drive.store.loaded.is_set()]
+        return bool(self._writable_drives()) and all(drive.is_suspect() for drive in loading)
 
-    def prepare(self) -> None:
-        self.store.prepare()
+    def tend(self, drive: Drive) -> bool:
+        """One step of a drive's work in the background. True if more is due."""
+        try:
+            with drive.doing_io():
+                return drive.store.tend()
+        finally:
+            self.publish_size()
+
+    def purge(self, stamp_of: StampOf) -> None:
+        for drive in self.drives:
+            drive.store.purge(stamp_of)
 
     def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool | None]:
-        return [self.store.touch(keyspace.name(key)) for key in keys]
+        names, existing = [keyspace.name(key) for key in keys], set()
+        for drive in self.drives:
+            if here := list(filter(drive.store.get, names)):
+                try:
+                    existing.update(drive.touch(here))
+                except OSError as error:
+                    self.counters.fail(f"cannot renew in {drive.folder.path}: {error.strerror}")
+        return [name in existing for name in names]
 
     def may_have(self, keyspace: Keyspace, key: bytes) -> bool:
-        return self.store.get(keyspace.name(key)) is not None
+        return self._find(keyspace.name(key)) is not None
 
     def remove(self, keyspace: Keyspace, key: bytes) -> None:
-        self.store.cancel(keyspace.name(key))
+        name = keyspace.name(key)
+        for drive in self.drives:
+            drive.store.condemn(name)
+        for drive in self.drives:
+            try:
+                drive.call(partial(drive.store.remove, name))
+            except OSError as error:
+                self.counters.fail(f"cannot delete in {drive.folder.path}: {error.strerror}")
+        self.publish_size()
 
-    def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing]) -> None:
+    def _find(self, name: bytes) -> tuple[Drive, Stored] | None:
+        for drive in self.drives:
+            if (record := drive.store.get(name)) and not drive.is_hung():
+                return drive, record
+        return None
+
+    def _writable_drives(self) -> list[Drive]:
+        return [d for d in self.drives if d.store.loaded.is_set() and not d.is_hung()]
+
+    def publish_size(self) -> None:
+        self.counters.set_stored(sum(drive.store.total_bytes for drive in self.drives))
+
+    # Writing
+
+    def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing], compress: bool) -> None:
         scope, left_out = scope_of(keyspace.namespace), set()
+        ends: dict[bytes, Drive] = {}  # The records of this call that have no child yet.
         try:
-            with Jobs(self._writers, _WRITERS + 1) as jobs:
+            with Jobs(self.lanes * (self._threads + 2)) as jobs:
                 for chunk in chunks:
                     key, parent = chunk.source.key, chunk.source.parent
                     above = ROOT if parent == NO_PARENT else keyspace.name(parent)
-                    size, now = largest_file(len(chunk.data)), time.time_ns()
-                    record = Stored(keyspace.name(key), above, scope, keyspace.stamp, size, now)
+                    size, now = largest_file(len(chunk.data), packed=compress), time.time_ns()
+                    record = Stored(keyspace.name(key), above, scope, keyspace.stamp, now, size)
+                    jobs.wait_for_room()
                     # Nobody could use a chunk whose parent was left out.
-                    if parent not in left_out and self._reserve(record, jobs):
-                        jobs.submit(self._save, keyspace, chunk, record)
+                    if parent not in left_out and (place := self._place(record, ends, jobs)):
+                        drive, victims = place
+                        save = partial(drive.save, keyspace, chunk, record, victims, compress)
+                        jobs.add(drive.writers.submit(save), drive.is_hung)
                         continue
                     left_out.add(key)
-                    chunk.refused = not self.store.in_shortage
+                    chunk.refused = not any(
+                        drive.store.in_shortage or drive.is_hung() for drive in self.drives
+                    )
                     chunk.abandon()
         finally:
-            self.store.drop_reservations()
+            for drive in self.drives:
+                drive.store.drop_reservations()
+            self.publish_size()
 
-    def _reserve(self, record: Stored, jobs: Jobs) -> bool:
-        if self.store.reserve(record):
-            return True
-        # A write that is under way has reserved more than its compressed record will take.
-        wait(jobs.unfinished)
-        return self.store.reserve(record)
+    def _place(
+        self, record: Stored, ends: dict[bytes, Drive], jobs: Jobs
+    ) -> tuple[Drive, list[Stored]] | None:
+        """Reserves room on the best drive that has any. Gives the drive, and what it evicted."""
+        for drive in self._ranked(record, ends.pop(record.parent, None)):
+            if (victims := drive.store.reserve(record)) is None:
+                # A write that is under way has reserved more than its compressed record will take.
+                jobs.wait_for_all()
+                if (victims := drive.store.reserve(record)) is None:
+                    continue
+            drive.given_bytes += record.size
+            ends[record.name] = drive
+            for other in self.drives:
+                if other is not drive:
+                    other.store.condemn(record.name)
+            return drive, victims
+        return None
 
-    def _save(self, keyspace: Keyspace, chunk: Outgoing, record: Stored) -> None:
-        temporary, disk_is_full = f"{next(self._serial)}.new", False
-        try:
-            method = scratch.codec.choose(chunk.data)
-            header = Header.of(chunk, keyspace, method, checksum(chunk.data))
-            with RecordFile(self.store.path_of(temporary), create=True) as file:
-                file.write(header, chunk.data)
-            if chunk.validate() and self.store.publish(record, temporary, file.moved_bytes):
-                self.counters.add("written_bytes", file.moved_bytes)
-                chunk.stored = True
-        except OSError as error:
-            self.counters.fail(f"cannot write to {self.folder.path}: {error.strerror}")
-            disk_is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        finally:
-            if not chunk.stored:
-                chunk.abandon()
-                self.store.unlink(temporary)
-                self.store.release(record, disk_is_full=disk_is_full)
+    def _ranked(self, record: Stored, parents_drive: Drive | None) -> list[Drive]:
+        def rank(drive: Drive) -> tuple[bool, bool, bool, float]:
+            store = drive.store
+            continues = drive is parents_drive or (
+                store.is_leaf(record.parent) and not store.has_reserved_child(record.parent)
+            )
+            turn = (store.bytes_at_start + drive.given_bytes) / drive.size
+            return drive.is_suspect(), not store.get(record.name), not continues, turn
+
+        drives = self._writable_drives()
+        return sorted(drives, key=rank) if len(drives) > 1 else drives
+
+    # Reading
 
     def read(self, keyspace: Keyspace, keys: Sequence[bytes], reserve: Reserve) -> None:
         failed = threading.Event()
         previous = _Turn()
         previous.reserved = True
         previous.over.set()
-        with Jobs(self._readers, _READERS) as jobs:
+        with Jobs(self._threads + 2) as jobs:
             for key in keys:
-                record = self.store.get(keyspace.name(key))
-                if record is None or failed.is_set():
+                jobs.wait_for_room()
+                if failed.is_set() or not (found := self._find(keyspace.name(key))):
                     break
+                drive, record = found
                 turn = _Turn(jobs.unfinished)
-                jobs.submit(self._load, record, keyspace, key, reserve, previous, turn, failed)
+                load = partial(self._load, drive, record, keyspace, key, reserve)
+                jobs.add(drive.readers.submit(load, previous, turn, failed), drive.is_hung)
                 previous = turn
 
     def _load(
         self,
+        drive: Drive,
         record: Stored,
         keyspace: Keyspace,
         key: bytes,
@@ -144,43 +197,37 @@ class DiskTier:
         turn: _Turn,
         failed: threading.Event,
     ) -> None:
-        reservation = None
+        reservation = file = None
         try:
-            with RecordFile(self.store.path_of(record.file_name)) as file:
+            with drive.doing_io():
+                file = RecordFile(drive.store.path_of(record.file_name), drive.note_progress)
                 header = file.read_header(keyspace, key)
-                if not (previous.over.wait(_TURN_SECONDS) and previous.reserved):
-                    failed.set()
-                    return
-                reservation = _reserve_in_pool(reserve, header, turn)
-                turn.reserved = True
-                turn.over.set()
-                if reservation is not None:
+            if not (previous.over.wait(_TURN_SECONDS) and previous.reserved):
+                failed.set()
+                return
+            reservation = _reserve_in_pool(reserve, header, turn)
+            turn.reserved = True
+            turn.over.set()
+            if reservation is not None:
+                with drive.doing_io():
                     file.read_value(header, reservation.data)
-                    self.counters.add("read_bytes", file.moved_bytes)
-                    self.counters.add("hits", reservation.commit())
+                self.counters.add("read_bytes", file.moved_bytes)
+                self.counters.add("hits", reservation.commit())
         except (OSError, BadRecord) as error:
             failed.set()
-            self._note_failure(record, error)
+            drive.note_failed_read(record, error)
         finally:
             turn.earlier.clear()
             turn.over.set()
             if reservation is not None:
                 reservation.abort()
-
-    def _note_failure(self, record: Stored, error: OSError | BadRecord) -> None:
-        current = self.store.get(record.name)
-        if current is None or current.file_name != record.file_name:
-            return  # It was evicted or replaced meanwhile.
-        if isinstance(error, BadRecord) or error.errno in _NOT_A_RECORD:
-            self.store.drop(record)
-            self.counters.fail(f"removed the record {record.file_name}: {error}")
-        else:
-            self.counters.fail(f"cannot read the record {record.file_name}: {error.strerror}")
+            if file is not None:
+                file.close()
 
 
 def _reserve_in_pool(reserve: Reserve, header: Header, turn: _Turn) -> Reservation | None:
     try:
         return reserve(header)
     except PutRefused:
-        wait(turn.earlier)  # One client may have only so much reserved at once.
+        wait(turn.earlier, _TURN_SECONDS)  # One client may have only so much reserved at once.
         return reserve(header)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -34,8 +34,6 @@ from shmcache._tiers.remote.stream import Redirected, ValueStream
 from shmcache._tiers.remote.topology import Topology
 from shmcache._tiers.remote.url import RemoteUrl
 
-# While one sender waits for its replies, another packs and sends, so the server is never idle.
-_SENDERS = 3
 _MEMORY_SECONDS = 2.0
 _READ_ATTEMPTS = 3
 _MAX_OWED_REMOVALS, _REMOVALS_PER_CALL = 65536, 1024
@@ -60,7 +58,9 @@ class RemoteTier:
             sides may not know the same clears, and no record is touched.
     """
 
-    def __init__(self, url: RemoteUrl, counters: TierCounters) -> None:
+    lanes = 1
+
+    def __init__(self, url: RemoteUrl, counters: TierCounters, senders: int) -> None:
         self.counters = counters
         self.renew_seconds = self.hit_seconds = min(url.expiry / 8, 10.0)
         self.topology = Topology(url, counters)
@@ -71,12 +71,15 @@ class RemoteTier:
         self.owed_removals: set[tuple[Keyspace, bytes]] = set()
         self._url = url
         self._scratch = _Scratch()
-        self._senders = ThreadPoolExecutor(_SENDERS, "shmcache-remote-write")
+        self._senders = ThreadPoolExecutor(senders, "shmcache-remote-write")
+        self._depth = senders + 1
         self._next_measure = 0.0
 
     @property
     def available(self) -> bool:
         return self.snapshot is not None and self.topology.any_up
+
+    writable = available
 
     def close(self) -> None:
         self._senders.shutdown()
@@ -88,9 +91,6 @@ class RemoteTier:
         if time.monotonic() >= self._next_measure and self.topology.any_up:
             self._next_measure = time.monotonic() + _MEMORY_SECONDS
             self.counters.set_stored(self._clients.mine.used_memory())
-
-    def prepare(self) -> None:
-        pass
 
     def may_have(self, keyspace: Keyspace, key: bytes) -> bool:
         return True
@@ -121,30 +121,42 @@ class RemoteTier:
         replies = self._run([("UNLINK", self._name(snapshot, *record)) for record in records])
         return [r for r, reply in zip(records, replies, strict=True) if isinstance(reply, int)]
 
-    def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing]) -> None:
-        snapshot = self._require_snapshot()
+    def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing], compress: bool) -> None:
         refusing: set[Address | None] = set()  # Sending more to a full node would be wasted.
+        with Jobs(self._depth) as jobs:
+            for group in self._groups(keyspace, chunks, refusing):
+                jobs.add(self._senders.submit(self._send, keyspace, group, compress, refusing))
+                jobs.wait_for_room()
+
+    def _groups(
+        self, keyspace: Keyspace, chunks: Iterable[Outgoing], refusing: set[Address | None]
+    ) -> Iterator[list[upload.Upload]]:
+        """The chunks whose nodes can take them, in groups that each fill a pipeline."""
+        snapshot, nbytes = self._require_snapshot(), 0
         group: list[upload.Upload] = []
-        with Jobs(self._senders, _SENDERS) as jobs:
-            for chunk in chunks:
-                name = self._name(snapshot, keyspace, chunk.source.key)
-                node = self.topology.node_for(name)
-                if node in refusing or not self.topology.is_up(node):
-                    chunk.abandon()
-                    continue
-                group.append(upload.Upload(chunk, name))
-                nbytes = sum(len(member.chunk.data) for member in group)
-                if nbytes >= upload.PIPELINE_BYTES or len(group) == 64:
-                    jobs.submit(self._send, keyspace, group, refusing)
-                    group = []
-            if group:
-                jobs.submit(self._send, keyspace, group, refusing)
+        for chunk in chunks:
+            name = self._name(snapshot, keyspace, chunk.source.key)
+            node = self.topology.node_for(name)
+            if node in refusing or not self.topology.is_up(node):
+                chunk.abandon()
+                continue
+            group.append(upload.Upload(chunk, name))
+            nbytes += len(chunk.data)
+            if nbytes >= upload.PIPELINE_BYTES or len(group) == 64:
+                yield group
+                group, nbytes = [], 0
+        if group:
+            yield group
 
     def _send(
-        self, keyspace: Keyspace, group: list[upload.Upload], refusing: set[Address | None]
+        self,
+        keyspace: Keyspace,
+        group: list[upload.Upload],
+        compress: bool,
+        refusing: set[Address | None],
     ) -> None:
         try:
-            upload.send(self._clients.mine, keyspace, group, self._url.expiry)
+            upload.send(self._clients.mine, keyspace, group, self._url.expiry, compress)
         finally:
             for member in group:
                 member.chunk.abandon()

@@ -67,10 +67,12 @@ class _Pipeline:
         self._commands, self._owners = [], []
 
 
-def send(client: RemoteClient, keyspace: Keyspace, uploads: Sequence[Upload], expiry: int) -> None:
+def send(
+    client: RemoteClient, keyspace: Keyspace, uploads: Sequence[Upload], expiry: int, compress: bool
+) -> None:
     """Sets `stored` on each chunk that is published, and `error` on each upload that fails."""
     pipeline = _Pipeline(client)
-    headers = _send_frames(pipeline, keyspace, uploads)
+    headers = _send_frames(pipeline, keyspace, uploads, compress)
     good = []
     for upload, header in zip(uploads, headers, strict=True):
         if upload.error or not upload.chunk.validate():
@@ -91,11 +93,12 @@ def send(client: RemoteClient, keyspace: Keyspace, uploads: Sequence[Upload], ex
 
 
 def _send_frames(
-    pipeline: _Pipeline, keyspace: Keyspace, uploads: Sequence[Upload]
+    pipeline: _Pipeline, keyspace: Keyspace, uploads: Sequence[Upload], compress: bool
 ) -> list[Header]:
     headers, queued = [], 0
     for upload in uploads:
-        method, value_sum = _scratch.codec.choose(upload.chunk.data), xxhash.xxh3_64()
+        method = _scratch.codec.choose(upload.chunk.data) if compress else codec.RAW
+        value_sum = xxhash.xxh3_64()
         for number, frame in enumerate(codec.frames(upload.chunk.data)):
             if queued >= PIPELINE_BYTES:
                 pipeline.flush()

@@ -117,7 +117,10 @@ def test_exception_at_any_call_gives_no_wrong_byte_and_leaks_nothing(
         seed += 2
         node.stop()
         injector.arm()
-        node.start()
+        try:
+            node.start()
+        except Injected:  # The start waits for the drive's threads, and passes their errors on.
+            node.start()
         round_trip(seed, timeout=2)
         injector.disarm()
         quiet_rounds = 0 if injector.fired else quiet_rounds + 1
