@@ -177,11 +177,34 @@ def report(title: str, total: int, ours: list[Seconds], rivals: list[list[Second
         )
 
 
+def compare_compression(
+    tier: str, flags: Sequence[str], kv: list[Any], rounds: int, empty_tiers: Callable[[], None]
+) -> None:
+    """Real KV with each setting, against incompressible chunks of the same size."""
+    nbytes = sum(chunk.nbytes for chunk in kv)
+    noise = aligned(nbytes, kv[0].nbytes)
+    cases = {"incompressible": (noise, "auto"), "auto": (kv, "auto"), "on": (kv, "on")}
+    runs: dict[str, list[tuple[float, float, int]]] = {title: [] for title in cases}
+    for _ in range(rounds):
+        for title, (values, mode) in cases.items():
+            seconds, written = through_tier([*flags, f"--{tier}-compression", mode], values)
+            runs[title].append((*seconds, written))
+            empty_tiers()
+    medians = {title: np.median(runs[title], axis=0) for title in cases}
+    for title, (write, read, written) in medians.items():
+        print(
+            f"| {tier}, {title} | {nbytes / written:.2f} | {nbytes / write / 1e9:.2f} "
+            f"| {medians['incompressible'][0] / write:.0%} | {nbytes / read / 1e9:.2f} |",
+            flush=True,
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--disk", default="/var/tmp", help="a directory on the disk to measure")
     parser.add_argument("--mib", type=int, default=512, help="data in each round")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chunk-mib", type=int, nargs="*", default=[2, 32])
     parser.add_argument("--no-model", action="store_true", help="leave out real KV")
     parser.add_argument(
         "--tiers", nargs="+", choices=["disk", "remote"], default=["disk", "remote"]
@@ -192,23 +215,32 @@ def main() -> None:
         tempfile.TemporaryDirectory(dir=args.disk) as name,
         server(folder := Path(name)) as (url, client),
     ):
-        disk = ["--disk", str(folder / "tier"), "--disk-size", str(2 * total + 1024 * MIB)]
-        remote = ["--remote", url]
+
+        def empty_tiers() -> None:
+            shutil.rmtree(folder / "tier", ignore_errors=True)
+            client.flushall()
+
+        disk = ["--disk", str(folder / "tier"), "--disk-size"]
+        flags = {"disk": [*disk, str(2 * total + 1024 * MIB)], "remote": ["--remote", url]}
         print("| incompressible chunks | | tier GB/s | bare GB/s | share |\n|---|---|---|---|---|")
-        for size in (2 * MIB, 32 * MIB):
+        for size in (mib * MIB for mib in args.chunk_mib):
             chunks, outs = aligned(total, size), aligned(total, size)
             if "disk" in args.tiers:
-                ours, rivals = [], [[], []]
+                # The second prompt has room only if it evicts nearly all of the first.
+                full = [*disk, str(total + size + 32 * MIB)]
+                ours, evicting, rivals = [], [], [[], []]
                 for _ in range(args.rounds):
-                    ours.append(through_tier(disk, chunks)[0])
-                    shutil.rmtree(folder / "tier")
+                    ours.append(through_tier(flags["disk"], chunks)[0])
+                    evicting.append(through_tier(full, chunks)[0])
+                    empty_tiers()
                     for runs, threads in zip(rivals, (1, 4), strict=True):
                         runs.append(bare_disk(folder, chunks, outs, threads))
                 report(f"disk, {size // MIB} MiB", total, ours, rivals)
+                report(f"full disk, {size // MIB} MiB", total, evicting, rivals)
             if "remote" in args.tiers:
                 ours, rivals = [], [[], []]
                 for _ in range(args.rounds):
-                    ours.append(through_tier(remote, chunks)[0])
+                    ours.append(through_tier(flags["remote"], chunks)[0])
                     for runs, piece in zip(rivals, (size, MIB // 2), strict=True):
                         runs.append(bare_client(client, chunks, piece))
                 report(f"remote, {size // MIB} MiB", total, ours, rivals)
@@ -216,17 +248,10 @@ def main() -> None:
             return
         kv = real_kv(2048)
         kv *= max(1, total // sum(chunk.nbytes for chunk in kv))
-        nbytes = sum(chunk.nbytes for chunk in kv)
-        print("\n| real bfloat16 KV | times smaller | write GB/s | read GB/s |\n|---|---|---|---|")
-        for title, flags in (("disk", disk), ("remote", remote)):
-            runs = []
-            for _ in range(args.rounds):
-                seconds, written = through_tier(flags, kv)
-                runs.append(seconds)
-                shutil.rmtree(folder / "tier", ignore_errors=True)
-                client.flushall()
-            write, read = (nbytes / statistics.median(s) / 1e9 for s in zip(*runs, strict=True))
-            print(f"| {title} | {nbytes / written:.2f} | {write:.2f} | {read:.2f} |", flush=True)
+        print("\n| real bfloat16 KV | times smaller | write GB/s | share | read GB/s |")
+        print("|---|---|---|---|---|")
+        for tier in args.tiers:
+            compare_compression(tier, flags[tier], kv, args.rounds, empty_tiers)
 
 
 if __name__ == "__main__":
