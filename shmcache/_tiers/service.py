@@ -72,6 +72,7 @@ class TierService:
         with contextlib.ExitStack() as held:
             chunks = held.enter_context(contextlib.closing(Chunks(self._pool)))
             disk, remote = self._open_disk(held), None
+            self._disk = disk
             self._clears = self._open_clears(disk)
             if config.url is not None:
                 remote = RemoteTier(config.url, TierCounters(area, REMOTE), config.senders)
@@ -242,6 +243,8 @@ class TierService:
             count, everywhere = sync.settled()
             self._area.set_erase_backlog(REMOTE, sync.erase_backlog())
         reached = {DISK: clears.save(), REMOTE: everywhere}
+        if disk := self._disk:
+            self._area.set_erase_backlog(DISK, any(d.store.is_erasing() for d in disk.drives))
         self._area.settle_clears(count, unreached=[tier for tier in reached if not reached[tier]])
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS

@@ -36,7 +36,7 @@ class Folders:
     def stamps(self) -> dict[int, Stamp]:
         table = ClearTable({})
         for drive in self._drives:
-            table.merge(drive.folder.stamps)
+            table.merge_copy(drive.folder.stamps)
         return table.rows()
 
     def save(self, stamps: Mapping[int, Stamp]) -> None:

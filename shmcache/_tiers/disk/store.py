@@ -52,7 +52,7 @@ class DiskStore:
     """Adds, finds and evicts record files.
 
     It is thread-safe, but only the writer calls `reserve` and `drop_reservations`, and only one
-    thread calls `tend`. `get`, `is_leaf`, `reserve` and `condemn` do no I/O.
+    thread calls `tend`. The queries, `reserve` and `condemn` do no I/O.
 
     A write first reserves its bytes, and enters the index only when its file is in place. So the
     record that it replaces stays readable until then, and stays for good if the write fails.
@@ -111,6 +111,13 @@ class DiskStore:
     def has_reserved_child(self, name: bytes) -> bool:
         with self._lock:
             return any(record.parent == name for record in self._reserved.values())
+
+    def is_erasing(self) -> bool:
+        """Whether files of cleared or deleted records are known to be left."""
+        with self._lock:
+            oldest = self._index.victim()
+        is_purged = self._purged is self._stamp_of
+        return not is_purged or (oldest is not None and oldest.used == CONDEMNED)
 
     def path_of(self, file_name: str) -> str:
         return f"{self._folder.records}/{file_name}"
