@@ -7,6 +7,7 @@
     device.py       loads and saves of KV on a GPU, as a pipeline of batches
     methods.py      the three ways to move a batch of blocks across the bus
     selection.py    proves a method on the engine's own KV, and falls back to a simpler one
+    finite.py       finds KV that has a NaN or an infinity, which is never saved
     queue.py        a thread that runs copies in order
 
 Most modules here import torch, so the package itself imports none of them.

@@ -145,15 +145,17 @@ class Copier:
             raise ValueError(f"{len(table)} rows from position {start} do not fit {len(keys)} keys")
         epoch, control = cache.epoch if epoch is None else epoch, Control(after, cancelled)
         if chained:
-            counts, copied = transfer.save(
+            counts, copied, not_finite = transfer.save(
                 cache, [Chain(keys, start, table, epoch, usage)], control
             )
-            return SaveResult(counts[0], copied)
+            return SaveResult(counts[0], copied, not_finite)
         roots = [
             Chain([keys[start + i]], 0, row[None], epoch, usage) for i, row in enumerate(table)
         ]
-        counts, copied = transfer.save(cache, roots, control) if roots else ([], 0)
-        return SaveResult(start + [*counts, 0].index(0), copied)
+        counts, copied, not_finite = (
+            transfer.save(cache, roots, control) if roots else ([], 0, False)
+        )
+        return SaveResult(start + [*counts, 0].index(0), copied, not_finite)
 
     def close(self) -> None:
         """Let go of the KV and the staging buffer. No load or save may be under way."""

@@ -24,6 +24,7 @@ from shmcache._device.stream import Stream
 from shmcache._pool.chunk import try_release
 from shmcache._pool.prefix_store import PrefixStore, ReservedBatch
 from shmcache._pool.tensor_meta import label_for_bytes
+from shmcache._transfer.finite import finite_rows, rows_at
 from shmcache._transfer.job import Chain, Control, chunks_per_batch
 from shmcache._transfer.methods import Method
 from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
@@ -32,8 +33,8 @@ from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
 _DEPTH = 3
 
 
-class _Overtaken(Exception):
-    """A clear or the pin timeout came before a batch could be committed."""
+class _Stopped(Exception):
+    """A batch was not committed whole: a clear or the pin timeout came first, or it has a NaN."""
 
 
 class DeviceTransfer:
@@ -81,26 +82,30 @@ class DeviceTransfer:
 
     def save(
         self, cache: EngineClient, chains: Sequence[Chain], control: Control
-    ) -> tuple[list[int], int]:
+    ) -> tuple[list[int], int, bool]:
         """Save chains up to the first refusal.
 
-        Returns how many leading keys each chain that was begun has, and the chunks written.
+        Returns how many leading keys each chain that was begun has, the chunks written, and
+        whether the save stopped at a chunk that is not finite.
         """
         stream, nbytes = self._save_stream, chains[0].table.shape[1] * self.kv.block_bytes
         size, label = chunks_per_batch(nbytes), label_for_bytes(nbytes, self.kv.dtype, None)
         stores: list[PrefixStore] = []
         under_way: deque[tuple[Any, ReservedBatch]] = deque()
-        copied = 0
+        copied, not_finite = 0, False
 
         def retire() -> None:
             """Wait for the oldest batch and publish it. If it is too late, so are the others."""
-            nonlocal copied
+            nonlocal copied, not_finite
             event, batch = under_way.popleft()
             event.synchronize()
-            reached = batch.commit()
+            chunks = zip(batch.positions, batch.addresses, strict=True)
+            spoilt = next((at for at, chunk in chunks if not self._is_finite(chunk, nbytes)), None)
+            reached = batch.commit(spoilt)
+            not_finite = reached == spoilt
             copied += sum(written < reached for written in batch.positions)
             if reached < batch.end:
-                raise _Overtaken
+                raise _Stopped
 
         def queue(store: PrefixStore, table: BlockTable) -> bool:
             position, end = store.start, store.start + len(table)
@@ -122,7 +127,7 @@ class DeviceTransfer:
             return position == end
 
         with (
-            contextlib.suppress(_Overtaken),
+            contextlib.suppress(_Stopped),
             contextlib.ExitStack() as batches,
             self._queueing(cache, stream, control) as memory,
         ):
@@ -132,7 +137,15 @@ class DeviceTransfer:
                     break
             while under_way:
                 retire()
-        return [store.count() for store in stores], copied
+        return [store.count() for store in stores], copied, not_finite
+
+    def _is_finite(self, chunk: int, nbytes: int) -> bool:
+        """Check a chunk that has arrived in the pool, which costs the GPU nothing."""
+        step = self.kv.block_bytes
+        return all(
+            finite_rows(rows_at(chunk + start, nbytes // step, length, step), dtype).all()
+            for start, length, dtype in self.kv.floats
+        )
 
     @contextlib.contextmanager
     def _queueing(

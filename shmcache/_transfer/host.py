@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from shmcache._client.engine import EngineClient
 from shmcache._pool.values import Batch, Spans
+from shmcache._transfer.finite import Bytes, finite_rows, rows_at
 from shmcache._transfer.job import Chain, Control, chunks_per_batch
 from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
 
@@ -19,6 +21,16 @@ class HostTransfer:
         self.kv = kv
         self._addresses, self._lengths, self._steps = kv.runs()
         self._discarded = np.empty(self._lengths.max(), dtype=np.uint8)
+        #: Each run of the numbers that must be finite, with a row for each block, and its dtype.
+        self._floats: list[tuple[Bytes, str]] = []
+        ends = np.cumsum(self._lengths).tolist()
+        for floats, (address, length, step, end) in itertools.product(
+            kv.floats, zip(*kv.runs().tolist(), ends, strict=True)
+        ):
+            first, last = max(floats.start, end - length), min(floats.start + floats.nbytes, end)
+            if first < last:
+                view = rows_at(address + first - (end - length), kv.blocks, last - first, step)
+                self._floats.append((view, floats.dtype))
 
     def load(
         self, cache: EngineClient, keys: Sequence[bytes], table: BlockTable, control: Control
@@ -33,15 +45,24 @@ class HostTransfer:
 
     def save(
         self, cache: EngineClient, chains: Sequence[Chain], control: Control
-    ) -> tuple[list[int], int]:
+    ) -> tuple[list[int], int, bool]:
         counts, copied = [], 0
         for chain in chains:
-            present, written = self._save_chain(cache, chain, control)
+            finite = self._finite_chunks(chain.table)
+            whole = chain._replace(table=chain.table[:finite])
+            present, written = self._save_chain(cache, whole, control)
             counts.append(present)
             copied += written
             if present < chain.start + len(chain.table):
-                break
-        return counts, copied
+                return counts, copied, finite < len(chain.table) and present == chain.start + finite
+        return counts, copied, False
+
+    def _finite_chunks(self, table: BlockTable) -> int:
+        """How many leading rows of blocks have only finite numbers."""
+        for count, blocks in enumerate(table if self._floats else ()):
+            if not all(finite_rows(view[blocks], dtype).all() for view, dtype in self._floats):
+                return count
+        return len(table)
 
     def _save_chain(self, cache: EngineClient, chain: Chain, control: Control) -> tuple[int, int]:
         size, copied = chunks_per_batch(chain.table.shape[1] * self.kv.block_bytes), 0

@@ -41,6 +41,8 @@ class SaveResult(NamedTuple):
     present: int
     #: How many chunks this save wrote.
     copied: int
+    #: Whether it stopped at a chunk that has a NaN or an infinity.
+    not_finite: bool = False
 
 
 def chunks_per_batch(chunk_bytes: int) -> int:

@@ -16,6 +16,7 @@ import numpy.typing as npt
 import torch
 
 from shmcache._transfer import SKIP as SKIP
+from shmcache._transfer.finite import Floats
 
 #: One row of block numbers per chunk.
 BlockTable = npt.NDArray[np.int64]
@@ -67,12 +68,15 @@ def _pages_of(layer: torch.Tensor) -> Iterator[_Stack]:
 
 
 class PagedKV:
-    """The KV of some layers: tensors on one device, with any strides, indexed first by block."""
+    """The KV of some layers: tensors on one device, with any strides, indexed first by block.
 
-    def __init__(self, layers: Sequence[torch.Tensor]) -> None:
+    A block is saved only if all its `floats` are finite.
+    """
+
+    def __init__(self, layers: Sequence[torch.Tensor], floats: Sequence[Floats] = ()) -> None:
         if len({(layer.device, layer.size(0)) for layer in layers}) != 1:
             raise ValueError("give one or more layers, all on one device with as many blocks")
-        self.device = layers[0].device
+        self.device, self.floats = layers[0].device, floats
         self.blocks = layers[0].size(0)
         dtypes = {str(layer.dtype).removeprefix("torch.") for layer in layers}
         #: Recorded with each chunk, so that the lower tiers can compress it by its exponents.
