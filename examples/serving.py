@@ -96,7 +96,6 @@ class Server(contextlib.AbstractContextManager):
             transfer = {
                 "kv_connector": "ShmCacheConnector",
                 "kv_role": "kv_both",
-                "kv_load_failure_policy": "recompute",
                 "kv_connector_extra_config": {"pool": pool, **(settings or {})},
             }
             command += ["--kv-transfer-config", json.dumps(transfer)]

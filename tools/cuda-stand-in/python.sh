@@ -15,7 +15,7 @@ built=$("$here/build.sh" "$cache/cuda-torch" "$python")
 . "$here/../vllm-cpu/env.sh"
 unset VLLM_TARGET_DEVICE
 export TRITON_INTERPRET=1 VLLM_USE_FLASHINFER_SAMPLER=0 PYTHONSAFEPATH=1
-export PYTHONPATH=$here:$built:$cache/cuda-torch:$cache/vllm-wheel-${VLLM_NEWEST:-0.35.0}
+export PYTHONPATH=$here:$built:$cache/cuda-torch:$cache/vllm-wheel-${VLLM_NEWEST:-0.36.0}
 # A checkout that has been built comes before the copy that is installed beside vLLM.
 if [ -e "$here/../../shmcache/_native.abi3.so" ]; then
     PYTHONPATH=$(readlink -f "$here/../.."):$PYTHONPATH

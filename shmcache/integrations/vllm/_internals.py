@@ -8,12 +8,13 @@ So that it can say what is missing, this module imports nothing of vLLM until it
 from __future__ import annotations
 
 import functools
+import math
 import pkgutil
 import re
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ import vllm
 from shmcache._transfer import SKIP
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import KVTransferConfig, VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
@@ -37,6 +39,7 @@ _NAMES = {
     "QKVParallelLinear": "vllm.model_executor.layers.linear:QKVParallelLinear",
     "WorkerLoRAManager": "vllm.lora.worker_manager:WorkerLoRAManager",
     "cached_tokenizer_from_config": "vllm.tokenizers:cached_tokenizer_from_config",
+    "current_platform": "vllm.platforms:current_platform",
     "environment_variables": "vllm.envs:environment_variables",
     "get_adapter_absolute_path": "vllm.lora.utils:get_adapter_absolute_path",
     "group_kernel_blocks": "vllm.v1.kv_cache_interface:group_kernel_blocks",
@@ -166,14 +169,80 @@ def layers_of(config: VllmConfig) -> dict[str, Any]:
     return dict(config.compilation_config.static_forward_context)
 
 
-def repeated_heads() -> dict[int, int]:
+def reads_no_cache(request: Request) -> bool:
+    """True, for example, if the request wants log probabilities for its whole prompt."""
+    if version() < (0, 35):
+        return bool(request.skip_reading_prefix_cache)
+    return bool(request.skip_reading_external_kv)
+
+
+def weights_come_from_peers(config: VllmConfig) -> bool:
+    return version() >= (0, 36) and bool(getattr(config.model_share_config, "peers", None))
+
+
+# A worker's model
+
+_weight_loads = 0
+
+
+def models_of(config: VllmConfig) -> list[torch.nn.Module]:
+    """This engine's model and its drafter. A process may hold other engines' models too."""
+    modules = list(get("LAYERWISE_INFO"))  # vLLM lists every module of every model here.
+    inner = {id(child) for module in modules for child in module.children()}
+    ours = {id(layer) for layer in layers_of(config).values()}
+    tops = (module for module in modules if id(module) not in inner)
+    if not (models := [top for top in tops if not ours.isdisjoint(map(id, top.modules()))]):
+        raise Uncached("its model cannot be found, so that its weights cannot be checked")
+    return models
+
+
+def count_weight_loads(models: Iterable[torch.nn.Module]) -> None:
+    """Have `weight_loads` count each call by which vLLM is asked to load new weights."""
+    for kind in {type(module) for model in models for module in model.modules()}:
+        if hasattr(kind, "load_weights"):
+            wrap(kind, "load_weights", _counted)
+    if workers := sys.modules.get("vllm.v1.worker.gpu_worker"):  # Those of a CPU derive from it.
+        for method in ("reload_weights", "update_weights", "finish_weight_update"):
+            wrap(workers.Worker, method, _counted)
+
+
+def weight_loads() -> int:
+    return _weight_loads
+
+
+def _counted(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    global _weight_loads
+    _weight_loads += 1
+    return load(*arguments, **keywords)
+
+
+def hidden_weights(module: Any) -> Iterator[torch.Tensor]:
+    """Tensors that stand for the weights which a module keeps in no parameter."""
+    import torch
+
+    for name, value in vars(module).items():  # MLA derives these from a projection's weights.
+        if name.startswith("W_") and torch.is_tensor(value):
+            yield value
+    if getattr(module, "cpu_linear", None) and not module.weight.numel():
+        # The kernels for CPUs hide their weights, but not their output for fixed inputs.
+        names = ("input_size_per_partition", "input_size", "embedding_dim")
+        width = next(getattr(module, name) for name in names if hasattr(module, name))
+        inputs = torch.randn(16, width, generator=torch.Generator().manual_seed(0))
+        yield module.cpu_linear(inputs.to(module.weight.dtype), module.weight, None)
+
+
+def holds_experts(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("vllm.model_executor.layers.fused_moe")
+
+
+def repeated_heads(config: VllmConfig) -> dict[int, int]:
     """How many ranks repeat the KV heads of each attention layer, by the layer's `id`.
 
     The projection beside the layer tells. The model's config would not do, since layers and
     drafters can have head counts of their own.
     """
     replicas, attention, projection = {}, get("Attention"), get("QKVParallelLinear")
-    for module in list(get("LAYERWISE_INFO")):  # vLLM lists every module of a model here.
+    for module in (module for model in models_of(config) for module in model.modules()):
         children = list(module.children())
         unwrapped = [getattr(child, "base_layer", child) for child in children]  # LoRA wraps them.
         found = [child for child in unwrapped if type(child) is projection]
@@ -183,11 +252,24 @@ def repeated_heads() -> dict[int, int]:
     return replicas
 
 
-def reads_no_cache(request: Request) -> bool:
-    """True, for example, if the request wants log probabilities for its whole prompt."""
-    if version() < (0, 35):
-        return bool(request.skip_reading_prefix_cache)
-    return bool(request.skip_reading_external_kv)
+def floats_in_page(spec: Any, layer: Any, page: torch.Tensor) -> tuple[int, int, Any]:
+    """The start, length and dtype of the bytes in a layer's page that a NaN would reach.
+
+    Packed formats, which mix numbers and scales, give a dtype that is not a float's.
+    """
+    if hasattr(spec, "shapes"):  # The states follow one another, and the largest is recurrent.
+        pairs = zip(spec.shapes, spec.dtypes, strict=True)
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in pairs]
+        largest = sizes.index(max(sizes))
+        return sum(sizes[:largest]), sizes[largest], spec.dtypes[largest]
+    names = {getattr(layer, "kv_cache_dtype", ""), getattr(spec, "cache_dtype_str", None)} - {None}
+    is_packed = spec.state_content_bytes is not None or spec.tokens_per_state != 1
+    if page.itemsize > 1 or is_packed or not names <= {"fp8", "fp8_e4m3", "fp8_e5m2"}:
+        return 0, page.nbytes, page.dtype
+    dtype = str(get("current_platform").fp8_dtype())  # vLLM keeps 8-bit floats as bytes.
+    if "fp8_e5m2" in names:
+        dtype = "float8_e5m2fnuz" if dtype.endswith("fnuz") else "float8_e5m2"
+    return 0, page.nbytes, dtype
 
 
 # Cache groups
@@ -263,9 +345,7 @@ class EngineBlocks:
     to the connector.
     """
 
-    def __init__(
-        self, manager: Any, before_reset: Callable[[], None], after_reset: Callable[[], None]
-    ) -> None:
+    def __init__(self, manager: Any) -> None:
         _require("KVCacheManager", manager)
         _require("BlockPool", manager.block_pool)
         _require("KVCacheBlock", manager.block_pool.blocks[0])
@@ -276,9 +356,11 @@ class EngineBlocks:
         self.prefix_caching = bool(manager.enable_caching)
         self.publishes_events = bool(self._pool.enable_kv_cache_events)
         self._holds: Counter[int] = Counter()
-        manager.reset_prefix_cache = functools.partial(
-            self._reset, manager.reset_prefix_cache, before_reset, after_reset
-        )
+
+    def watch_resets(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        """Call `before` ahead of each reset of vLLM's prefix cache, and `after` if it succeeds."""
+        reset = self._manager.reset_prefix_cache
+        self._manager.reset_prefix_cache = functools.partial(self._reset, reset, before, after)
 
     @property
     def free_blocks(self) -> int:
@@ -310,6 +392,16 @@ class EngineBlocks:
             if (tokens - request.num_computed_tokens, block) == exports.get(group, {}).get(name)
             or (group, block, tokens) == self.state_at(request, group, tokens)
         ]
+
+    def all_ids(self, request: Request, tokens: int = sys.maxsize) -> set[int]:
+        """The blocks that hold the request's first tokens, in every group."""
+        ends = (-(-tokens // manager.block_size) for manager in self.group_managers)
+        tables = (self.ids(request, group)(0, end) for group, end in enumerate(ends))
+        return set().union(*tables) - {SKIP}
+
+    def uncache(self, ids: set[int] | None) -> None:
+        """Keep later requests from hitting these blocks in vLLM's own cache. None means all."""
+        self._manager.evict_blocks(set(range(len(self._pool.blocks))) if ids is None else ids)
 
     def local_hit(self, request: Request) -> int:
         return int(self._manager.get_computed_blocks(request)[1])

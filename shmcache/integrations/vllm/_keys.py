@@ -19,21 +19,22 @@ _DIGEST_BYTES = 28
 
 
 @functools.lru_cache(maxsize=64)
-def _root(salt: str | None, adapter: str) -> bytes:
-    return hashlib.sha256(json.dumps([salt, adapter]).encode()).digest()[:_DIGEST_BYTES]
+def _root(salt: str | None, variant: str) -> bytes:
+    return hashlib.sha256(json.dumps([salt, variant]).encode()).digest()[:_DIGEST_BYTES]
 
 
 class Digests:
     """The digests of one request's chunks, which are made on demand.
 
     `lookahead` is how many tokens beyond a position a drafter reads to make its KV there.
+    `variant` is that of the request's scope.
     """
 
-    def __init__(self, request: Request, chunk_tokens: int, lookahead: int, adapter: str) -> None:
+    def __init__(self, request: Request, chunk_tokens: int, lookahead: int, variant: str) -> None:
         self._request = request
         self._chunk_tokens = chunk_tokens
         self._lookahead = lookahead
-        self._root = _root(request.cache_salt or None, adapter)
+        self._root = _root(request.cache_salt or None, variant)
         self._digests: list[bytes] = []
 
     @property

@@ -126,10 +126,10 @@ class Scope(NamedTuple):
     """Where one request's KV lies, and the weights for which that holds."""
 
     namespace: str
-    #: Goes into the request's keys. It is empty without an adapter.
-    adapter: str = ""
-    #: How many resets the engine had been through.
-    resets: int = 0
+    #: Goes into the request's keys. It names an adapter and updated weights, and is else empty.
+    variant: str = ""
+    #: It rises whenever the weights may have changed, which voids all earlier scopes.
+    generation: int = 0
     question: AdapterQuestion | None = None
 
 
@@ -153,10 +153,14 @@ class Job:
 @dataclass
 class IdentityQuery:
     step: int = 0
+    generation: int = 0
     #: Whether every worker is to report this step, even with no news.
     wants_report: bool = False
-    #: The number of the last reset after which the weights are to be checked.
-    check_after_reset: int = 0
+    #: Whether to take a sample of the weights, and whether an idle engine is waiting for it.
+    sample: bool = False
+    is_awaited: bool = False
+    #: How many checksums of the weights have been asked for since start-up.
+    checksums: int = 0
     adapters: list[AdapterQuestion] = field(default_factory=list)
 
 
@@ -189,15 +193,29 @@ class AdapterAnswer(NamedTuple):
     outdated: bool = False
 
 
+class WeightsStatus(NamedTuple):
+    """What a worker knows of the weights in its memory."""
+
+    #: It is "" from the moment that they may have changed, until the next checksum.
+    checksum: str = "unreported"
+    #: Whether they are those of start-up, which the files name.
+    is_original: bool = True
+    #: How often they may have changed, and how many of the checksums asked for have been taken.
+    changes: int = 0
+    checksums: int = 0
+    #: The last step in which they were found to be those of `checksum`.
+    verified_step: int = 0
+    #: How long the last checksum took.
+    seconds: float = 0.0
+
+
 @dataclass
 class RankReport:
     """What one worker knows of its weights and its adapters."""
 
     step: int
-    weights: LoadedWeights | None
-    reloaded: bool
-    #: The reset after which the weights were last checked, and their checksum if it has changed.
-    checked: tuple[int, str]
+    files: LoadedWeights | None
+    status: WeightsStatus
     answers: dict[int, AdapterAnswer]
     #: By adapter number, the last question whose answer no longer holds.
     revoked: dict[int, int]

@@ -20,7 +20,17 @@ _TOTALS = {
     "saved_bytes": "Bytes of KV saved to the pool, summed over ranks.",
     "save_seconds": "Time spent saving, summed over ranks.",
 }
-_REASONS = ("lost", "refused", "no_parent", "no_pool", "stale", "reused", "backlog", "error")
+_REASONS = (
+    "lost",
+    "refused",
+    "no_parent",
+    "no_pool",
+    "stale",
+    "reused",
+    "backlog",
+    "error",
+    "not_finite",
+)
 
 logger = logging.getLogger(f"vllm.{__name__}")
 

@@ -34,7 +34,7 @@ class Options:
     weights_version: str = ""
     weights_id: str = ""
     engine_version: str = ""
-    clear_on_reset: bool = True
+    clear_on_reset: bool = False
     synchronous: bool = False
     copy_method: str = "auto"
     staging_size: int = STAGING_BYTES

@@ -1,7 +1,8 @@
-"""What shmcache does to an engine's settings as vLLM's plugin, before there is any connector.
+"""What shmcache does to an engine from outside the connector's hooks.
 
-It turns the connector on for `SHMCACHE_VLLM=1`. And it keeps the connector from opening the server
-to raw image embeddings, which vLLM accepts from any client once an engine loads KV.
+It turns the connector on for `SHMCACHE_VLLM=1`. It keeps the connector from opening the server to
+raw image embeddings, which vLLM accepts from any client once an engine loads KV. And it has an
+offline engine take the steps that its last saves need.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ import contextlib
 import dataclasses
 import logging
 import os
+import time
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +24,13 @@ if TYPE_CHECKING:
 SWITCH = "SHMCACHE_VLLM"
 NAME = "ShmCacheConnector"
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+_LAST_SAVES_SECONDS = 2.0
 _OURS = {"kv_connector": NAME, "kv_role": "kv_both"}
 
 logger = logging.getLogger(f"vllm.{__name__}")
 _installed = False
+#: The connector's side in each scheduler of this process, by its engine's `instance_id`.
+_schedulers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def install() -> None:
@@ -136,3 +142,22 @@ def _resolve_embedding_inputs(resolve: Callable[[VllmConfig], None], config: Vll
         resolve(config)
     finally:
         config.kv_transfer_config = transfer
+
+
+def keep_stepping(config: VllmConfig, scheduler: Any) -> None:
+    """A server steps while the connector has work. Make an `LLM` in this process do so too."""
+    if config.parallel_config.data_parallel_size == 1:  # Such ranks must all step together.
+        _schedulers[config.instance_id] = scheduler
+        _internals.wrap(_internals.get("LLMEngine"), "step", _step)
+
+
+def _step(step: Callable[..., list[Any]], engine: Any, *rest: Any, **more: Any) -> list[Any]:
+    outputs = step(engine, *rest, **more)
+    scheduler = _schedulers.get(engine.vllm_config.instance_id)
+    give_up = time.monotonic() + _LAST_SAVES_SECONDS
+    while scheduler and not scheduler.requests.has_unfinished() and time.monotonic() < give_up:
+        if not scheduler.has_pending_push_work():
+            break
+        outputs += step(engine, *rest, **more)
+        time.sleep(0.0005)  # The thread that saves needs the interpreter too.
+    return outputs

@@ -22,9 +22,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from shmcache._client.engine import EngineClient, Usage
 from shmcache._transfer.copier import Copier, open_copier
+from shmcache._transfer.finite import FLOAT_DTYPES, Floats
 from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
 from shmcache._transfer.queue import CopyQueue, Task
 from shmcache.integrations._common.connection import FAULTS, Connection, Namespace
+from shmcache.integrations._common.live_weights import Sample
 from shmcache.integrations.vllm import _internals
 from shmcache.integrations.vllm._groups import Rows, ShardGroup, Unsupported, needs_whole_chunks
 from shmcache.integrations.vllm._identity import fields, settings
@@ -127,6 +129,7 @@ class Worker:
         tasks = [task for queue, task in self._tasks.values() if queue is self._saves]
         self._saves.wait(tasks, _SYNCHRONOUS_SECONDS)
         self._drain()
+        self.identity.finish_samples()
         self._has_kv = False
 
     def restore_kv_caches(self) -> None:
@@ -145,7 +148,7 @@ class Worker:
 
     def handle_preemptions(self, plan: ConnectorMetadata) -> None:
         """This is the first call of a step, before anything overwrites a block."""
-        self.identity.begin_step(plan.identity)
+        self.identity.begin_step(plan.identity, is_awake=self._has_kv)
         if plan.roles is not None:
             self._take_roles(plan.roles)
         for number in plan.cancel:
@@ -156,8 +159,6 @@ class Worker:
             self._drain()
             self._connection.use(Namespace(plan.clear))
             self._connection.clear("vLLM reset its connector, on another node")
-        if self.identity.reloaded:
-            self._drain()
 
     def bind_connector_metadata(self, plan: ConnectorMetadata) -> None:
         """vLLM has zeroed the step's new blocks by now, and has yet to run the model.
@@ -181,7 +182,10 @@ class Worker:
             self._submit(copies, self._saves, valid=valid)
 
     def get_transfer_results(self) -> KVConnectorTransferResults:
-        """Each job is reported exactly once, whether it worked, failed or was cancelled."""
+        """Each job is reported exactly once, whether it worked, failed or was cancelled.
+
+        The scheduler's side deals with a load that fell short, so vLLM hears of no failure.
+        """
         results = KVConnectorTransferResults()
         while self._ended:
             (job, is_load, *_), stopped_at = self._ended.popleft()
@@ -191,8 +195,6 @@ class Worker:
                 results.finished_recving.add(job.request_id)
             if stopped_at is not None:
                 self._report.shortfalls.append((job.number, stopped_at))
-                if is_load:
-                    results.failed_recving.add(job.request_id)
         return results
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
@@ -210,14 +212,34 @@ class Worker:
         for index, group in enumerate(self._groups):
             if group.stored and group.layers:  # A pipeline stage may have no layer of a group.
                 # Layers that share their KV have one tensor between them.
-                tensors = {id(kv_caches[name]): kv_caches[name] for name in group.layers}.values()
+                names = {id(kv_caches[name]): name for name in reversed(group.layers)}.values()
+                layers = {
+                    name: by_block(kv_caches[name], self._kv_config.num_blocks)
+                    for name in group.layers
+                    if name in names
+                }
                 shard = self._rank - self._rank % fields.count_replicas(self._config, group)
-                layers = [by_block(tensor, self._kv_config.num_blocks) for tensor in tensors]
-                kvs[ShardGroup(shard, index)] = PagedKV(layers)
+                floats = self._floats(group, layers)
+                kvs[ShardGroup(shard, index)] = PagedKV(list(layers.values()), floats)
         self._block_bytes = {part: kv.block_bytes for part, kv in kvs.items()}
         options = self._options
         self.copier = open_copier(list(kvs.values()), options.copy_method, options.staging_size)
         logger.info("shmcache: worker %d copies by the method '%s'", self._rank, self.copier.method)
+
+    def _floats(self, group: CacheGroup, layers: Mapping[str, torch.Tensor]) -> list[Floats]:
+        """The numbers in a block that must be finite for it to be saved."""
+        floats, offset, modules = [], 0, _internals.layers_of(self._config)
+        for name, layer in layers.items():
+            spec, page = group.layers[name], layer[0]
+            start, nbytes, dtype = _internals.floats_in_page(spec, modules.get(name), page)
+            if (dtype := str(dtype).removeprefix("torch.")) in FLOAT_DTYPES:
+                floats.append(Floats(offset + start, nbytes, dtype))
+            offset += page.nbytes
+        if page.device.type == "cpu":
+            return floats
+        # A processor could not read all that a GPU sends. But a NaN in one layer reaches all later
+        # layers of its token, so the last layer shows it. A drafter's layer may follow that one.
+        return floats[-2:] if fields.draft_model(self._config) else floats[-1:]
 
     def _connect(self, pool: str | None, size: int | None) -> Connection:
         def prepare(client: EngineClient) -> None:
@@ -234,13 +256,13 @@ class Worker:
             self._connection = self._connect(roles.pool, None)
 
     def _submit(self, copies: Sequence[Copy], queue: CopyQueue, *, valid: bool) -> None:
-        tasks = []
+        tasks, samples = [], self.identity.pending_samples()
         for copy in copies:
             job = copy.job
             if not copy.groups:  # A replica of this rank stores its KV.
                 self._ended.append((copy, None))
             elif valid and job.pool_epoch is not None and self.identity.allows(job.scope):
-                tasks.append(Task(functools.partial(self._run, copy)))
+                tasks.append(Task(functools.partial(self._run, copy, samples)))
                 self._tasks[job.number] = queue, tasks[-1]
                 queue.submit(tasks[-1])
             else:
@@ -257,11 +279,13 @@ class Worker:
 
     # On the two threads. A copy gives the first chunk that it could not move, or else None.
 
-    def _run(self, copy: Copy, cancelled: threading.Event) -> None:
+    def _run(self, copy: Copy, samples: Sequence[Sample], cancelled: threading.Event) -> None:
         stopped_at: int | None = 0
         try:
             if cancelled.is_set():
                 stopped_at = 0 if copy.is_load else self._drop(copy, "reused")
+            elif not all(sample.matches() for sample in samples):
+                stopped_at = self._drop(copy, "lost" if copy.is_load else "stale")
             elif (client := self._client_for(copy.job)) is None:
                 stopped_at = self._drop(copy, "lost" if copy.is_load else "no_pool")
             else:
@@ -330,7 +354,11 @@ class Worker:
             self._counters.add("save_seconds", time.perf_counter() - began)
             if (stop := result.present - start + rows.first) >= rows.end:
                 continue
-            if cancelled.is_set() or client.epoch != epoch:
+            if result.not_finite:
+                reason = "not_finite"
+                message = f"the KV of request {job.request_id} has a NaN or an infinity, so it is "
+                self._connection.warn_once(reason, message + "not saved; the engine may be faulty")
+            elif cancelled.is_set() or client.epoch != epoch:
                 reason = "reused" if cancelled.is_set() else "stale"
             else:
                 reason = "no_parent" if stop < rows.first else "refused"

@@ -42,8 +42,8 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _HANDSHAKE_SECONDS = 30.0  # Requests wait this long for handshakes that come with a step's reports.
-#: The hooks that vLLM has only from 0.35 on.
-_LATER_HOOKS = {"may_load_async", "supports_transfer_polling"}
+#: The engine only does less without these hooks, and older versions of vLLM lack them.
+_OPTIONAL_HOOKS = {"may_load_async", "only_restores_canonical_kv", "supports_transfer_polling"}
 #: What the hooks answer in an engine with no cache, where that is not None.
 _UNCACHED_ANSWERS: dict[str, Callable[[], Any]] = {
     "get_num_new_matched_tokens": lambda: (0, False),
@@ -150,7 +150,7 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         for name in (name for name in ours if not name.startswith("_")):
             owners = (base.KVConnectorBase_V1, base.SupportsHMA)
             theirs = next((getattr(one, name) for one in owners if hasattr(one, name)), None)
-            if theirs is None and not (name in _LATER_HOOKS and _internals.version() < (0, 35)):
+            if theirs is None and name not in _OPTIONAL_HOOKS:
                 changed.append(name)
             elif callable(theirs) and _parameters(theirs) != _parameters(getattr(type(self), name)):
                 changed.append(name)
@@ -186,6 +186,7 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 raise _groups.Unsupported(config, what)
             manager, counters = self._kv_cache_manager, self._counters
             self._scheduler = Scheduler(config, options, self._groups, manager, ranks, counters)
+            _plugin.keep_stepping(config, self._scheduler)
             if not _internals.is_tested():
                 logger.warning(
                     "shmcache %s is untested with vLLM %s. It caches, since all its checks passed.",
@@ -207,9 +208,12 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 )
 
     def get_handshake_metadata(self) -> Any:
+        if self._worker is not None:
+            with self._starting():
+                self._worker.identity.end_start_up()
         if self._handshakes_in_reports:
             return None
-        return self._worker.handshake if self._worker else self._failure
+        return self._failure or (self._worker and self._worker.handshake)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         if self._scheduler is not None:
@@ -233,7 +237,16 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def supports_transfer_polling(self) -> bool:
         return True
 
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        """Each block that is loaded is a whole one that an engine with this layout computed."""
+        return True
+
     # The scheduler
+
+    def on_new_request(self, request: Request) -> None:
+        if self._scheduler is not None:
+            self._scheduler.on_new_request(request)
 
     def may_load_async(self, request: Request) -> bool:
         return self._scheduler is not None and self._scheduler.may_load_async(request)
@@ -308,7 +321,7 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def handle_preemptions(self, kv_connector_metadata: _messages.ConnectorMetadata) -> None:
         self._exception_before_step = sys.exc_info()[1]
         if kv_connector_metadata.wants_handshakes and not self._handshakes_due:
-            handshake = self._worker.handshake if self._worker else self._failure
+            handshake = self._failure or (self._worker and self._worker.handshake)
             self._handshakes, self._handshakes_due = [handshake] if handshake else [], time.time()
         if self._worker is not None:
             self._worker.handle_preemptions(kv_connector_metadata)

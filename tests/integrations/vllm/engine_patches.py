@@ -14,20 +14,26 @@ from torch.nn.functional import normalize, softplus
 
 
 def apply():
-    from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
 
     # vLLM collects garbage several times, which takes seconds if it must visit every import.
     gc.freeze()
     gc.unfreeze = lambda: None
-    registry._run_in_subprocess = lambda inspect: inspect()  # a new process would import vLLM again
+    inspect_models_in_this_process()
     if os.environ.get("TRITON_INTERPRET"):
         _patch_triton_language_once()
     if current_platform.is_cpu():
         _load_cpu_kernels()
         _undo_cpu_overrides(type(current_platform))
-        _stub_image_processors()
         _add_recurrent_kernels()
+
+
+def inspect_models_in_this_process():
+    """A new process would import vLLM again."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+    _stub_image_processors()
 
 
 def _patch_triton_language_once():

@@ -48,7 +48,6 @@ def transfer_config(pool, **options):
     return {
         "kv_connector": "ShmCacheConnector",
         "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": {k: v for k, v in options.items() if v is not None},
     }
 
@@ -216,7 +215,7 @@ def core_of(llm):
 
 
 def finish_saves(llm):
-    """A server keeps stepping while the connector has work; `LLM.generate` does not."""
+    """`LLM.generate` gives its last saves only two seconds, and a busy machine may need more."""
     while core_of(llm).scheduler.has_requests():
         llm.llm_engine.step()
         time.sleep(0.001)

@@ -54,7 +54,7 @@ def _reset(sim):
     choice = sim.rng.random()
     if choice < 0.15:
         sim.cache.clear()
-    elif choice < 0.3:
+    elif choice < 0.3:  # This clears nothing, but has the weights checked.
         sim.scheduler.reset_connector_cache()
     elif sim.shape.pp == 1 and not sim.shape.async_scheduling:
         # vLLM itself cannot reset while it has a step in flight.

@@ -21,6 +21,7 @@ from vllm import EngineArgs, SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -32,6 +33,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 import shmcache
+from shmcache.integrations.vllm._messages import WorkerMetadata
 
 BLOCK = 4
 CHUNK = 8
@@ -162,11 +164,27 @@ class HeldQueue:
         assert not self.tasks
 
 
+class Model(torch.nn.Module):
+    """Weights that no simulated layer reads, for the connector to watch."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Module()
+        self.layer.weight = torch.nn.Parameter(torch.zeros(1 << 15), requires_grad=False)
+        record_metadata_for_reloading(self)
+
+    def load_weights(self, weights):
+        self.layer.weight.data.copy_(weights)
+
+
 class Worker:
     def __init__(self, config, shape, rank, late):
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = rank
+        self.model, config.compilation_config = Model(), copy.copy(config.compilation_config)
+        layers = config.compilation_config.static_forward_context
+        config.compilation_config.static_forward_context = layers | {"model": self.model.layer}
         self.shape, self.rank, self.place = shape, rank, divmod(rank, shape.tp)
         kv_config = shape.kv_config(self.place[0])
         # The groups overlay one memory, as in vLLM, so a stray block harms another group.
@@ -266,6 +284,7 @@ class Simulation:
         self._aggregator = KVOutputAggregator(len(self.workers))
         self._depth = shape.pp + shape.async_scheduling
         self._in_flight = deque()
+        self._loads = deque(maxlen=100)  # These are the numbers of the latest that have not failed.
         self._positions = {}  # With drafts in flight, the scheduler only guesses these.
 
     @property
@@ -322,7 +341,19 @@ class Simulation:
         return tokens[: len(request.prompt_token_ids) + new_tokens]
 
     def step(self, *, release=None):
-        """`release` is how many loads and how many saves each worker runs after the step."""
+        """`release` is how many loads and how many saves each worker runs after the step.
+
+        The empty steps in which an idle engine has its weights checked are taken first.
+        """
+        connector = ours(self.scheduler.connector)
+        identity = connector and connector._scheduler and connector._scheduler.identity
+        for _ in range(self._depth + 1 if identity and self.scheduler.requests else 0):
+            if not identity._awaits_check() or self.scheduler.running:
+                break
+            self._step(0)
+        self._step(release)
+
+    def _step(self, release):
         scheduler = self.scheduler
         if scheduler.has_requests():
             output = scheduler.schedule()
@@ -421,5 +452,11 @@ class Simulation:
                 for one in self.workers
             ]
         )
-        counts["failed_loads"] += len(result.kv_connector_output.failed_recving)
+        self._loads.extend(job.number for job in getattr(plan, "loads", ()))
+        if isinstance(
+            report := result.kv_connector_output.kv_connector_worker_meta, WorkerMetadata
+        ):
+            failed = set(self._loads).intersection(number for number, _ in report.shortfalls)
+            counts["failed_loads"] += len(failed)
+            self._loads = deque((one for one in self._loads if one not in failed), 100)
         return result

@@ -143,7 +143,7 @@ def projection(replicas):
         for module in (linear, parameter):
             patch.setattr(f"{module}.get_tensor_model_parallel_world_size", lambda: 8)
             patch.setattr(f"{module}.get_tensor_model_parallel_rank", lambda: 0)
-        patch.setattr(CpuPlatform, "check_and_update_config", lambda config: None)
+        patch.setattr(CpuPlatform, "check_and_update_config", lambda *_, **__: None)
         with set_current_vllm_config(VllmConfig()):
             return QKVParallelLinear(16, 2, total_num_heads=8, total_num_kv_heads=8 // replicas)
 

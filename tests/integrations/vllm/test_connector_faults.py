@@ -4,6 +4,7 @@ import pytest
 from simulation import CHUNK, Shape
 from support import eventually
 from tiny_models import prompt
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 import shmcache
 from shmcache._client.engine import EngineClient
@@ -67,8 +68,8 @@ def test_a_chunk_that_the_last_step_completes_is_saved(simulate, shape):
     assert sim.run(chat) == 2 * CHUNK
 
 
-def test_a_reset_also_removes_what_is_being_stored_or_still_computed(simulate):
-    sim = simulate()
+def test_a_reset_that_clears_also_removes_what_is_being_stored_or_still_computed(simulate):
+    sim = simulate(options={"clear_on_reset": True})
     chat = sim.add(TOKENS, 3 * CHUNK)
     sim.step(release=0)
     assert sim.workers[0].held
@@ -82,7 +83,7 @@ def test_after_a_reset_that_failed_nothing_is_read_until_one_works(simulate, mon
     def busy(*_, **__):
         raise shmcache.PoolBusy("busy")
 
-    sim = simulate()
+    sim = simulate(options={"clear_on_reset": True})
     sim.run(TOKENS)
     with monkeypatch.context() as patch:
         patch.setattr(EngineClient, "clear_because", busy)
@@ -114,11 +115,18 @@ def test_a_save_whose_parent_was_evicted_repairs_the_prefix(simulate):
     assert sim.run(chat) == 7 * CHUNK
 
 
+def looked_up(sim, tokens):
+    """A new request that has waited for the check of the weights, and is not admitted yet."""
+    sim.add(tokens)
+    sim._step(0)
+    (request,) = sim.scheduler.requests.values()
+    return request
+
+
 def test_repeated_lookups_change_nothing_in_the_pool(simulate):
     sim = simulate()
     sim.run(TOKENS)
-    sim.add(TOKENS)
-    (request,) = sim.scheduler.requests.values()
+    request = looked_up(sim, TOKENS)
     before = sim.stats()
     for _ in range(20):
         assert sim.scheduler.connector.get_num_new_matched_tokens(request, 0) == (ALL, True)
@@ -128,8 +136,7 @@ def test_repeated_lookups_change_nothing_in_the_pool(simulate):
 
 def test_a_miss_hashes_one_chunk_however_long_the_prompt(simulate):
     sim = simulate()
-    sim.add(prompt(200, "long"))
-    (request,) = sim.scheduler.requests.values()
+    request = looked_up(sim, prompt(200, "long"))
     assert sim.scheduler.connector.get_num_new_matched_tokens(request, 0) == (0, False)
     assert len(sim.side.requests.of(request).prefix.digests._digests) == 1
 
@@ -181,7 +188,7 @@ def test_a_full_pool_drops_stores(simulate, pool_name):
 
 def test_nothing_is_saved_from_a_forward_pass_that_raised(simulate):
     sim = simulate()
-    sim.add(TOKENS)
+    looked_up(sim, TOKENS)
     plan = sim.scheduler.schedule().kv_connector_metadata
     connector = sim.workers[0].connector
     connector.handle_preemptions(plan)
@@ -200,3 +207,18 @@ def test_a_producer_only_saves_and_a_consumer_only_loads(simulate, role, hits):
     sim.run(TOKENS)
     assert (sim.run(TOKENS), simulate().run(TOKENS)) == hits
     assert sim.run(TOKENS) == (ALL if role == "kv_consumer" else 0)
+
+
+def test_a_load_that_the_workers_have_not_vouched_for_is_not_computed_on(simulate):
+    sim = simulate()
+    sim.run(TOKENS)
+    assert sim.scheduler.reset_prefix_cache()
+    sim.add(TOKENS)
+    sim.step(release=0)
+    connector = sim.workers[0].connector  # It says that the load is over, which has yet to begin.
+    results = connector.get_transfer_results
+    connector.get_transfer_results = lambda _: KVConnectorTransferResults(finished_recving={"2"})
+    sim.step(release=0)
+    connector.get_transfer_results = results
+    sim.step(release=0)
+    assert (sim.counts["length"], sim.counts["hit_tokens"]) == (2, 0)

@@ -4,10 +4,8 @@ import itertools
 import shutil
 
 import pytest
-import torch
 from engines import CHUNK, Engine, assert_same_output
-from safetensors.torch import load_file, save_file
-from tiny_models import prompt, write_adapter, write_model
+from tiny_models import prompt, write_adapter
 
 import shmcache
 
@@ -19,10 +17,9 @@ _numbers = itertools.count(1)
 def engines(llama, module_pool, tmp_path_factory):
     """Two engines, on two copies of one model in folders with different names."""
     copy = shutil.copytree(llama, tmp_path_factory.mktemp("copies") / "renamed")
-    options = {"clear_on_reset": False}
     with (
-        Engine(llama, module_pool, options, enable_lora=True, max_cpu_loras=2) as first,
-        Engine(str(copy), module_pool, options, enable_lora=True, max_cpu_loras=2) as second,
+        Engine(llama, module_pool, enable_lora=True, max_cpu_loras=2) as first,
+        Engine(str(copy), module_pool, enable_lora=True, max_cpu_loras=2) as second,
     ):
         for engine in (first, second):
             engine.forget()  # Both have started before a test makes any folder.
@@ -112,57 +109,6 @@ def test_an_adapter_that_is_loaded_in_place_changes_its_keys(engines, tokens, tm
     assert two.cached == 0 and one.tokens != two.tokens
     first.call(_add_lora, lora(tmp_path, request.lora_int_id, load_inplace=True))
     check_hit(run(first, tokens, request), two)
-
-
-def _negate_a_weight(model):
-    with torch.inference_mode():
-        dict(model.named_parameters())["model.layers.0.input_layernorm.weight"].neg_()
-
-
-def _change_the_weights(llm):
-    llm.apply_model(_negate_a_weight)
-
-
-def test_after_a_reset_an_engine_shares_only_while_its_weights_are_unchanged(engines, tokens):
-    first, second = engines
-    computed = run(first, tokens)
-    second.forget(pool_too=True)
-    check_hit(run(second, tokens), computed)
-
-    second.forget(pool_too=True)
-    second.call(_change_the_weights)
-    changed = run(second, tokens)
-    assert changed.tokens != computed.tokens
-    check_hit(run(second, tokens), changed)
-    check_hit(run(first, tokens), computed)
-
-    second.forget(pool_too=True)
-    second.call(_change_the_weights)
-    check_hit(run(second, tokens), computed)
-
-
-def _reload(llm, path):
-    llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
-
-
-def test_after_a_reload_an_engine_is_uncached_until_a_reset_checks_its_weights(
-    engines, tokens, llama, tmp_path
-):
-    first, second = engines
-    computed, other = run(first, tokens), prompt(HIT + 5, "after the reload")
-    second.call(_reload, write_model(tmp_path / "other", seed=1))
-    reloaded = run(second, tokens)
-    assert reloaded.cached == 0 and reloaded.tokens != computed.tokens
-    assert [run(engine, other).cached for engine in (second, second, first)] == [0, 0, 0]
-
-    # This model differs from the first only in a weight that the kernels for CPUs hide.
-    weights = load_file(f"{llama}/model.safetensors")
-    weights["model.layers.0.self_attn.k_proj.weight"][5] += 0.01
-    save_file(weights, tmp_path / "other" / "model.safetensors")
-    for path, hit in ((str(tmp_path / "other"), 0), (llama, HIT)):
-        second.forget(pool_too=True)
-        second.call(_reload, path)
-        assert run(second, tokens).cached == hit
 
 
 def test_mla_on_a_processor_that_cannot_reuse_a_prefix_loads_nothing(

@@ -7,7 +7,7 @@ import pytest
 import torch
 from daemons import run_cli
 from engines import CHUNK, Engine, assert_same_output, check_boundaries, transfer_config
-from tiny_models import HIDDEN, WINDOW, new_prompt, write_adapter, write_model
+from tiny_models import HIDDEN, WINDOW, new_prompt, write_adapter
 
 import shmcache
 from shmcache._transfer.host import HostTransfer
@@ -94,13 +94,6 @@ def test_salts_adapters_and_embeddings_hit_only_their_own_kv(twins, adapter):
     assert len({tuple(output) for output in (base, adapted, result.tokens)}) == 3
 
 
-def test_a_reset_clears_the_namespace_for_both_engines(twins):
-    tokens = new_prompt(200)
-    twins[0].generate([tokens])
-    twins[0].forget(pool_too=True)
-    assert twins[1].generate([tokens])[0].cached == 0
-
-
 def test_bytes_and_tokens_are_counted_in_vllms_metrics(twins):
     tokens = new_prompt(200)
     gains = []
@@ -118,9 +111,7 @@ def test_another_dtype_misses_and_stats_show_why(twins, llama, module_pool, star
     twins[0].generate([tokens])
     assert start_engine(llama, module_pool, dtype="bfloat16").generate([tokens])[0].cached == 0
     with shmcache.attach(module_pool) as cache:
-        spaces = [
-            n for n in cache.stats().as_dict()["namespaces"] if n["name"].startswith("llama/")
-        ]
+        spaces = [n for n in cache.stats().as_dict()["namespaces"] if n["name"].startswith("vllm/")]
     one, other = (space["fields"] for space in spaces)
     assert {one["dtype"], other["dtype"]} == {"torch.float32", "torch.bfloat16"}
     assert one["weights"] == other["weights"]
@@ -155,24 +146,3 @@ def test_it_hits_from_inside_a_multi_connector(twins, llama, module_pool, start_
     results = start_engine(llama, kv_transfer_config=multi).generate([tokens])
     assert results[0].cached == 3 * CHUNK
     assert_same_output(results, expected)
-
-
-def _reload(llm, folder):
-    llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
-
-
-def test_an_engine_whose_weights_are_reloaded_neither_loads_nor_saves(
-    twins, llama, module_pool, start_engine, uncached, tmp_path
-):
-    old, new = (new_prompt(200) for _ in range(2))
-    engine = start_engine(llama, module_pool)
-    (before,) = twins[0].generate([old])
-    assert engine.generate([old])[0].cached == 3 * CHUNK
-    engine.call(_reload, write_model(tmp_path, seed=1))
-    engine.forget()
-    after = engine.generate([old, new])
-    assert after[0].tokens != before.tokens
-    assert engine.metrics()["hit_tokens"] == 3 * CHUNK
-    results = twins[0].generate([new])
-    assert results[0].cached == 0
-    assert_same_output(results, uncached.generate([new]))

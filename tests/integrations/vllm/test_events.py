@@ -106,7 +106,7 @@ def test_what_a_twin_saved_is_announced_once_it_is_found(routed, simulate):
 
 @pytest.mark.parametrize("loss", ["clear", "destroy", "reset"])
 def test_everything_is_withdrawn_with_the_namespace_or_the_pool(routed, pool_name, loss):
-    simulation, router = routed()
+    simulation, router = routed(options={"clear_on_reset": True})
     serve(simulation, prompt(0))
     assert router.media["CPU"]
     if loss == "clear":

@@ -64,13 +64,13 @@ def test_a_load_waits_for_earlier_steps_and_a_save_also_for_its_own(simulate):
     sim.add(OTHER)
     sim.step(release=9)
     waits = [copy.call_args.kwargs["after"] for copy in (copier.load, copier.save)]
-    assert waits == [0, 1]
+    assert waits == [len(steps) - 1, len(steps)]
 
 
 def test_a_block_is_freed_only_when_every_worker_has_reported(simulate):
     sim = simulate(Shape(tp=2))
     sim.add(TOKENS)
-    sim.step(release=0)
+    sim.steps(2, release=0)  # The save is sent once both workers have vouched for their weights.
     held = sim.free_blocks
     sim.workers[0].release(0, 9)
     sim.steps(3, release=0)

@@ -82,7 +82,6 @@ def beside(request, simulate, monkeypatch):
             config.kv_transfer_config = KVTransferConfig(
                 kv_connector="MultiConnector",
                 kv_role=role,
-                kv_load_failure_policy="recompute",
                 kv_connector_extra_config={"connectors": children},
             )
 
@@ -94,10 +93,9 @@ def beside(request, simulate, monkeypatch):
     return start
 
 
-def test_it_shares_with_an_engine_that_has_no_sibling(beside, simulate, caplog):
+def test_it_shares_with_an_engine_that_has_no_sibling(beside, simulate):
     sim = beside(Shape(tp=2))
     assert (sim.run(TOKENS), sim.run(TOKENS), simulate(Shape(tp=2)).run(TOKENS)) == (0, ALL, ALL)
-    assert "kv_load_failure_policy" not in caplog.text
 
 
 def test_a_remote_prefill_is_left_to_the_sibling_and_is_not_saved(beside):
@@ -144,3 +142,17 @@ def test_loading_under_an_outer_role_that_does_not_load_is_refused(beside):
         return
     with pytest.raises(ValueError, match="MultiConnector whose kv_role"):
         beside(role="kv_producer")
+
+
+@pytest.mark.parametrize("shape", [Shape(), Shape(tp=2, async_scheduling=True)], ids=["one", "two"])
+def test_a_lost_chunk_fails_no_request_whatever_the_siblings_policy(beside, shape):
+    sim = beside(shape)
+    assert not sim.scheduler.recompute_kv_load_failures
+    sim.run(TOKENS)
+    sim.after_schedule = lambda plan: any(own.loads for own in plan.metadata) and sim.cache.clear()
+    assert sim.run(TOKENS) == 0
+    assert (sim.counts["length"], sim.counts["error"], sim.counts["dropped_lost"] > 0) == (
+        3,
+        0,
+        True,
+    )

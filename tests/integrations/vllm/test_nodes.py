@@ -61,7 +61,7 @@ def test_a_hit_needs_every_node_and_a_miss_on_one_is_repaired(spread, pool_name)
 
 
 def test_a_reset_reaches_every_node_and_the_saves_in_flight(spread, far_pool):
-    sim = spread(Shape(tp=2))
+    sim = spread(Shape(tp=2), options={"clear_on_reset": True})
     sim.run(TOKENS)
     sim.add(prompt(len(TOKENS), "in flight"))
     sim.step(release=0)
@@ -72,7 +72,7 @@ def test_a_reset_reaches_every_node_and_the_saves_in_flight(spread, far_pool):
 
 
 def test_a_reset_of_an_idle_engine_reaches_every_node(spread, far_pool):
-    sim = spread(Shape(tp=2))
+    sim = spread(Shape(tp=2), options={"clear_on_reset": True})
     sim.run(TOKENS)
     assert sim.scheduler.reset_connector_cache()
     sim.drain()

@@ -16,6 +16,7 @@ import torch
 import vllm
 from daemons import invoke
 from huggingface_hub import ResolvedRevision
+from simulated_groups import SINCE_0_36
 from simulation import CHUNK, Shape, warning_in
 from support import eventually
 from tiny_models import prompt, write_model
@@ -31,9 +32,9 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
 from shmcache.integrations._common import hashing
+from shmcache.integrations._common.live_weights import checksum
 from shmcache.integrations._common.weights import Weights
 from shmcache.integrations.vllm._identity import settings
-from shmcache.integrations.vllm._identity.weights import checksum
 from shmcache.integrations.vllm._keys import Digests
 
 TOKENS = prompt(4 * CHUNK + 1, "sharing")
@@ -165,6 +166,31 @@ def test_settings_that_leave_the_bytes_alone_leave_the_namespace_alone(simulate,
     assert twin.run(TOKENS) == ALL
 
 
+@pytest.mark.skipif(not SINCE_0_36, reason="needs vLLM 0.36")
+def test_the_settings_that_vllm_0_36_added_count_only_if_they_change_kv(simulate):
+    from vllm.config.model_share import ModelShareConfig
+
+    simulate().run(TOKENS)
+    for harmless in (
+        setting("load_config.release_weight_page_cache", True),
+        setting("parallel_config.all2all_timeout_seconds", 5),
+        setting("kernel_config.deepep_v2_do_expand", True),
+        setting("model_share_config", ModelShareConfig(token="a secret")),
+    ):
+        assert simulate(**harmless).run(TOKENS) == ALL
+    copied = setting("model_share_config", ModelShareConfig(peers=["127.0.0.1:1"]))
+    assert [simulate(**copied).run(TOKENS) for _ in range(2)] == [0, 0]
+
+
+def test_reading_a_variables_default_leaves_the_environment_alone(monkeypatch):
+    monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "medium")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "0")
+    with monkeypatch.context() as patch:
+        for call in ("putenv", "unsetenv"):
+            patch.setattr(os, call, lambda *_: pytest.fail("other threads would see this"))
+        assert settings.changed_variables() == {"VLLM_FLOAT32_MATMUL_PRECISION": "medium"}
+
+
 def test_the_length_limit_counts_where_rope_depends_on_it(simulate):
     rope = setting("model_config.hf_config.rope_parameters", {"rope_type": "longrope"})
     simulate(Shape(max_tokens=100), **rope).run(TOKENS)
@@ -256,7 +282,9 @@ def test_weights_that_are_named_outright_share_from_any_address(simulate):
 
 
 def test_a_reset_leaves_weights_of_another_name_alone(simulate):
-    first, second = (simulate(options={"weights_id": name}) for name in ("one", "two"))
+    first, second = (
+        simulate(options={"weights_id": name, "clear_on_reset": True}) for name in ("one", "two")
+    )
     first.run(TOKENS)
     assert second.scheduler.reset_prefix_cache(reset_connector=True)
     assert first.run(TOKENS) == ALL
@@ -317,7 +345,7 @@ def test_vllm_turns_prefix_caching_off_only_in_places_that_have_been_reviewed():
     files = [root / "model_executor/models/config.py"]
     files += [file for folder in folders for file in (root / folder).rglob("*.py")]
     found = sum(file.read_text().count("enable_prefix_caching = False") for file in files)
-    assert found == {"0.33": 7, "0.34": 7, "0.35": 9, "0.36": 9}.get(vllm.__version__[:4], 9)
+    assert found == {"0.33": 7, "0.34": 7, "0.35": 9, "0.36": 11}.get(vllm.__version__[:4], 11)
 
 
 def test_a_hub_model_is_known_by_its_commit_not_its_branch(simulate):
@@ -336,12 +364,6 @@ def test_weights_out_of_reach_are_shared_only_under_a_weights_version(simulate):
     for options, hit in (({}, 0), ({"weights_version": "1"}, ALL)):
         simulate(options=options, **remote).run(TOKENS)
         assert simulate(options=options, **remote).run(TOKENS) == hit
-
-
-def test_an_engine_whose_weights_can_be_replaced_shares_with_nobody(simulate):
-    live = setting("weight_transfer_config", object())
-    simulate(**live).run(TOKENS)
-    assert simulate(**live).run(TOKENS) == 0
 
 
 def test_another_drafter_is_a_miss(simulate, tmp_path):

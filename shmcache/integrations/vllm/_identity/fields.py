@@ -42,6 +42,7 @@ _PLAIN = _FULL | {
     *("AttentionSpec", "SlidingWindowSpec", "SlidingWindowMLASpec", "ChunkedLocalAttentionSpec"),
     *("SlidingWindowManager", "ChunkedLocalAttentionManager"),
 }
+_READ_WHOLE_PROMPT = {"NemotronForDecision"}
 _NOT_BATCH_INVARIANT = {"FLASHINFER", "TRITON_MLA"}
 
 
@@ -50,7 +51,7 @@ class Naming:
 
     def __init__(self, config: VllmConfig, options: Options, ranks: Ranks, chunk: int) -> None:
         self._config, self._options, self._ranks, self._chunk_tokens = config, options, ranks, chunk
-        self._secret = secrets.token_hex(16)
+        self._secret = secrets.token_hex(12)
         self._model = {MODEL: hub.display_name(source_of(config.model_config))}
         self._adapter_settings = settings.changed_for_adapters(config)
         self._settings = settings.changed(config)
@@ -58,16 +59,21 @@ class Naming:
             values = {one.variables.get(name, "") for one in ranks.handshakes}
             self._settings[name] = ",".join(sorted(values))
 
-    def shared(self, weights: LoadedWeights) -> Namespace:
+    def shared(self, files: LoadedWeights) -> Namespace:
         """The namespace of every engine that has loaded these files, with these settings."""
-        fields = self._fields(weights.contents)
-        kind = _label(self._config.model_config.hf_config.model_type)[:32] or "model"
-        copies = copies_remark(zip(weights.copies, weights.contents, strict=True))
-        return Namespace(f"vllm/{kind}/{digest(fields)}", copies | self._model | fields)
+        copies = copies_remark(zip(files.copies, files.contents, strict=True))
+        return self._by_kind(self._fields(files.contents), copies)
 
-    def private(self, variant: object = None) -> Namespace:
-        """A namespace that no other engine has, and another for each `variant`."""
-        fields = self._fields([f"private:{digest([self._secret, variant])}"])
+    def updated(self) -> Namespace:
+        """The namespace of every engine with these settings whose weights have been changed.
+
+        Their keys name the weights, since a namespace for each update would crowd the pool's table.
+        """
+        return self._by_kind(self._fields(["updated"], from_files=False), {})
+
+    def private(self) -> Namespace:
+        """A namespace that no other engine has."""
+        fields = self._fields([f"private:{self._secret}"])
         folder = os.path.basename(os.path.abspath(source_of(self._config.model_config)))
         return Namespace(f"{_label(folder)[:36]}/{digest(fields)}", self._model | fields)
 
@@ -76,14 +82,18 @@ class Naming:
         lora_settings = pick(self._config.lora_config, settings.LORA) | self._adapter_settings
         return short([content, lora.is_3d_lora_weight, lora_settings])
 
-    def _fields(self, weights: Sequence[str]) -> dict[str, str]:
+    def _by_kind(self, fields: dict[str, str], remarks: dict[str, str]) -> Namespace:
+        kind = _label(self._config.model_config.hf_config.model_type)[:32] or "model"
+        return Namespace(f"vllm/{kind}/{digest(fields)}", remarks | self._model | fields)
+
+    def _fields(self, weights: Sequence[str], *, from_files: bool = True) -> dict[str, str]:
         """`weights` names the model's, and then those of a drafter that has its own."""
         config, options = self._config, self._options
         model, parallel = config.model_config, config.parallel_config
         workers, tp = [one.fields for one in self._ranks.handshakes], parallel.tensor_parallel_size
         if self._ranks.all_replicas:
             workers, tp = workers[::tp], 1
-        loader = _loader(config.load_config, model)
+        loader = _loader(config.load_config, model) if from_files else "auto"
         fields = {
             "format": f"{FORMAT}, vllm {options.engine_version or vllm.__version__}",
             "weights": weights[0],
@@ -97,7 +107,7 @@ class Naming:
             "multimodal": pick(model.multimodal_config, settings.MULTIMODAL),
             "parallel": f"tp={tp} pp={parallel.pipeline_parallel_size}",
             "chunk_tokens": self._chunk_tokens,
-            "drafter": _drafter(config, weights[-1]),
+            "drafter": _drafter(config, weights[-1], from_files),
         }
         for name in workers[0]:
             values = [worker[name] for worker in workers]
@@ -147,7 +157,7 @@ def _model_config(model: Any) -> object:
     ]
 
 
-def _drafter(config: VllmConfig, weights: str) -> object:
+def _drafter(config: VllmConfig, weights: str, from_files: bool) -> object:
     if (draft := draft_model(config)) is None:
         return None
     speculative = config.speculative_config
@@ -155,7 +165,9 @@ def _drafter(config: VllmConfig, weights: str) -> object:
         pick(speculative, settings.DRAFTER),
         config.num_prefill_lookahead_tokens,
         weights,
-        _loader(speculative.draft_load_config or config.load_config, draft),
+        _loader(speculative.draft_load_config or config.load_config, draft)
+        if from_files
+        else "auto",
         _model_config(draft),
     ]
 
@@ -217,7 +229,7 @@ def reuse_obstacle(config: VllmConfig, groups: Sequence[CacheGroup], device: tor
     if config.cache_config.enable_prefix_caching:
         return ""
     model = config.model_config
-    if not model.is_prefix_caching_supported:
+    if not model.is_prefix_caching_supported or model.architecture in _READ_WHOLE_PROMPT:
         return "this kind of model"
     # The kernels that can continue from a prefix are those that can also prefill in chunks.
     on_cpu = device.type == "cpu"
@@ -241,7 +253,7 @@ def count_replicas(config: VllmConfig, group: CacheGroup) -> int:
     declared = math.gcd(*(_declared_replicas(spec, size) for spec in group.specs))
     if declared > 1 or size == 1 or any(spec.num_heads != 1 for spec in group.specs):
         return math.gcd(size, declared)
-    by_layer, layers = _internals.repeated_heads(), _internals.layers_of(config)
+    by_layer, layers = _internals.repeated_heads(config), _internals.layers_of(config)
     return math.gcd(size, *(by_layer.get(id(layers.get(name)), 1) for name in group.layers))
 
 

@@ -1,9 +1,19 @@
-"""The scheduler's side of identity: it decides where each request's KV may be read and written."""
+"""The scheduler's side of identity: it decides where each request's KV may be read and written.
+
+The weights may change between any two steps, with no word to a connector. So the workers check:
+
+1. They take a sample of the weights in each step that admits a request, loads or saves. A job runs
+   only if the samples so far have matched. With several ranks, a save waits for all their samples.
+2. A request that arrives at an idle engine waits for a sample, since trainers update idle engines.
+3. After a sample that differs, a call that loads weights, or a reset, they take a checksum. That
+   names the weights in the keys, so engines with the same weights share.
+"""
 
 from __future__ import annotations
 
 import enum
 import logging
+import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,21 +23,25 @@ from vllm.v1.request import Request
 
 from shmcache._pool.remarks import WARNING
 from shmcache.integrations._common.connection import Connection, Namespace
+from shmcache.integrations._common.settings import digest
 from shmcache.integrations._common.weights import private_warning
 from shmcache.integrations.vllm._identity.adapters import Inquiry, SchedulerAdapters
 from shmcache.integrations.vllm._identity.fields import Naming
+from shmcache.integrations.vllm._internals import reads_no_cache
 from shmcache.integrations.vllm._messages import (
     IdentityQuery,
     LoadedWeights,
     RankReport,
     Ranks,
     Scope,
+    WeightsStatus,
 )
 from shmcache.integrations.vllm._options import Options
 
 _ANSWER_SECONDS = 10.0  # After this, a request stops waiting for the workers and runs uncached.
 _RECENT_SECONDS = 0.25  # A report that hashing goes on is believed for this long.
-_MOST_STEPS_UNREPORTED = 64
+#: Checksums may take this share of the engine's time, and may draw on so many earlier seconds.
+_CHECKSUM_SHARE, _CHECKSUM_CREDIT_SECONDS = 0.1, 60.0
 _RESET_REASON = "vLLM reset its connector (pause, sleep or reset)"
 
 logger = logging.getLogger(f"vllm.{__name__}")  # vLLM's logger is the one with a handler.
@@ -62,16 +76,23 @@ class SchedulerIdentity:
         self._adapters = SchedulerAdapters(count)
         #: The number of the step that is being planned, or was planned last.
         self.step = 0
-        self._resets = self._check_after_reset = 0
+        self.generation = 0
+        #: How many checksums have been asked for, and from what time on another may be.
+        self._checksums, self._next_checksum_at = 0, -math.inf
+        self._checksum_is_due = self._has_changed = False
+        #: The last step with a sample, and the step that requests need to see verified.
+        self._sampled_step, self._unverified_step = 0, 1
+        self._wants_check = False
 
         # What each rank has last said.
-        self._weights = [handshake.weights for handshake in ranks.handshakes]
+        self._files = [handshake.weights for handshake in ranks.handshakes]
+        self._statuses = [WeightsStatus()] * count
         self._reported_steps = [0] * count
-        self._checked = [(0, "")] * count
-        self._reloaded = [False] * count
         self._reported_at = 0.0
 
-        self._state = self._reported_state()
+        #: The checksum of all ranks' weights, or "" while they are those of start-up.
+        self._update = ""
+        self._named = self._files.copy(), False
         self._namespace = self._choose_namespace()
         self.connection = Connection(
             options.pool, "vllm scheduler", self._namespace, size=options.size, logger=logger
@@ -86,9 +107,8 @@ class SchedulerIdentity:
         loading: Iterable[RequestIdentity],
     ) -> tuple[Access, Scope | None]:
         """What a request may do, and where. `loading` are those of the `others` that load now."""
-        self._check_after_reset = 0 if self._clear_on_reset else self._resets
         if (lora := request.lora_request) is None:
-            if self._waits(own, self._is_checking()):
+            if self._waits(request, own, self._awaits_check()):
                 return Access.PENDING, None
             scope = self._scope(request)
             return Access.LOAD | Access.SAVE if scope else Access.NONE, scope
@@ -97,7 +117,7 @@ class SchedulerIdentity:
         own.inquiry = inquiry = adapters.inquiry(own.inquiry, lora)
         content = adapters.agreed(inquiry)
         would_evict = any(it.needs_adapter_kept and _has_other(it, number) for it in loading)
-        if self._waits(own, content is None or self._is_checking() or would_evict):
+        if self._waits(request, own, content is None or self._awaits_check() or would_evict):
             return Access.PENDING, None
         local_hit_is_right = adapters.note_use(lora, content)
         if content is None or (scope := self._scope(request)) is None:
@@ -109,53 +129,109 @@ class SchedulerIdentity:
         # adapter evicts them. So a request that loads their KV makes those of other adapters wait.
         if not inquiry.is_outdated or not any(_has_other(it, number) for it in others):
             access, own.needs_adapter_kept = access | Access.LOAD, inquiry.is_outdated
-        adapter = self._naming.adapter(lora, content)
-        return access, scope._replace(adapter=adapter, question=inquiry.question)
+        variant = self._naming.adapter(lora, content) + scope.variant
+        return access, scope._replace(variant=variant, question=inquiry.question)
 
-    def query(self) -> IdentityQuery:
+    def doubt_weights(self, *, thoroughly: bool) -> None:
+        """Have the weights sampled, or `thoroughly` summed, before the next request's lookup."""
+        self._unverified_step = self.step + 1
+        self._checksum_is_due |= thoroughly
+
+    def check_weights(self) -> None:
+        """Have the workers check their weights in the next step, in whichever way is due."""
+        self._wants_check = True
+
+    def begin_step(self) -> None:
         self.step += 1
-        wants_report = self._adapters.in_use or self._is_hashing() or self._is_checking()
-        questions = self._adapters.take_questions()
-        return IdentityQuery(self.step, wants_report, self._check_after_reset, questions)
 
-    def update(self, reports: Sequence[tuple[int, RankReport]]) -> None:
-        for rank, news in reports:
-            self._reported_at = time.monotonic()
-            self._reported_steps[rank], self._weights[rank] = news.step, news.weights
-            self._checked[rank], self._reloaded[rank] = news.checked, news.reloaded
-            self._adapters.update(rank, news)
-        if reports and (state := self._reported_state()) != self._state:
-            self._state, self._namespace = state, self._choose_namespace()
-            self.connection.use(self._namespace)
-
-    def may_save(self, scope: Scope, step: int) -> bool | None:
+    def may_save(self, scope: Scope, step: int, age: float) -> bool | None:
         """Whether KV that was computed up to `step` may be saved, or None if that is not known yet.
 
-        One rank may read a changed adapter in any step, and its output reaches the others' KV.
-        So an adapter's KV is saved only once every rank has reported that step.
+        One rank may have other weights or another adapter in any step, and its output reaches the
+        others' KV. A single rank needs no round trip for its weights, since it checks by itself.
         """
-        if scope.resets != self._resets or any(self._reloaded):
+        if scope.generation != self.generation:
             return False
-        if scope.question is None:
-            return True
-        if not self._adapters.holds(scope.question):
+        if scope.question is not None and not self._adapters.holds(scope.question):
             return False
-        if min(self._reported_steps) >= step:
+        self._wants_check |= step > self._sampled_step
+        if (scope.question is None and len(self._statuses) == 1) or self._verified_step() >= step:
             return True
-        return None if self.step - step < _MOST_STEPS_UNREPORTED else False
+        return None if age < _ANSWER_SECONDS else False
+
+    def query(self, *, computes: bool) -> IdentityQuery:
+        """What to ask of the workers in the step that is being planned."""
+        checks, self._wants_check = self._wants_check, False
+        if checks and self._needs_checksum() and time.monotonic() >= self._next_checksum_at:
+            self._checksums, self._checksum_is_due = self._checksums + 1, False
+        self._sampled_step = self.step if checks else self._sampled_step
+        is_open = self._verified_step() < self._sampled_step and not self._needs_checksum()
+        return IdentityQuery(
+            self.step,
+            self.generation,
+            wants_report=is_open or self._adapters.in_use or self._is_hashing(),
+            sample=checks,
+            is_awaited=not computes and self._verified_step() < self._unverified_step,
+            checksums=self._checksums,
+            adapters=self._adapters.take_questions(),
+        )
+
+    def update(self, reports: Sequence[tuple[int, RankReport]]) -> bool:
+        """Take in the workers' reports. True if they have just named weights that had changed."""
+        for rank, news in reports:
+            self._reported_at, earlier = time.monotonic(), self._statuses[rank]
+            self._reported_steps[rank], self._files[rank] = news.step, news.files
+            self._statuses[rank] = news.status
+            self._adapters.update(rank, news)
+            if news.status.changes != earlier.changes:
+                self.generation, self._has_changed = self.generation + 1, True
+            if rank == 0 and news.status.checksums != earlier.checksums:
+                start = max(self._next_checksum_at, self._reported_at - _CHECKSUM_CREDIT_SECONDS)
+                self._next_checksum_at = start + news.status.seconds / _CHECKSUM_SHARE
+        if not reports or not self._knows_weights():
+            return False
+        has_changed, self._has_changed = self._has_changed, False
+        if has_changed:
+            is_original = all(status.is_original for status in self._statuses)
+            self._update = "" if is_original else digest([it.checksum for it in self._statuses])
+            now = f"the checksum {self._update}" if self._update else "those of its start"
+            logger.info("shmcache: the engine's weights were updated, and are now %s", now)
+        if (named := (self._files.copy(), bool(self._update))) != self._named:
+            self._named, self._namespace = named, self._choose_namespace()
+            self.connection.use(self._namespace)
+        return has_changed
 
     def reset(self) -> bool:
-        """Clear the namespace, or else have the weights checked before the next load or save.
+        """Void every scope so far, and clear the namespace if the user has asked for that.
 
         Returns False if the clear failed. Nothing is then read or stored until a retry works.
         """
-        self._resets += 1
+        self.generation += 1
+        self.doubt_weights(thoroughly=True)
         return not self._clear_on_reset or self.connection.clear(_RESET_REASON)
 
+    def _verified_step(self) -> int:
+        return min(status.verified_step for status in self._statuses)
+
+    def _needs_checksum(self) -> bool:
+        """Whether one is due that has not been asked for."""
+        doubted = (not it.checksum and it.checksums == self._checksums for it in self._statuses)
+        return self._checksum_is_due or any(doubted)
+
+    def _knows_weights(self) -> bool:
+        known = (it.checksum and it.checksums == self._checksums for it in self._statuses)
+        return not self._checksum_is_due and all(known)
+
+    def _awaits_check(self) -> bool:
+        """Weights that change too often for checksums leave a request uncached, with no wait."""
+        is_barred = self._needs_checksum() and time.monotonic() < self._next_checksum_at
+        is_checked = self._knows_weights() and self._verified_step() >= self._unverified_step
+        return not is_barred and not is_checked
+
     def _scope(self, request: Request) -> Scope | None:
-        if self._namespace is None or self._is_checking() or any(self._reloaded):
+        if self._namespace is None or not self._knows_weights() or not self._has_keys(request):
             return None
-        return Scope(self._namespace.name, resets=self._resets) if self._has_keys(request) else None
+        return Scope(self._namespace.name, self._update and f"@{self._update}", self.generation)
 
     def _has_keys(self, request: Request) -> bool:
         if request.resumable:  # A streaming session takes tokens back.
@@ -168,13 +244,12 @@ class SchedulerIdentity:
         )
 
     def _is_hashing(self) -> bool:
-        return None in self._weights
+        return None in self._files and not self._update
 
-    def _is_checking(self) -> bool:
-        return any(reset < self._check_after_reset for reset, _ in self._checked)
-
-    def _waits(self, own: RequestIdentity, blocked: bool) -> bool:
+    def _waits(self, request: Request, own: RequestIdentity, blocked: bool) -> bool:
         """Whether a request should wait for another report."""
+        if reads_no_cache(request):
+            return False  # vLLM admits such a request whatever a connector answers.
         now = time.monotonic()
         step, since = own.waiting_since or (self.step, now)
         # Workers report only in a step, so an idle engine does not know that the hash has ended.
@@ -186,22 +261,14 @@ class SchedulerIdentity:
         own.waiting_since = (step, since) if blocked or may_have_hashed else None
         return own.waiting_since is not None and now < since + _ANSWER_SECONDS
 
-    def _reported_state(self) -> object:
-        return list(self._weights), [change for _, change in self._checked], any(self._reloaded)
-
     def _choose_namespace(self) -> Namespace | None:
-        changes = [change for _, change in self._checked]
-        weights = _common_weights(self._weights)
-        if any(self._reloaded):
-            remedy = "restart it" if self._clear_on_reset else "reset its connector or restart it"
-            warning = f"this engine runs uncached, because its weights were reloaded; {remedy}"
-        elif any(changes):
-            warning = private_warning("its weights have changed since it started")
-        elif weights and weights.problem:
-            warning = private_warning(weights.problem)
-        else:
-            return weights and self._naming.shared(weights)
-        return _with_warning(self._naming.private(changes), warning)
+        if self._update:
+            return self._naming.updated()
+        if (files := _common_files(self._files)) is None:
+            return None
+        if files.problem:
+            return _with_warning(self._naming.private(), private_warning(files.problem))
+        return self._naming.shared(files)
 
     def _warn_of_adapter(self, name: str) -> None:
         if self._namespace and WARNING not in self._namespace.fields:
@@ -223,8 +290,8 @@ def _with_warning(namespace: Namespace, warning: str) -> Namespace:
     return Namespace(namespace.name, {WARNING: warning, **namespace.fields})
 
 
-def _common_weights(ranks: Sequence[LoadedWeights | None]) -> LoadedWeights | None:
-    """Return the weights that all ranks have, or None while any of them is still hashing."""
+def _common_files(ranks: Sequence[LoadedWeights | None]) -> LoadedWeights | None:
+    """Return the files that all ranks have loaded, or None while any of them is still hashing."""
     known = [weights for weights in ranks if weights]
     if problem := max((weights.problem for weights in known), default=""):
         return LoadedWeights(problem=problem)

@@ -42,6 +42,7 @@ IGNORED = {
         *("structured_outputs_config", "reasoning_config", "watermark_config", "engram_config"),
         *("quant_config", "lora_config", "instance_id", "num_hash_lookahead_tokens"),
         *("optimization_level", "performance_mode", "shutdown_timeout"),
+        "model_share_config",  # Weights that are copied from its peers count as unknown.
     ),
     "model_config": (
         *MODEL,
@@ -71,7 +72,13 @@ IGNORED = {
         *("tensor_parallel_size", "pipeline_parallel_size", "*data_parallel_*", "dp_sync_interval"),
         *("world_size", "rank", "node_rank", "nnodes", "master_*", "_coord_store_port", "_api_*"),
         *("is_moe_model", "enable_expert_parallel", "enable_ep_weight_filter", "*eplb*"),
-        *("expert_placement_strategy", "*all2all_backend*", "*elastic_ep*", "mori_ep_v2"),
+        *(
+            "expert_placement_strategy",
+            "*all2all_backend*",
+            "all2all_timeout_seconds",
+            "*elastic_ep*",
+            "mori_ep_v2",
+        ),
         *("enable_dbo", "dbo_*", "ubatch_size", "enable_hc_sp", "enable_batch_sharded_sampling"),
         *("dcp_comm_backend", "dcp_q_replicate", "*cp_kv_cache_interleave_size", "_allow_auto_*"),
         *("disable_custom_all_reduce", "disable_nccl_for_dp_*", "enable_shm_tensor_arena"),
@@ -80,7 +87,12 @@ IGNORED = {
     ),
     "load_config": (
         *("load_format", "model_loader_extra_config", "ignore_patterns", "download_dir", "device"),
-        *("*safetensors_*", "use_tqdm_on_load", "pt_load_map_location"),
+        *(
+            "*safetensors_*",
+            "use_tqdm_on_load",
+            "pt_load_map_location",
+            "release_weight_page_cache",
+        ),
     ),
     "attention_config": (
         *ATTENTION,
@@ -88,7 +100,13 @@ IGNORED = {
         *("indexer_tp_shard_min_rows", "indexer_sparse_logits", "*indexer*_cp", "sparse_mla_*"),
     ),
     "mamba_config": ("*backend", "ssu_algorithm"),
-    "kernel_config": ("ir_op_priority", "*_autotune", "*_warmup", "sparse_indexer_topk_backend"),
+    "kernel_config": (
+        "ir_op_priority",
+        "*_autotune",
+        "*_warmup",
+        "sparse_indexer_topk_backend",
+        "deepep_v2_do_*",
+    ),
     "speculative_config": (
         *DRAFTER,
         *("model", "*revision", "max_model_len", "enforce_eager", "target_*", "draft_*_config"),
@@ -97,6 +115,7 @@ IGNORED = {
         *("enable_adaptive_verification", "use_local_argmax_reduction", "*_topk", "xpress_topc"),
         *("draft_lm_head_quantization", "attention_backend", "disable_padded_drafter_batch"),
         *("disable_eagle_block_drop", "disable_lookahead_block_hashes", "custom_method"),
+        *("draft_temperature_scale", "prefill_skip_draft_verification"),
     ),
     "lora_config": (
         *LORA,

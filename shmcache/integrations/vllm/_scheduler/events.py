@@ -124,6 +124,10 @@ class KVEvents:
         """Routers have dropped all that they knew of this engine."""
         self._announced.remove_all()
 
+    def withdraw_all(self) -> None:
+        """What was announced is KV of other weights."""
+        self._source, self._changed = None, {}
+
     def take(self) -> list[KVCacheEvent]:
         """This step's events."""
         if not self._enabled:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from shmcache._transfer import SKIP
 from shmcache.integrations.vllm._groups import Layout
 from shmcache.integrations.vllm._internals import EngineBlocks
-from shmcache.integrations.vllm._messages import ConnectorMetadata, Job, WorkerMetadata
+from shmcache.integrations.vllm._messages import ConnectorMetadata, Job, Scope, WorkerMetadata
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._scheduler.prefix import Prefix
 from shmcache.integrations.vllm._scheduler.request import Hit, RequestState
@@ -42,7 +42,7 @@ class Transfer:
 class Load(Transfer):
     prefix: Prefix
     hit: Hit
-    #: Whether a reset has taken the blocks from the request.
+    #: Whether the blocks have been taken from the request, as a reset does.
     abandoned: bool = False
 
 
@@ -118,14 +118,15 @@ class Jobs:
                 self._to_cancel.append(load.job.number)
                 self._unshare(load)
 
-    def abandon_loads(self) -> None:
-        """Take the blocks from the requests, and hold them until the workers have stopped."""
-        for load in self._loads.values():
-            if not load.abandoned:
+    def abandon_load(self, state: RequestState) -> bool:
+        """Hold the blocks of the request's load until the workers have stopped, if it has one."""
+        for load in self._loads.values() if state.jobs else ():
+            if load.state is state and not load.abandoned:
                 load.abandoned = True
                 self._hold(load)
                 self._unshare(load)
-                self._blocks.restart(load.state.request)
+                return True
+        return False
 
     # Saves
 
@@ -163,13 +164,15 @@ class Jobs:
 
     # A step
 
-    def send(self, plan: ConnectorMetadata, may_save: Callable[[Save], bool | None]) -> None:
+    def send(
+        self, plan: ConnectorMetadata, may_save: Callable[[Scope, int, float], bool | None]
+    ) -> None:
         """Put the new jobs into a plan. A save for which `may_save` gives None stays back."""
         plan.loads, self._unsent_loads = self._unsent_loads, []
         plan.cancel, self._to_cancel = self._to_cancel, []
-        unsent, self._unsent_saves = self._unsent_saves, []
+        unsent, self._unsent_saves, now = self._unsent_saves, [], time.monotonic()
         for save in unsent:
-            if (allowed := may_save(save)) is None:
+            if (allowed := may_save(save.job.scope, save.step, now - save.began)) is None:
                 self._unsent_saves.append(save)
             elif allowed:
                 plan.saves.append(save.job)

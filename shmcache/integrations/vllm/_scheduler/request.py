@@ -65,7 +65,7 @@ class RequestState:
     request: Request
     controls: RequestControls
     phase: Phase = Phase.WAITING
-    #: The time of its first lookup, as `time.time` gives it.
+    #: The time of its arrival, as `time.time` gives it.
     began: float = field(default_factory=time.time)
     #: What it waits to hear from the workers, and the adapter that they have vouched for.
     identity: RequestIdentity = field(default_factory=RequestIdentity)
@@ -139,7 +139,7 @@ class RequestState:
 
 
 class Requests:
-    """Every request that vLLM has asked about, until it has ended and its jobs have too."""
+    """Every request from its arrival, until it has ended and its jobs have too."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, RequestState] = {}
@@ -151,6 +151,9 @@ class Requests:
 
     def __bool__(self) -> bool:
         return any(self._by_phase.values())
+
+    def has_unfinished(self) -> bool:
+        return bool(self._by_id)
 
     def get(self, request_id: str) -> RequestState | None:
         """The request of this name. An ENDING one has given up its name."""

@@ -37,6 +37,7 @@ from shmcache.integrations.vllm._scheduler.prefix import KEYS_AHEAD, Prefix
 from shmcache.integrations.vllm._scheduler.read_ahead import ReadAhead
 from shmcache.integrations.vllm._scheduler.request import Hit, Phase, Requests, RequestState
 from shmcache.integrations.vllm._scheduler.saves import SavePlan, choose_stops
+from shmcache.integrations.vllm._scheduler.stale import StaleBlocks
 from shmcache.integrations.vllm._scheduler.trace import TraceRecorder, finish_reason, tool_call_ends
 
 #: A waiting request gives a save this long to end, before it takes the save's place or blocks.
@@ -62,7 +63,7 @@ class Scheduler:
         self._lookahead = config.num_prefill_lookahead_tokens
         self._tool_call_ends = tool_call_ends(config)
         chunk = choose_chunk_tokens(groups, options.chunk_tokens)
-        self._blocks = blocks = EngineBlocks(manager, self._before_reset, self._after_reset)
+        self._blocks = blocks = EngineBlocks(manager)
         self.layout = layout = Layout(
             groups, blocks.group_managers, ranks.block_bytes, chunk, whole_chunks=ranks.whole_chunks
         )
@@ -73,6 +74,7 @@ class Scheduler:
         self._jobs = Jobs(layout, blocks, len(ranks.handshakes), counters)
         self._admission = Admission(config, layout, blocks, self.requests)
         self._read_ahead = ReadAhead(options.prefetch_timeout, chunk, config.max_concurrent_batches)
+        self._stale = StaleBlocks(blocks)
         self._trace = None
         if options.trace_dir:
             self._trace = TraceRecorder(options.trace_dir, chunk, options.trace_size)
@@ -82,8 +84,15 @@ class Scheduler:
         self.events = KVEvents(blocks, self.connection, layout, loads=self._role.is_kv_consumer)
         self._plan = ConnectorMetadata(roles=ranks.roles(self.connection.pool))
         self._waiting_needs_room = False
+        # vLLM's reset also tells routers to forget all of this engine's blocks, ours included.
+        blocks.watch_resets(self._before_reset, self.events.forget_all)
 
     # WAITING and READING: vLLM asks how much of a request can be loaded
+
+    def on_new_request(self, request: Request) -> None:
+        if not self.requests.has_unfinished():
+            self.identity.doubt_weights(thoroughly=False)
+        self.requests.of(request)
 
     def may_load_async(self, request: Request) -> bool:
         """Whether the pool now has more of the request than vLLM's own cache."""
@@ -132,7 +141,7 @@ class Scheduler:
         if scope is None:
             return hit
         if (prefix := state.prefix) is None or prefix.scope != scope:
-            digests = Digests(request, layout.chunk_tokens, self._lookahead, scope.adapter)
+            digests = Digests(request, layout.chunk_tokens, self._lookahead, scope.variant)
             prefix = state.prefix = Prefix(request, scope, digests, layout, self.connection)
         prefix.search(end := min(prefix.loadable_chunks(), state.limit))
         if Access.LOAD in access:
@@ -145,8 +154,11 @@ class Scheduler:
 
     def _should_wait(self, state: RequestState, hit: Hit) -> bool:
         """Whether the workers, another load, a prefill engine or a tier may lengthen the hit."""
+        if Access.PENDING in hit.access:
+            self.identity.check_weights()
+            return True
         if Access.LOAD not in hit.access or (prefix := state.prefix) is None:
-            return Access.PENDING in hit.access
+            return False
         if self._jobs.will_lengthen(state, prefix, hit):
             return True
         end = min(prefix.loadable_chunks(), state.limit, self._allowed_chunks(state, hit))
@@ -179,6 +191,9 @@ class Scheduler:
         if (hit := state.hit) is None:
             return
         state.hit, state.retrying, prefix = None, False, state.prefix
+        self.identity.check_weights()
+        if self._stale.builds_on_them(state, hit.local_tokens + self._unreported_tokens):
+            hit.access &= ~Access.SAVE
         if prefix is not None and hit.access:
             if self._is_saved(state, hit):
                 state.saves = self._plan_saves(state, prefix, hit, load_tokens)
@@ -239,7 +254,8 @@ class Scheduler:
 
     def build_connector_meta(self, output: SchedulerOutput) -> ConnectorMetadata:
         plan, self._plan = self._plan, ConnectorMetadata()
-        plan.identity = self.identity.query()
+        self.identity.begin_step()
+        self._stale.end_step(output)
         self._admission.end_step(output.total_num_scheduled_tokens)
         self._read_ahead.note_step(output.total_num_scheduled_tokens)
         if self._waiting_needs_room:
@@ -256,19 +272,26 @@ class Scheduler:
             states = self._blocks.offered_states(output, state.request) if is_hybrid else ()
             if jobs := saves.step(tokens, states, at_risk=request_id in at_risk):
                 self._jobs.add_saves(state, saves, jobs)
-        self._jobs.send(plan, lambda save: self.identity.may_save(save.job.scope, save.step))
+        self._jobs.send(plan, self.identity.may_save)
+        plan.identity = self.identity.query(computes=output.total_num_scheduled_tokens > 0)
         self.requests.forget_ended()
         return plan
 
     def update_connector_output(self, output: KVConnectorOutput) -> None:
-        if (report := output.kv_connector_worker_meta) is None:
-            return
-        self.identity.update(report.ranks)
-        for transfer in self._jobs.take_ended(report):
-            if isinstance(transfer, Load):
-                self._load_ended(transfer)
-            else:
-                self._save_ended(transfer)
+        if (report := output.kv_connector_worker_meta) is not None:
+            if self.identity.update(report.ranks):
+                phases = (Phase.LOADING, Phase.RUNNING)
+                self._stale.weights_changed(it for it in self.requests if it.phase in phases)
+                self.events.withdraw_all()
+            for transfer in self._jobs.take_ended(report):
+                if isinstance(transfer, Load):
+                    self._load_ended(transfer)
+                else:
+                    self._save_ended(transfer)
+        for request_id in output.finished_recving or ():
+            # Rule 1: vLLM is about to compute on this load, for which the workers must vouch.
+            if (state := self.requests.get(request_id)) and self._jobs.abandon_load(state):
+                self._restart(state, limit=0)
         self.requests.forget_ended()
 
     def has_pending_block_frees(self) -> bool:
@@ -283,16 +306,26 @@ class Scheduler:
     def _load_ended(self, load: Load) -> None:
         state = load.state
         load.prefix.end_lease(age=time.monotonic() - load.began)
-        if load.abandoned:
+        if load.abandoned or load.stopped_at is not None:
             self._end_read(state)
-        elif load.stopped_at is not None:
-            state.limit, state.retrying = min(state.limit, load.stopped_at), True
-            self._end_read(state)
+            if not load.abandoned and state.phase is Phase.LOADING:
+                is_void = load.job.scope.generation != self.identity.generation
+                self._restart(state, limit=state.limit if is_void else load.stopped_at or 0)
         else:
             self._counters.add("hit_tokens", load.hit.tokens)
             self._settle(state, load.hit, load.hit.tokens)
             if state.phase is Phase.LOADING:
                 self._blocks.cache_loaded(state.request)
+
+    def _restart(self, state: RequestState, *, limit: int) -> None:
+        """Send a request whose load came to nothing back to its lookup, which stops at `limit`.
+
+        vLLM is not told that the load failed, since its policy for that may be to fail the request.
+        """
+        self._blocks.restart(state.request)
+        if state.phase is not Phase.ENDING:
+            self.requests.move(state, Phase.WAITING)
+        state.limit, state.retrying = min(state.limit, limit), True
 
     def _save_ended(self, save: Save) -> None:
         state, saves = save.state, save.plan
@@ -359,14 +392,9 @@ class Scheduler:
 
     def _before_reset(self) -> None:
         """Take the blocks from the requests that wait for a load, which vLLM cannot preempt."""
+        self.identity.doubt_weights(thoroughly=True)  # Trainers reset it after an update.
         if self.requests.running():
             return  # vLLM has not preempted the running ones, so its reset will fail in any case.
-        self._jobs.abandon_loads()
-        for state in list(self.requests.in_phase(Phase.LOADING)):
-            self._blocks.restart(state.request)
-            self.requests.move(state, Phase.WAITING)
-            state.retrying = True
-
-    def _after_reset(self) -> None:
-        """vLLM has emptied its own prefix cache, and has told routers to forget all of ours too."""
-        self.events.forget_all()
+        for state in list(self.requests):
+            if self._jobs.abandon_load(state) or state.phase is Phase.LOADING:
+                self._restart(state, limit=state.limit)

@@ -62,7 +62,7 @@ def finish_reason(request: Request, call_ends: Collection[int]) -> str | None:
 
 
 class RecordedRequest(NamedTuple):
-    #: The time of the request's first lookup, as `time.time` gives it.
+    #: The time of the request's arrival, as `time.time` gives it.
     began: float
     seconds: float
     #: "stop", "tool_calls" or "length", or None if it is not known.

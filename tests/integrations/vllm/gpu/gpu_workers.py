@@ -93,4 +93,5 @@ def check_interruption(engine, oracle, action):
     """The save may be kept or dropped, but what hits is right, and the cache works afterwards."""
     tokens = new_prompt(LENGTH)
     assert_same_output(engine.call(beside_a_stalled_save, tokens, action), oracle(tokens))
-    assert check(engine, oracle, tokens) == CHUNK or check(engine, oracle, tokens) == CHUNK
+    assert check(engine, oracle, tokens) in (0, CHUNK)
+    assert check(engine, oracle, tokens) == CHUNK

@@ -68,7 +68,7 @@ def engine(model, module_pool):
     settings = {"enable_prefix_caching": True, "enable_sleep_mode": True, **SMALL}
     settings |= {"enforce_eager": False, "compilation_config": GRAPH}
     settings |= {"kv_cache_memory_bytes": 4 << 20, "before_start": _pin_within_the_capture}
-    with Engine(model, module_pool, {"clear_on_reset": False}, **settings) as engine:
+    with Engine(model, module_pool, **settings) as engine:
         yield engine
 
 
@@ -126,5 +126,11 @@ def test_a_pool_that_appears_after_the_capture_is_pinned_and_hits(engine, oracle
     shmcache.destroy(module_pool)
     shmcache.create(module_pool, size="64MiB", min_chunk="16KiB").close()
     tokens = new_prompt(LENGTH)
-    assert any(check(engine, oracle, tokens) == CHUNK for _ in range(20))
+
+    def is_attached():
+        with shmcache.attach(module_pool) as cache:
+            return any(client.name == "vllm scheduler" for client in cache.stats().clients)
+
+    eventually(is_attached, 60)
+    assert [check(engine, oracle, tokens) for _ in range(2)] == [0, CHUNK]
     eventually(lambda: pinned_bytes(module_pool) == 64 << 20, 60)

@@ -15,6 +15,7 @@ from gpu_workers import (
     sleep_and_wake,
     storages,
 )
+from test_engine_weights import _spoil_one_value, _update
 from tiny_models import new_prompt
 
 import shmcache
@@ -79,3 +80,18 @@ def test_a_load_that_the_driver_refuses_is_recomputed(workers, oracle):
 
 def test_a_worker_sleeps_with_a_save_in_flight_and_copies_again_when_it_wakes(workers, oracle):
     check_interruption(workers[0], oracle, sleep_and_wake)
+
+
+def test_a_nan_is_found_once_it_has_crossed_the_bus(workers, oracle):
+    workers[0].call(_spoil_one_value, 0, CHUNK + 3)
+    workers[0].generate([tokens := new_prompt(LENGTH)], 1)
+    results = workers[1].generate([tokens], NEW_TOKENS)
+    assert (results[0].cached, workers[0].metrics()["not_finite"] > 0) == (CHUNK, True)
+    assert_same_output(results, oracle(tokens))
+
+
+def test_a_write_to_the_weights_on_the_gpu_is_noticed_with_no_reset(workers):
+    workers[1].generate([tokens := new_prompt(CHUNK + 5)], 1)
+    for seed, hit in ((1, 0), (None, CHUNK)):
+        workers[0].call(_update, "write", seed)
+        assert workers[0].generate([tokens], 1)[0].cached == hit

@@ -1,0 +1,126 @@
+"""What a connector adds to the processor time of vLLM's scheduler, with no model.
+
+Each case runs with no connector, with ours, and with vLLM's own OffloadingConnector. Only the
+scheduler's thread counts, and only while it is in `schedule` or `update_from_output`. Each figure
+is the least of several rounds. The exit status is 1 if, with 256 requests decoding, ours adds more
+than a fifth of what theirs does.
+"""
+
+import argparse
+import contextlib
+import gc
+import os
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+from vllm_traffic import ENGINE, OffloadingWorker
+
+# isort: split
+from simulation import BareWorker, Simulation, make_config
+from tiny_models import prompt, write_model
+from vllm.config import KVTransferConfig
+
+import shmcache
+
+SHAPE = replace(ENGINE, blocks=32768, step_tokens=8192, max_tokens=40000, max_requests=256)
+ROUNDS, DECODE_STEPS, LONG = 7, 256, 32768
+MOST_SHARE = 0.2
+
+
+class Timed:
+    """An engine whose scheduler's time adds up in `seconds`."""
+
+    def __init__(self, sim):
+        self.sim, self.seconds = sim, 0.0
+        for name in ("schedule", "update_from_output"):
+            setattr(sim.scheduler, name, self._timed(getattr(sim.scheduler, name)))
+
+    def _timed(self, method):
+        def timed(*arguments):
+            began = time.thread_time()
+            result = method(*arguments)
+            self.seconds += time.thread_time() - began
+            return result
+
+        return timed
+
+    def time(self, work):
+        gc.collect()
+        before = self.seconds
+        work()
+        return self.seconds - before
+
+
+def decoding(engine, seed):
+    """The seconds of one step, over a stretch in which each request completes one chunk."""
+    sim = engine.sim
+    for number in range(SHAPE.max_requests):
+        sim.add(prompt(300 + number, f"{seed} {number}"), DECODE_STEPS + 40)
+    sim.steps(20, release=1000)
+    seconds = engine.time(lambda: sim.steps(DECODE_STEPS, release=1000))
+    sim.drain()
+    return seconds / DECODE_STEPS
+
+
+def long_prompt(engine, seed):
+    """The seconds of all the steps of one request. With the same seed again, it is a hit."""
+    assert engine.sim.scheduler.reset_prefix_cache()
+    engine.sim.add(prompt(LONG + 1, f"long {seed}"))
+    return engine.time(engine.sim.drain)
+
+
+CASES = {
+    "one step with 256 requests decoding": decoding,
+    "a 32K-token miss": long_prompt,
+    "a 32K-token hit": long_prompt,
+}
+
+
+def start(stack, model, pool):
+    offloading = KVTransferConfig(
+        kv_connector="OffloadingConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"cpu_bytes_to_use": 1 << 28},
+    )
+    sims = [
+        Simulation(make_config(model, None, SHAPE), SHAPE, worker=BareWorker),
+        Simulation(make_config(model, pool, SHAPE, {"chunk_tokens": None}), SHAPE),
+        Simulation(
+            make_config(model, None, SHAPE, kv_transfer_config=offloading),
+            SHAPE,
+            worker=OffloadingWorker,
+        ),
+    ]
+    return [Timed(stack.enter_context(contextlib.closing(sim))) for sim in sims]
+
+
+def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    pool, least = f"bench-scheduler-{os.getpid()}", {case: [float("inf")] * 3 for case in CASES}
+    with contextlib.ExitStack() as stack:
+        model = write_model(Path(stack.enter_context(tempfile.TemporaryDirectory()), "llama"))
+        shmcache.create(pool, size="256MiB", min_chunk="8KiB").close()
+        stack.callback(shmcache.destroy, pool)
+        engines = start(stack, model, pool)
+        for seed in range(ROUNDS):
+            for case, run in CASES.items():
+                times = [run(engine, seed) for engine in engines]
+                least[case] = list(map(min, least[case], times))
+    print("| the scheduler's time for | no connector | shmcache | vLLM's offloading |")
+    print("|---|---|---|---|")
+    for case, (alone, *others) in least.items():
+        cells = [f"{1e3 * seconds:.2f} ms ({seconds / alone - 1:+.0%})" for seconds in others]
+        print(f"| {case} | {1e3 * alone:.2f} ms | {' | '.join(cells)} |")
+    alone, ours, theirs = next(iter(least.values()))
+    if ours - alone > MOST_SHARE * (theirs - alone):
+        sys.exit(
+            "\nWhile decoding, shmcache adds more than a fifth of what vLLM's offloading does."
+        )
+
+
+if __name__ == "__main__":
+    main()
