@@ -1,7 +1,7 @@
 # Build from the top of the repository:
 #   docker build -f deploy/Dockerfile -t shmcache .                      the daemon
 #   docker build -f deploy/Dockerfile -t vllm-shmcache --target vllm .   vLLM with the connector
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.33.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 
 FROM python:3.12-bookworm AS wheel
 WORKDIR /src

@@ -52,11 +52,9 @@ spec:
         - name: vllm
           image: registry.example.com/vllm-shmcache:0.2.0
           command: [vllm, serve, Qwen/Qwen3-8B]
-          args:
-            - --kv-transfer-config
-            - '{"kv_connector":"ShmCacheConnector","kv_role":"kv_both","kv_load_failure_policy":"recompute"}'
           env:
             - {name: SHMCACHE_POOL, value: /pool/shmcache.default}
+            - {name: SHMCACHE_VLLM, value: "1"}
             - {name: HOME, value: /home/vllm}
             - {name: USER, value: vllm}
           ports:

@@ -28,12 +28,9 @@ spec:
           name: prefill
           image: registry.example.com/vllm-shmcache:0.2.0
           command: [vllm, serve, Qwen/Qwen3-8B, --host=127.0.0.1, --port=8001]
-          args:
-            # Both engines are kv_both: as a kv_producer, this one would reuse nothing.
-            - --kv-transfer-config
-            - '{"kv_connector":"ShmCacheConnector","kv_role":"kv_both","kv_load_failure_policy":"recompute"}'
           env:
             - {name: SHMCACHE_POOL, value: /pool/shmcache.default}
+            - {name: SHMCACHE_VLLM, value: "1"}
             - {name: HOME, value: /home/vllm}
             - {name: USER, value: vllm}
           resources:

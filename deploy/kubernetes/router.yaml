@@ -41,14 +41,13 @@ spec:
           image: registry.example.com/vllm-shmcache:0.2.0
           command: [vllm, serve, Qwen/Qwen3-8B]
           args:
-            - --kv-transfer-config
-            - '{"kv_connector":"ShmCacheConnector","kv_role":"kv_both","kv_load_failure_policy":"recompute"}'
             # Events carry the prompts' tokens, so let only the router reach this port.
             - --kv-events-config
             - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557"}'
             - --block-size=64
           env:
             - {name: SHMCACHE_POOL, value: /pool/shmcache.default}
+            - {name: SHMCACHE_VLLM, value: "1"}
             - {name: HOME, value: /home/vllm}
             - {name: USER, value: vllm}
           ports:

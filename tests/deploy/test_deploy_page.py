@@ -61,9 +61,7 @@ def test_containers_agree_with_the_images_and_with_each_other():
     ours, engine = containers()
     assert [images()[each["words"][0]] for each in (ours, engine)] == ["daemon", "vllm"]
     assert set(images().values()) <= set(stages())
-    assert (ours["v"], ours["e"]) == (engine["v"], engine["e"])
-    assert engine["words"][-2] == "--kv-transfer-config"
-    assert json.loads(engine["words"][-1])["kv_connector"] == "ShmCacheConnector"
+    assert (ours["v"], (*ours["e"], "SHMCACHE_VLLM=1")) == (engine["v"], engine["e"])
 
     given = daemon.make_context(daemon.name, list(ours["words"][2:])).params
     assert dict(stages()["daemon"])["USER"].endswith(f":{given['group']}")

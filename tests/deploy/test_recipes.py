@@ -50,7 +50,7 @@ def test_daemon_fits_its_pod_and_the_engine_reaches_its_pool(ours, theirs):
     if user["runAsUser"] != engine_user["runAsUser"]:
         assert given["group"] == user["runAsGroup"]
         assert given["group"] in engine_user["supplementalGroups"]
-    assert json.loads(engine["args"][1])["kv_connector"] == "ShmCacheConnector"
+    assert {"name": "SHMCACHE_VLLM", "value": "1"} in engine["env"]
 
 
 def test_unit_and_image_start_a_daemon(monkeypatch):

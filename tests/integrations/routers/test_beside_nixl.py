@@ -18,7 +18,6 @@ def start(model, *children):
     multi = KVTransferConfig(
         kv_connector="MultiConnector",
         kv_role="kv_both",
-        kv_load_failure_policy="recompute",
         kv_connector_extra_config={"connectors": list(children)},
     )
     # NIXL's telemetry stays on, as vLLM fails a transfer without it. It never leaves the process.

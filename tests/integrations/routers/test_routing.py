@@ -68,9 +68,10 @@ class Node:
         stack.callback(shmcache.destroy, self.pool)
         source = f"ipc://{folder}/{self.pool}"
         self.events = stack.enter_context(relay(source))
-        _, _, _, *flags = shlex.split(SERVE.replace("\\\n", "").replace("tcp://*:5557", source))
+        command = SERVE.replace("\\\n", "").replace("tcp://*:5557", source)
+        switch, _, _, _, *flags = shlex.split(command)
         flags += ["--max-model-len=384", f"--block-size={BLOCK_TOKENS}"]
-        environment = {"SHMCACHE_POOL": self.pool}
+        environment = dict([switch.split("=")], SHMCACHE_POOL=self.pool)
         self.server = stack.enter_context(
             Server(MODEL, None, kv_bytes=23 << 20, flags=flags, environment=environment)
         )
