@@ -272,5 +272,7 @@ typedef struct {
 
 /* Needs no client, takes no lock and changes nothing. */
 void shmc_read_stats(const shmc_pool *pool, shmc_stats *stats);
+/* A number that changes when a client comes, goes or does anything. It visits no chunk. */
+uint64_t shmc_activity(const shmc_pool *pool);
 
 #endif

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 0.25
 _ERASE_SECONDS = 1.0
 _QUOTA_SECONDS = 5.0
+# While nothing happens in the pool, rounds take this share of a core, but come at least this often.
+_IDLE_SHARE, _IDLE_SECONDS = 0.0005, 60.0
 _NAMED_CLIENTS = 3
 # A client with this many times fewer pins than the worst one is taken to be busy, not leaking.
 _FAR_FEWER = 10
@@ -78,14 +80,26 @@ class Maintenance:
         self._leaks = LeakWatch()
         self._last = stats_without_fields(pool)
         self._orphaned = False
-        self._quotas_due = 0.0
+        self._activity: int | None = None
+        self._round_due = self._quotas_due = 0.0
         self._erasure: erasure.ErasurePass | None = None
         self._clears = ClearLog(self._last)
 
     def step(self) -> None:
         """One round. Raises once there is nothing left to look after."""
         self._watch_file()
+        activity, held = self._pool.activity(), self._last.bytes
+        is_idle = activity == self._activity and not (held.pinned or held.writing or self._orphaned)
+        if is_idle and time.monotonic() < self._round_due:
+            return
+        began, self._activity = time.thread_time(), activity
+        self._round()
+        pause = min((time.thread_time() - began) / _IDLE_SHARE, _IDLE_SECONDS)
+        self._round_due = time.monotonic() + pause
+
+    def _round(self) -> None:
         if not self._pool.sweep(_SWEEP_SECONDS):
+            self._activity = None
             log.warning(
                 "a client holds the writer lock and is not letting go, so stores are refused; "
                 "look for one that is stopped, and resume or kill it"

@@ -43,7 +43,7 @@ def pause(seconds: float) -> None:
     """Sleep in short steps: a signal that lands on another thread does not wake this one."""
     until = time.monotonic() + seconds
     while (left := until - time.monotonic()) > 0:
-        time.sleep(min(left, 0.1))
+        time.sleep(min(left, 0.25))
 
 
 def begin_exit(status: int) -> None:

@@ -162,6 +162,12 @@ class Pool:
             if status != OK or not cursor[0] or time.monotonic() > give_up:
                 return status == OK
 
+    def activity(self) -> int:
+        """A number that changes when a client comes, goes, dies or does anything."""
+        # A sweep of no entries only looks for dead clients.
+        require_count(lib.shmc_sweep(self.admin_client, ffi.new("uint32_t *"), 0))
+        return int(lib.shmc_activity(self.handle))
+
     def claim_daemon(self) -> None:
         """Be the pool's daemon for as long as this object lives, or raise `PoolBusy`."""
         status = lib.shmc_claim_daemon(self.admin_client)

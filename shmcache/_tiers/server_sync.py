@@ -5,7 +5,7 @@ from the server checks the table's version in its own pipeline, so that holds fo
 read from the disk must not wait for the server, so it relies on a lease instead:
 
 1. A node trusts its table for `TRUST_SECONDS` from the moment at which it *sent* a request whose
-   reply showed the table to be current. It sends one ten times a second.
+   reply showed the table to be current. It sends several a second.
 2. A clear returns only `TRUST_SECONDS` after the server has accepted it.
 
 So every lease that was given without the clear has ended by then. Only durations are compared,
@@ -34,8 +34,10 @@ TRUST_SECONDS = 1.0
 
 # A daemon can die between writing a stamp and the version, so the whole table is read this often.
 # A long table is read less often, so that reading it takes at most this share of a core.
-_EXCHANGE_SECONDS, _EXCHANGE_SHARE, _LONGEST_EXCHANGE_SECONDS = 1.0, 0.001, 30.0
-_ERASE_SECONDS = 0.5
+_EXCHANGE_SECONDS, _EXCHANGE_SHARE, _LONGEST_EXCHANGE_SECONDS = 1.0, 0.0005, 30.0
+_ERASE_SECONDS = 1.0
+# The table is checked more often for a while after each read of the disk, which needs the lease.
+_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS, _BUSY_SECONDS = 0.1, 0.4, 10.0
 # Checks overlap when the server is slow, so that the lease is renewed before it ends.
 _MAX_CHECKS = 5
 _SLOW_SECONDS, _SLOW_CHECKS, _SLOW_LOG_SECONDS = 0.2, 3, 60.0
@@ -52,7 +54,7 @@ class ServerSync:
         self._exchanged_at = -math.inf  # When the last exchange to end had begun.
         self._checkers = ThreadPoolExecutor(_MAX_CHECKS, "shmcache-tier-check")
         self._checks: list[Future[None]] = []
-        self._last_check = 0.0
+        self._last_check, self._last_read = 0.0, -math.inf
         self._slow_checks, self._slow_logged_at = 0, -math.inf
         # Each item is a count of clears, the time at which they may return, and whether they
         # have reached the table that every node reads.
@@ -140,8 +142,17 @@ class ServerSync:
             f"; it was made on {origin}" if origin else "",
         )
 
+    def poll_seconds(self) -> float:
+        """How soon `poll` and `settled` are to be called again."""
+        is_busy = (
+            self._clears.taken > self._published[0][0]
+            or self._slow_checks
+            or time.monotonic() < self._last_read + _BUSY_SECONDS
+        )
+        return _BUSY_POLL_SECONDS if is_busy else _IDLE_POLL_SECONDS
+
     def poll(self) -> None:
-        """Renews the lease in the background. One thread calls this ten times a second."""
+        """Renews the lease in the background. One thread calls this."""
         snapshot, now = self._remote.snapshot, time.monotonic()
         if snapshot is None:
             if self._remote.topology.any_up:
@@ -206,6 +217,7 @@ class ServerSync:
         def may_read() -> bool:
             return self._checked_at + TRUST_SECONDS > asked_at or not self._remote.available
 
+        self._last_read = asked_at
         with self._changed:
             if may_read():
                 return

@@ -36,6 +36,7 @@ _READERS = {DISK: 4, REMOTE: 8}  # For each of the tier's devices.
 _WRITER_IDLE_SECONDS = 0.25  # A store ends this wait sooner.
 _POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 1.0
+_HEALTH_SECONDS = 1.0
 _AFTER_FAULT_SECONDS = 0.2
 # The start waits this long for the drives to take writes, and this long for their listings.
 _LOAD_SECONDS, _LIST_SECONDS = 5.0, 1.0
@@ -235,7 +236,7 @@ class TierService:
 
     def _keep_clears(self) -> None:
         clears, sync = self._clears, self._sync
-        self._area.wait_for_clear(_POLL_SECONDS)
+        self._area.wait_for_clear(sync.poll_seconds() if sync else _SWEEP_SECONDS)
         clears.take_pending()
         count, everywhere = clears.taken, True
         if sync:
@@ -252,7 +253,7 @@ class TierService:
             clears.check_disk()
 
     def _check_health(self, remote: RemoteTier) -> None:
-        if not self._stopping.wait(_POLL_SECONDS):
+        if not self._stopping.wait(_HEALTH_SECONDS if remote.available else _POLL_SECONDS):
             remote.check_health()
 
     def _out_of_time(self) -> bool:

@@ -145,3 +145,19 @@ void shmc_read_stats(const shmc_pool *pool, shmc_stats *stats) {
     add_namespaces(pool, stats);
     add_quotas(pool, stats);
 }
+
+uint64_t shmc_activity(const shmc_pool *pool) {
+    const pool_header *header = pool->header;
+    uint64_t sum = LOAD(header->lock) + LOAD(header->attachments) + LOAD(header->clear_count) +
+                   LOAD(header->expired_pins) + LOAD(header->dead_clients);
+    for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++) {
+        const client_slot *slot = &pool->clients[i];
+        if (!LOAD(slot->id))
+            continue;
+        uint64_t counts = LOAD(slot->device_failures);
+        for (size_t counter = 0; counter < COUNTERS; counter++)
+            counts += LOAD(slot->counters[counter]);
+        sum = mix(sum ^ LOAD(slot->id), UINT64_C(0x9e3779b97f4a7c15)) + counts;
+    }
+    return sum;
+}
