@@ -209,6 +209,9 @@ class Cache(ClientBase):
 
         Returns:
             False if the pool did not have it.
+
+        Raises:
+            PoolBusy: A process was stopped while it moved this chunk, which may therefore stay.
         """
         return calls.delete(self._pool, self._client, [key]) == 1
 

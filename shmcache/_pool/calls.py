@@ -22,6 +22,7 @@ from shmcache._pool.native import (
     NULL,
     OK,
     PUT_RESULTS,
+    error_for,
     ffi,
     lib,
     milliseconds,
@@ -156,10 +157,12 @@ def fill(address: int, value: Fields) -> None:
 
 def delete(pool: Pool, client: Any, keys: list[Key]) -> int:
     """Remove chunks from the pool and from the tiers. Return how many the pool had."""
-    deleted = sum(require_count(lib.shmc_delete(client, *held_form(key))) == OK for key in keys)
+    statuses = [require_count(lib.shmc_delete(client, *held_form(key))) for key in keys]
     pool.erase_unless_daemon_does(client, _ERASE_SECONDS)
     follow_delete(pool, client, pack_keys(keys))
-    return deleted
+    if lib.SHMC_BUSY in statuses:  # A stopped client is moving the chunk, which may come back.
+        raise error_for(lib.SHMC_BUSY)
+    return statuses.count(OK)
 
 
 def require_storable(nbytes: int) -> None:

@@ -1,4 +1,6 @@
 /* Storing and deleting one chunk. */
+#include <string.h>
+
 #include "api/erase.h"
 #include "api/prefix.h"
 #include "api/reservation.h"
@@ -59,6 +61,14 @@ static found_entry hide(const shmc_pool *pool, const full_key *key) {
     return found;
 }
 
+/* Has the lock's holder taken this key's chunk out of sight, and may it bring the chunk back? */
+static bool may_be_moving(const shmc_pool *pool, const full_key *key) {
+    const entry *e = entry_at(pool, atomic_load(&pool->header->removing));
+    full_key its = key_of_entry(pool, e);
+    return state_of(entry_word(e)) == DYING && its.namespace_id == key->namespace_id &&
+           its.length == key->length && memcmp(its.words, key->words, sizeof its.words) == 0;
+}
+
 int shmc_delete(shmc_client *client, const char *bytes, size_t length) {
     full_key key;
     int status = key_open(&key, client, bytes, length, SHMC_ANY_EPOCH);
@@ -66,9 +76,13 @@ int shmc_delete(shmc_client *client, const char *bytes, size_t length) {
         return status;
     found_entry hidden = hide(client->pool, &key);
     /* A chunk cannot be found while it is being moved, which only the lock's holder does. */
-    if (!hidden.number && lock_acquire(client)) {
+    if (!hidden.number) {
+        bool has_lock = lock_acquire(client);
+        if (!has_lock && may_be_moving(client->pool, &key))
+            return SHMC_BUSY;
         hidden = hide(client->pool, &key);
-        lock_release(client);
+        if (has_lock)
+            lock_release(client);
     }
     erase_request(client->pool); /* An evicted copy of the chunk may still lie in a gap. */
     if (!hidden.number)

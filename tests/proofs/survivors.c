@@ -146,12 +146,20 @@ static void clear_held(const stall *s) {
     FOR_EACH_KEY(size, number) { REQUIRE(!present.has[size][number] || !s->victim_has_written); }
 }
 
+/* The store of a large chunk may move these. */
+static const test_key BYSTANDERS[] = {1u << 24 | 1, 1u << 24 | 4, 1u << 24 | 7, 1u << 24 | 10};
+static int deleted[COUNT(BYSTANDERS)];
+
 static void take_a_namespace(const stall *s) {
+    for (size_t i = 0; i < COUNT(deleted); i++)
+        deleted[i] = size_of(s->key) > SHMC_PAGE ? erase(s->rival, BYSTANDERS[i]) : SHMC_BUSY;
     if (join(&newcomer, s->rival->client->pool, "rival", 4) == SHMC_OK)
         put(&newcomer, s->key, NO_KEY);
 }
 
 static void namespace_held(const stall *s) {
+    for (size_t i = 0; i < COUNT(deleted); i++)
+        REQUIRE(deleted[i] == SHMC_BUSY || !contains(s->rival, BYSTANDERS[i]));
     victim_kept_its_pin(s);
     if (!newcomer.client)
         return;
@@ -164,5 +172,5 @@ const rival_plan RIVAL_PLANS[RIVALS] = {
     {"pins everything", pin_everything, pins_held},
     {"overtakes", overtake, pins_held},
     {"deletes and clears", delete_and_clear, clear_held},
-    {"takes a namespace", take_a_namespace, namespace_held},
+    {"deletes bystanders and takes a namespace", take_a_namespace, namespace_held},
 };

@@ -99,6 +99,13 @@ SABOTAGE = {
         "erase",
         "crashes",
     ),
+    "a delete misses a chunk that is being moved": (
+        "api/store.c",
+        "!has_lock && may_be_moving(client->pool, &key)",
+        "false",
+        "move",
+        "stalls",
+    ),
     "a joiner does not look again": (
         "api/namespace.c",
         "atomic_load(&ns->state) != NAMESPACE_NAMED || !has_name(ns, name)",
