@@ -14,8 +14,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from shmcache._pool.native import ffi, lib, text_of
+from shmcache._pool.remarks import MODEL
 
-_MODEL = "_model"
 _DIGEST = re.compile(r"(?<=/)[0-9a-f]{24}\Z")
 
 
@@ -23,7 +23,7 @@ def names_by_model(namespace: str, fields: Mapping[str, str]) -> list[str]:
     """The other names of a namespace that has this description."""
     engine, _, rest = namespace.partition("/")
     kind, _, digest = rest.partition("/")
-    model = PurePosixPath(fields.get(_MODEL, ""))
+    model = PurePosixPath(fields.get(MODEL, ""))
     if not (digest and model.name):
         return []
     if engine == "vllm":
