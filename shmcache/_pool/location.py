@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import grp
 import os
 import pwd
@@ -84,7 +85,8 @@ class Location:
                 except FileExistsError:
                     if os.path.isdir(self.directory):
                         continue
-                    raise
+                    # posix-ipc has one error for a name that exists and for a missing folder.
+                    raise FileNotFoundError(self.directory) from None
             try:
                 self.share(fd[0], group)
             except BaseException:
@@ -102,7 +104,10 @@ class Location:
         if (file := self.look()) and (problem := self.objection(file)):
             return PoolInvalid(problem)
         if not isinstance(error, FileNotFoundError):
-            reason = error.strerror if isinstance(error, OSError) else error
+            # Some errors of posix-ipc have only a message, and no number.
+            reason = getattr(error, "strerror", None) or error
+            if getattr(error, "errno", None) not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                return PoolInvalid(f"cannot open {self.path}: {reason}.")
             return PoolInvalid(
                 f"cannot open {self.path}: {reason}.\n"
                 f"  {user_name(os.geteuid())} must be allowed to write it, on a writable mount. "

@@ -5,8 +5,10 @@
 
 import errno
 import os
+import resource
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -169,3 +171,29 @@ def test_any_program_can_open_a_named_pool_with_shm_open(cache, pool_name, tmp_p
     program = tmp_path / "open"
     subprocess.run(["cc", "-xc", "-", "-o", program, "-lrt"], input=SHM_OPEN, text=True, check=True)
     assert subprocess.check_output([program, f"/shmcache.{pool_name}"]) == b"shmcache"
+
+
+def test_machine_with_no_folder_for_shared_memory_is_told_so(pool_name):
+    command = [sys.executable, "-c", f"import shmcache; shmcache.create({pool_name!r}, size='1Gi')"]
+    with mount_namespace() as inside:
+        inside.mount("/dev", "size=1m")
+        done = subprocess.run([*inside.prefix, *command], capture_output=True, text=True)
+    assert "there is no folder /dev/shm" in done.stderr
+
+
+def test_read_only_shared_memory_is_named_with_the_way_out(pool_name):
+    with mount_namespace() as inside:
+        inside.mount("/dev/shm", "ro")
+        done = run_cli("daemon", "--pool", pool_name, "--size", "16MiB", prefix=inside.prefix)
+    assert "Read-only file system" in done.stderr and "on a writable mount" in done.stderr
+
+
+@pytest.mark.parametrize("folder", ["", "/dev/shm/shmcache."], ids=["by name", "by path"])
+def test_process_with_no_descriptor_left_is_told_so(cache, pool_name, folder):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with pytest.raises(shmcache.PoolInvalid, match=r"(files open|open files)\.$"):
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, before[1]))
+            shmcache.attach(folder + pool_name)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, before)
