@@ -66,8 +66,12 @@ class Budget:
         return _most_cost(step_bytes) <= min(left, free - FLOOR_BYTES)
 
     def charge(self, spender: object, step_bytes: int, drop: int) -> None:
-        """Count the drop in free memory over a step, as far as the step can have caused it."""
-        self._spent[spender] += min(max(drop, 0), _most_cost(step_bytes))
+        """Count the drop in free memory over a step, unless the step cannot have caused it.
+
+        Then somebody else allocated or freed meanwhile, and the step counts at its usual cost.
+        """
+        is_ours = 0 <= drop <= _most_cost(step_bytes)
+        self._spent[spender] += drop if is_ours else math.ceil(step_bytes * _USUAL_COST)
 
     def refund(self, spender: object) -> None:
         self._spent.pop(spender, None)

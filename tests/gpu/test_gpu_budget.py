@@ -3,6 +3,7 @@
 The stand-in for CUDA is told to charge 2 MiB for each MiB, so a pool of 512 MiB is one of 512 GiB.
 """
 
+import itertools
 import re
 import subprocess
 import sys
@@ -124,6 +125,22 @@ def test_it_pauses_while_others_use_the_memory_and_then_goes_on(cache, start, le
     assert settled(cache) < 22
     leave_free(GIB)
     eventually(lambda: device_stats(cache) == (64 * MIB, 0))
+
+
+def test_what_others_allocate_during_a_step_is_not_charged(pool_name, gpu, start, monkeypatch):
+    engine, stand_in = start(GIB), sys.modules["stand_in"]
+    total, register = gpu.memory()[1] // MIB, gpu.register
+    sizes = itertools.cycle([total - 20, total])
+
+    def register_while_others_allocate_and_free(address, nbytes):
+        register(address, nbytes)
+        stand_in.configure(memory_mib=next(sizes))
+
+    stand_in.configure(page_table_mib=2)
+    monkeypatch.setattr(gpu, "register", register_while_others_allocate_and_free)
+    with large_pool(pool_name) as cache:
+        engine.copier.prepare(cache, wait=True)
+        assert settled(cache) == 512
 
 
 def test_what_a_sleeping_engine_frees_is_not_taken(pool_name, start, leave_free):
