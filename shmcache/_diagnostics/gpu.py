@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -31,7 +32,7 @@ from shmcache._transfer.methods import Method
 from shmcache._transfer.pages import PagedKV
 from shmcache._transfer.selection import select_method
 from shmcache._util import procfs
-from shmcache._util.sizes import GIB, KIB, MIB, format_size
+from shmcache._util.sizes import GIB, KIB, MIB, RelativeSize, format_size
 from shmcache.errors import ShmCacheError
 
 #: From one rank of Llama 70B in blocks of 16 tokens, to Llama 8B in blocks of 64.
@@ -73,7 +74,7 @@ class GpuReport:
     registration: RegistrationCost | None = None
 
 
-def examine_gpu(location: Location, size: int | None) -> GpuReport:
+def examine_gpu(location: Location, size: int | RelativeSize | None) -> GpuReport:
     """Check the first GPU that this process can see, for the pool or else for one of `size`."""
     forced = forced_method()
     if not torch.cuda.is_available():
@@ -95,9 +96,17 @@ def examine_gpu(location: Location, size: int | None) -> GpuReport:
         cost, pool_size = _measure_registration(gpu, location)
     except (DeviceError, RuntimeError) as error:
         return GpuReport([Finding("gpu", "failure", f"The check could not run: {error}", (fix,))])
+    if isinstance(size, RelativeSize):
+        size = pool_size or _size_that_would_fit(size, location)
     if cost:
         findings.append(_registration_finding(cost, size or pool_size, total))
     return GpuReport(findings, speeds, cost)
+
+
+def _size_that_would_fit(size: RelativeSize, location: Location) -> int:
+    if not os.path.isdir(location.directory):
+        return 0
+    return limits.size_of(size, limits.find(location.directory), extra=limits.DAEMON_BYTES)
 
 
 def _memory_without_a_context(device: torch.device) -> tuple[int, int] | None:

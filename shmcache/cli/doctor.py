@@ -70,7 +70,7 @@ def _examine_gpu(
         detail = "The check needs torch, which is not installed."
         fix = "Run this in the engine's environment."
         return [Finding("gpu", "failure", detail, (fix,))], [], None
-    report = examine_gpu(location, size if isinstance(size, int) else None)
+    report = examine_gpu(location, size)
     return report.findings, report.speeds, report.registration
 
 

@@ -12,6 +12,7 @@ from pages import code_blocks
 
 from shmcache._device.driver import DeviceError, Driver
 from shmcache._diagnostics import gpu as diagnostics
+from shmcache._pool import limits
 from shmcache.cli import main
 
 on_the_stand_in = pytest.mark.skipif(
@@ -80,6 +81,17 @@ def test_doctor_measures_what_registering_costs(doctor, request, monkeypatch, wi
     assert (fine["status"], tight["status"]) == ("ok", "warning")
     assert "2 GiB on the GPU and 128 MiB in the kernel" in tight["detail"]
     assert "SHMCACHE_REGISTRATION_MEMORY=2176MiB" in tight["fix"][0]
+
+
+@on_the_stand_in
+@pytest.mark.parametrize("size", ["auto", "80%"])
+def test_doctor_judges_a_size_that_is_relative_to_the_machine(doctor, monkeypatch, size):
+    sys.modules["stand_in"].configure(page_table_mib=64)
+    monkeypatch.setattr(diagnostics, "PAGE_SIZES", ())
+    monkeypatch.setattr(limits, "size_of", lambda *arguments, **keywords: 32 << 30)
+    (finding,) = checks(doctor("--size", size), "gpu memory")
+    assert finding["status"] == "warning"
+    assert "For 32 GiB, that is 2 GiB on the GPU" in finding["detail"]
 
 
 @on_the_stand_in
