@@ -9,8 +9,8 @@ from shmcache._pool.tier.chunks import Chunks
 
 # The pause after a scan is this many times its cost, so scans take 0.5% of a core at most.
 _PAUSE_RATIO = 200
-# After a scan that finds no hit, the pause may be up to five times as long.
-_IDLE_FACTOR, _IDLE_SECONDS = 5, 5.0
+# While no client does anything that stats count, the pause is this many times as long.
+_IDLE_FACTOR = 20
 
 
 class Hits:
@@ -19,7 +19,8 @@ class Hits:
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
         self._lock = threading.Lock()
-        self._next_scan = 0.0
+        self._next_scan = self._next_idle_scan = 0.0
+        self._activity = 0
         self._up_to_date: set[int] = set()  # The tiers that have taken every hit found so far.
 
     def take(self, tier: int, most: int) -> list[int]:
@@ -36,14 +37,15 @@ class Hits:
 
     def scan_soon(self) -> None:
         """Makes the next `take` scan the pool, however recent the last scan was."""
-        self._next_scan = 0.0
+        self._next_scan = self._next_idle_scan = 0.0
 
     def _scan(self) -> None:
+        activity = self._chunks.activity()
+        if activity == self._activity and time.monotonic() < self._next_idle_scan:
+            return
         began = time.thread_time()
-        found = self._chunks.scan_hits()
-        pause = _PAUSE_RATIO * (time.thread_time() - began)
-        if found:
+        if self._chunks.scan_hits():
             self._up_to_date.clear()
-        else:
-            pause = max(pause, min(_IDLE_FACTOR * pause, _IDLE_SECONDS))
-        self._next_scan = time.monotonic() + pause
+        pause, now = _PAUSE_RATIO * (time.thread_time() - began), time.monotonic()
+        self._activity = activity
+        self._next_scan, self._next_idle_scan = now + pause, now + _IDLE_FACTOR * pause

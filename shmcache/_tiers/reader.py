@@ -75,7 +75,7 @@ class Reader:
         """Waits for one request in the tier's queue, and does that tier's part of it."""
         waiting = self._waiting[tier]
         with self._lock:
-            self._arrived[tier].wait_for(lambda: waiting or self._stopping(), 1.0)
+            self._arrived[tier].wait_for(lambda: waiting or self._stopping())
             if not waiting:
                 return
             task = waiting.popleft()

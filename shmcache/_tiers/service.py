@@ -33,10 +33,13 @@ from shmcache.errors import ShmCacheError
 log = logging.getLogger(__name__)
 
 _READERS = {DISK: 4, REMOTE: 8}  # For each of the tier's devices.
-_WRITER_IDLE_SECONDS = 0.25  # A store ends this wait sooner.
+# A writer polls for a second after its last work, so that stores need no system call to wake it.
+_WRITER_IDLE_SECONDS, _WRITER_POLLS = 0.02, 50
+_WRITER_SLEEP_SECONDS = 0.5
 _POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 1.0
 _HEALTH_SECONDS = 1.0
+_KEEPER_SECONDS = 5.0
 _AFTER_FAULT_SECONDS = 0.2
 # The start waits this long for the drives to take writes, and this long for their listings.
 _LOAD_SECONDS, _LIST_SECONDS = 5.0, 1.0
@@ -220,10 +223,12 @@ class TierService:
         stopping = self._stopping.is_set()
         if writer.step(self._out_of_time):
             return True
-        if tier.writable and not self._stopping.is_set():
-            self._area.wait_for_commits(tier.counters.tier, _WRITER_IDLE_SECONDS)
-        else:
+        if not tier.writable:
             self._stopping.wait(_POLL_SECONDS)
+        elif writer.idle_steps < _WRITER_POLLS or self._stopping.is_set():
+            self._stopping.wait(_WRITER_IDLE_SECONDS)
+        else:
+            self._area.wait_for_commits(tier.counters.tier, _WRITER_SLEEP_SECONDS)
         return not stopping
 
     def _tend(self, disk: DiskTier, drive: Drive) -> bool:
@@ -231,7 +236,7 @@ class TierService:
             # A stop waits for the removal of cleared files, but not for the listing.
             return drive.store.listed.is_set() and not self._out_of_time()
         if not self._stopping.is_set():
-            drive.store.has_work.wait(_SWEEP_SECONDS)
+            drive.store.has_work.wait(_KEEPER_SECONDS)
         return False
 
     def _keep_clears(self) -> None:

@@ -100,6 +100,7 @@ class Writer:
     ) -> None:
         self._area, self._chunks, self._clears = area, chunks, clears
         self._hits, self._tier, self._compression = hits, tier, compression
+        self.idle_steps = 0  # How many steps in a row have found nothing to do.
         self._batch_size = _BATCH * tier.lanes
         self._renewed = _Times()
         self._written_for_hit = _Times()
@@ -113,6 +114,7 @@ class Writer:
         # Hits go first, so that the new chunks do not evict what has just been used.
         for work in (self._renew_hits, self._retry, self._backfill, self._write_commits):
             busy |= self._tier.writable and work(out_of_time)
+        self.idle_steps = 0 if busy else self.idle_steps + 1
         if not busy:
             self._compression.note_caught_up()
         return busy

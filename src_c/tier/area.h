@@ -67,6 +67,7 @@ typedef struct {
     _Atomic uint64_t replies[TIER_REPLIES];  /* a ring, because a slot is reused at once */
     _Atomic uint64_t backfill[SHMC_TIERS];   /* see tier/backfill.c */
     _Atomic uint64_t destinations[SHMC_TIERS];
+    _Atomic uint32_t writer_sleeps; /* if set, the next commit wakes the writers */
 } tier_area;
 
 static_assert(sizeof(shmc_tier_request) % 8 == 0, "a request is copied in words");

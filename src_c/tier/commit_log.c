@@ -15,7 +15,6 @@
 #include "tier/hooks.h"
 
 enum { FETCHED_SHIFT = HANDLE_BITS, CYCLE_SHIFT = HANDLE_BITS + 1, CYCLES = 127 };
-enum { POLL_MS = 20 };
 
 static uint64_t cycle_of(uint64_t position) { return position / TIER_RING % CYCLES + 1; }
 
@@ -25,6 +24,8 @@ void tier_committed(shmc_client *client, uint32_t number, uint64_t word) {
     uint64_t slot = cycle_of(position) << CYCLE_SHIFT |
                     (uint64_t)client->loads_from_tier << FETCHED_SHIFT | handle_of(number, word);
     atomic_store_explicit(&area->ring[position % TIER_RING], slot, memory_order_release);
+    if (LOAD(area->writer_sleeps) && atomic_exchange(&area->writer_sleeps, 0))
+        shmc_tier_ring_doorbell(client->pool, SHMC_TIER_CLEARED);
 }
 
 void shmc_tier_become_loader(shmc_client *client) { client->loads_from_tier = true; }
@@ -51,15 +52,12 @@ size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit 
     return count;
 }
 
-/* A store makes no system call, so this polls. Doing that here costs a tenth of what Python would.
- */
-void shmc_tier_wait_for_commits(const shmc_pool *pool, unsigned tier, uint32_t ms) {
+/* A wake-up that is missed, or that a client of version 0.2 never gives, costs only `ms`. */
+void shmc_tier_wait_for_commits(shmc_pool *pool, unsigned tier, uint32_t ms) {
     uint32_t seen = shmc_tier_doorbell(pool, SHMC_TIER_CLEARED);
-    for (uint32_t waited = 0; waited < ms; waited += POLL_MS) {
-        if (shmc_tier_backlog(pool, tier) || shmc_tier_doorbell(pool, SHMC_TIER_CLEARED) != seen)
-            return;
-        shmc_tier_wait(pool, SHMC_TIER_CLEARED, seen, POLL_MS);
-    }
+    atomic_store(&pool->tier->writer_sleeps, 1);
+    if (!shmc_tier_backlog(pool, tier))
+        shmc_tier_wait(pool, SHMC_TIER_CLEARED, seen, ms);
 }
 
 void shmc_tier_advance(shmc_pool *pool, unsigned tier, uint64_t count) {

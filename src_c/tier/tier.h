@@ -73,8 +73,9 @@ typedef struct {
 size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit *commits,
                          size_t capacity, uint64_t *lost);
 uint64_t shmc_tier_backlog(const shmc_pool *pool, unsigned tier);
-/* Returns once the tier has a backlog, SHMC_TIER_CLEARED is rung, or about `ms` have passed. */
-void shmc_tier_wait_for_commits(const shmc_pool *pool, unsigned tier, uint32_t ms);
+/* Returns once the tier has a backlog, SHMC_TIER_CLEARED is rung, or `ms` have passed. It costs the
+ * next store a system call, so it is for a writer that has been idle for a while. */
+void shmc_tier_wait_for_commits(shmc_pool *pool, unsigned tier, uint32_t ms);
 void shmc_tier_advance(shmc_pool *pool, unsigned tier, uint64_t count);
 /* SHMC_MISS if the chunk is evicted, deleted or cleared. Neither counts as a use of it. */
 int shmc_tier_find(const shmc_pool *pool, uint64_t handle, shmc_tier_chunk *chunk);

@@ -182,6 +182,9 @@ class Chunks:
             return None
         return Outgoing(self._pool, chunk, pin)
 
+    def activity(self) -> int:
+        return self._pool.activity()
+
     def scan_hits(self) -> bool:
         """Notes the chunks that were hit since the last call. False if there were none."""
         return bool(lib.shmc_tier_scan_hits(self._pool.handle, self._seen, _WATCHED_ENTRIES))
