@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from tier_nodes import KIB, MIB, noise, prefix, records
+from tier_nodes import KIB, MIB, floats, noise, prefix, records
 from tier_servers import eventually
 
 import shmcache
@@ -34,6 +34,23 @@ def test_disk_stays_within_its_size_and_wears_prefixes_down_from_the_tail(boot, 
     assert found[-1] == 10
     assert any(0 < count < 10 for count in found)
     assert sum(found) == len(records(tmp_path)), "no record is stranded without its head"
+
+
+@pytest.mark.parametrize("kind", [noise, floats])
+@pytest.mark.parametrize("nbytes", [100 * KIB + 2, 3 * MIB + 2])
+def test_file_that_is_reused_keeps_nothing_of_the_evicted_chunk(boot, tmp_path, kind, nbytes):
+    node, old = boot(disk=tmp_path, disk_size=8 * MIB), noise(0, 7 * MIB + 420 * KIB)
+    node.store(["old"], [old])
+    (inode,) = (path.stat().st_ino for path in records(tmp_path))
+    node.store(["new"], [kind(1, nbytes)])
+    (path,) = records(tmp_path)
+    raw = path.read_bytes()
+    assert path.stat().st_ino == inode
+    assert len(raw) == node.tier("disk")["stored_bytes"] < nbytes + 8 * KIB
+    assert not any(
+        old[at - 16 : at] == raw[at + 4080 : at + 4096] for at in range(16, len(old), 512)
+    )
+    assert node.reboot().fetch(["new"], [kind(1, nbytes)]) == 1
 
 
 def test_prefix_larger_than_the_disk_keeps_its_head(boot, tmp_path):

@@ -108,13 +108,12 @@ class Drive:
         victims: Sequence[Stored],
         compress: bool,
     ) -> None:
-        """Removes the victims' files, and writes a record that has been reserved."""
+        """Writes a record that has been reserved, in place of the records that it evicted."""
         store, disk_is_full = self.store, False
         temporary = store.temporary_name()
         try:
             with self.doing_io():
-                for victim in victims:
-                    store.unlink(victim.file_name)
+                store.recycle(victims, temporary)
                 method = scratch.codec.choose(chunk.data) if compress else codec.RAW
                 with RecordFile(store.path_of(temporary), self.note_progress, create=True) as file:
                     file.write(Header.of(chunk, keyspace, method, 0), chunk.data)

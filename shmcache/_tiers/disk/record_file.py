@@ -86,7 +86,7 @@ class RecordFile:
         create: bool = False,
     ) -> None:
         """`note_progress` is called before each read or write."""
-        mode = os.O_WRONLY | os.O_CREAT | os.O_TRUNC if create else os.O_RDONLY
+        mode = os.O_WRONLY | os.O_CREAT if create else os.O_RDONLY
         self._note_progress = note_progress
         self.moved_bytes = 0
         # O_NONBLOCK only keeps a pipe in a record's place from blocking the open.
@@ -109,16 +109,17 @@ class RecordFile:
         os.close(self._fd)
 
     def write(self, header: Header, value: memoryview) -> None:
-        """Writes the record. The header's checksum is replaced by that of `value`."""
-        size = largest_file(len(value), packed=header.method != codec.RAW)
-        # A direct write is slower if it must allocate, and slower still if it grows its file.
-        if not allocate(self._fd, size):
-            os.ftruncate(self._fd, size)
+        """Replaces what the file holds. The header's checksum is replaced by that of `value`."""
         if header.method == codec.RAW:
+            self._set_size(largest_file(len(value), packed=False))
             self._write_raw(header, value)
         else:
             self._write_packed(header, value)
-            os.ftruncate(self._fd, self.moved_bytes)
+
+    def _set_size(self, size: int) -> None:
+        # A direct write is slower if it must allocate, and slower still if it grows its file.
+        if not allocate(self._fd, size) or os.fstat(self._fd).st_size > size:
+            os.ftruncate(self._fd, size)
 
     def _write_raw(self, header: Header, value: memoryview) -> None:
         """The first piece goes last, in one call with the header that needs the checksum."""
@@ -148,6 +149,7 @@ class RecordFile:
             length = scratch.codec.pack(header.method, frame, staging[filled + _LENGTH.size :])
             _LENGTH.pack_into(staging, filled, length)
             filled += _LENGTH.size + length
+        self._set_size(BLOCK + offset + padded(filled))
         head = _staged_header(header, value_sum.intdigest())
         if offset:
             self._write(BLOCK + offset, _staged(filled))

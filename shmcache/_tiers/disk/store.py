@@ -11,7 +11,7 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from shmcache._pool.tier.disk_index import (
     CONDEMNED,
@@ -38,7 +38,7 @@ _OVERHEAD_PER_RECORD = 384
 _SHORTAGE_SECONDS = 2.0
 _SAVE_SECONDS = 5.0
 # Work on the whole index is done in slices, so that no read or write waits long for its lock.
-_ROWS_PER_SLICE = 8192
+_ROWS_PER_SLICE, _PAUSE_SECONDS = 8192, 0.001
 _FILES_PER_STEP = 2048
 _REMOVALS_PER_STEP = 256
 
@@ -190,7 +190,7 @@ class DiskStore:
     def reserve(self, record: Stored) -> list[Stored] | None:
         """Makes room for a record of at most `record.size` bytes, or gives None if there is none.
 
-        Returns the records that it has evicted, whose files the caller must remove.
+        Returns the records that it has evicted, which the caller must pass to `recycle`.
         """
         in_shortage = self.in_shortage
         limit = self._shortage_limit if in_shortage else self._limit
@@ -213,6 +213,18 @@ class DiskStore:
             if in_shortage:
                 self._evicted_in_shortage.add(record.name)
             return victims
+
+    def recycle(self, victims: Sequence[Stored], temporary: str) -> None:
+        """Removes the victims' files, but keeps one under the name `temporary`, to be overwritten.
+
+        Freeing a file's blocks can take as long as writing them. Whoever still reads the victim
+        finds that it fails its checksum.
+        """
+        for victim in victims[1:]:
+            self.unlink(victim.file_name)
+        with contextlib.suppress(FileNotFoundError):
+            for victim in victims[:1]:
+                os.rename(self.path_of(victim.file_name), self.path_of(temporary))
 
     def publish(self, record: Stored, temporary: str, size: int) -> bool:
         """Gives a reserved record's file its name. False if the record was cancelled meanwhile."""
@@ -296,6 +308,7 @@ class DiskStore:
         for start in range(0, self._index.row_count, _ROWS_PER_SLICE):
             with self._lock:
                 self._index.condemn_cleared(start, _ROWS_PER_SLICE, stamp_of)
+            time.sleep(_PAUSE_SECONDS)  # The lock is not fair, so others would never get it.
         self._purged = stamp_of
 
     def _remove_some(self, *, to_fit: bool = False) -> bool:
