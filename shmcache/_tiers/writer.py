@@ -315,7 +315,13 @@ def _interleaved(chunks: list[Chunk]) -> list[Chunk]:
     depths: dict[int, int] = {}
     for chunk in chunks:
         depths[chunk.handle] = depths.get(chunk.parent_handle, 0) + 1
-    return sorted(chunks, key=lambda chunk: depths[chunk.handle])
+    child_runs: dict[int, int] = {}  # By parent. Its first child is the last to be entered.
+    measured = []
+    for chunk in reversed(chunks):
+        child_runs[chunk.parent_handle] = chunk.nbytes + child_runs.get(chunk.handle, 0)
+        measured.append(chunk._replace(run_bytes=child_runs[chunk.parent_handle]))
+    measured.reverse()
+    return sorted(measured, key=lambda chunk: depths[chunk.handle])
 
 
 class _Batch:

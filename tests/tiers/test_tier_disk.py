@@ -8,6 +8,7 @@ import struct
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tier_nodes import KIB, MIB, floats, noise, prefix, records
 from tier_servers import eventually
@@ -154,6 +155,31 @@ def test_damaged_file_is_a_counted_miss_and_is_written_again(boot, tmp_path, dam
     assert node.cache.stats().as_dict()["bytes"]["writing"] == 0
     node.store(keys, values)
     assert node.reboot().fetch(keys, values) == 2
+
+
+def test_files_of_one_size_keep_their_own_lengths_and_dtypes(boot, tmp_path):
+    node, keys = boot(disk=tmp_path), [str(i) for i in range(30)]
+    values = [np.frombuffer(noise(i, 128 * KIB), np.uint8) for i in range(30)]
+    values[5], values[6], values[20] = values[5][:-1], values[6].view(np.int32), values[20][:-9]
+    node.store(keys, values)
+    assert len({path.stat().st_size for path in records(tmp_path)}) == 1
+    assert node.reboot().cache.prefetch(keys, timeout=30).result() == 30
+    for key, value in zip(keys, values, strict=True):
+        with node.cache.pin(key) as pin:
+            assert (pin.numpy().dtype, pin.data.tobytes()) == (value.dtype, value.tobytes())
+    figures = node.tier("disk")
+    assert (figures["hits"], figures["errors"]) == (30, 0)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_is_found_in_a_file_whose_header_was_guessed(boot, tmp_path, damage):
+    node, keys, values = boot(disk=tmp_path), ["a", "b"], [noise(0), noise(1)]
+    node.store(keys, values)
+    node.reboot()
+    (second,) = (path for path in records(tmp_path) if not path.name.endswith("0" * 32))
+    DAMAGE[damage](second)
+    assert node.fetch(keys, [values[0], None]) == 1
+    assert (node.tier("disk")["errors"], len(records(tmp_path))) == (1, 1)
 
 
 def test_files_that_swapped_names_are_misses(boot, tmp_path):

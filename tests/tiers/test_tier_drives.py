@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import signal
 import threading
 
 import pytest
@@ -45,8 +46,12 @@ def on(folder):
 
 def test_daemon_takes_a_flag_for_each_drive_and_fills_them_by_their_sizes(boot, drives):
     node = boot(DaemonNode, disk=drives, disk_size=[8 * MIB, 8 * MIB, 16 * MIB])
-    for prompt in PROMPTS:
+    for prompt in PROMPTS[:2]:
+        node.store(*prompt)
+    node.process.send_signal(signal.SIGSTOP)  # So that the others are written in one batch.
+    for prompt in PROMPTS[2:]:
         node.cache.put_prefix(*prompt)
+    node.process.send_signal(signal.SIGCONT)
     node.drain()
     assert [len(records(folder)) for folder in drives] == [15, 15, 30]
     assert found(node.reboot()) == [5] * 12

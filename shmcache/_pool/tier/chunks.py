@@ -42,6 +42,7 @@ class Chunk(NamedTuple):
     parent_handle: int
     parent: bytes
     nbytes: int
+    run_bytes: int = 0  # Set by a writer: the bytes of it, its first child, that one's, and so on.
 
 
 class Outgoing:

@@ -43,6 +43,10 @@ def largest_file(nbytes: int, *, packed: bool = True) -> int:
     return BLOCK + padded(nbytes + (slack * codec.frame_count(nbytes) if packed else 0))
 
 
+class WrongGuess(Exception):
+    """A record is whole, but its header is not the one that its room was reserved for."""
+
+
 class _Scratch(threading.local):
     def __init__(self) -> None:
         # Mapped, because direct I/O needs whole pages.
@@ -174,19 +178,34 @@ class RecordFile:
 
     def read_value(self, header: Header, value: memoryview) -> None:
         """Fills `value`, and returns only if it is what was written."""
-        if header.method != codec.RAW:
+        if header.method == codec.RAW:
+            header.verify(self._read_raw(value, 0))
+        else:
             header.verify(self._read_packed(header.method, value))
-            return
+
+    def read_guessed(self, guess: Header, value: memoryview) -> None:
+        """As `read_value`, if the header is `guess` but for its checksum. Raises `WrongGuess`."""
+        first = value[: min(_aligned_part(value), _PIECE_BYTES)]
+        got = self._move(os.preadv, [scratch.header, first], 0)
+        self.moved_bytes += got
+        header = Header.parse(scratch.header[:got], guess.keyspace, guess.key)
+        if header != replace(guess, checksum=header.checksum):
+            raise WrongGuess
+        header.verify(self._read_raw(value, len(first)))
+
+    def _read_raw(self, value: memoryview, done: int) -> int:
+        """Reads all but the first `done` bytes, and returns the checksum of all."""
         aligned, value_sum = _aligned_part(value), xxhash.xxh3_64()
+        value_sum.update(value[:done])
         # A short read leaves old bytes behind, which the checksum finds.
-        for start, piece in _pieces(value, 0, aligned, _PIECE_BYTES):
+        for start, piece in _pieces(value, done, aligned, _PIECE_BYTES):
             self._read(piece, BLOCK + start)
             value_sum.update(piece)
         for start, piece in _pieces(value, aligned, len(value), STAGING_BYTES):
             self._read(scratch.staging[: padded(len(piece))], BLOCK + start)
             piece[:] = scratch.staging[: len(piece)]
             value_sum.update(piece)
-        header.verify(value_sum.intdigest())
+        return value_sum.intdigest()
 
     def _read_packed(self, method: int, value: memoryview) -> int:
         staging, value_sum = scratch.staging, xxhash.xxh3_64()

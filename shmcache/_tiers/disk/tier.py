@@ -9,13 +9,10 @@ whole. A chunk that begins a prompt, or branches off one, goes to the drive whos
 
 from __future__ import annotations
 
-import threading
 import time
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from shmcache._pool.chunk import Reservation
 from shmcache._pool.tier.chunks import NO_PARENT, Outgoing
 from shmcache._pool.tier.disk_index import ROOT, StampOf, Stored
 from shmcache._pool.tier.requests import scope_of
@@ -23,21 +20,10 @@ from shmcache._tiers.base import Reserve
 from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.disk.drive import Drive
 from shmcache._tiers.disk.folders import Folders
-from shmcache._tiers.disk.record_file import RecordFile, largest_file
+from shmcache._tiers.disk.load import PrefixLoad
+from shmcache._tiers.disk.record_file import largest_file
 from shmcache._tiers.jobs import Jobs
-from shmcache._tiers.record import BadRecord, Header, Keyspace
-from shmcache.errors import PutRefused
-
-_TURN_SECONDS = 5.0
-
-
-class _Turn:
-    """Lets the loads of one prefix reserve in order, so that each chunk finds its parent."""
-
-    def __init__(self, earlier: Iterable[Future[None]] = ()) -> None:
-        self.earlier = list(earlier)  # The loads that were unfinished when this one began.
-        self.over = threading.Event()
-        self.reserved = False
+from shmcache._tiers.record import Keyspace
 
 
 class DiskTier:
@@ -122,9 +108,13 @@ class DiskTier:
                     size, now = largest_file(len(chunk.data), packed=compress), time.time_ns()
                     record = Stored(keyspace.name(key), above, scope, keyspace.stamp, now, size)
                     jobs.wait_for_room()
+                    home = ends.pop(above, None)
                     # Nobody could use a chunk whose parent was left out.
-                    if parent not in left_out and (place := self._place(record, ends, jobs)):
+                    if parent not in left_out and (place := self._place(record, home, jobs)):
                         drive, victims = place
+                        ends[record.name] = drive
+                        if drive is not home:  # The rest of the prompt will follow.
+                            drive.given_bytes += chunk.source.run_bytes
                         save = partial(drive.save, keyspace, chunk, record, victims, compress)
                         jobs.add(drive.writers.submit(save), drive.is_hung)
                         continue
@@ -139,17 +129,15 @@ class DiskTier:
             self.publish_size()
 
     def _place(
-        self, record: Stored, ends: dict[bytes, Drive], jobs: Jobs
+        self, record: Stored, parents_drive: Drive | None, jobs: Jobs
     ) -> tuple[Drive, list[Stored]] | None:
         """Reserves room on the best drive that has any. Gives the drive, and what it evicted."""
-        for drive in self._ranked(record, ends.pop(record.parent, None)):
+        for drive in self._ranked(record, parents_drive):
             if (victims := drive.store.reserve(record)) is None:
                 # A write that is under way has reserved more than its compressed record will take.
                 jobs.wait_for_all()
                 if (victims := drive.store.reserve(record)) is None:
                     continue
-            drive.given_bytes += record.size
-            ends[record.name] = drive
             for other in self.drives:
                 if other is not drive:
                     other.store.condemn(record.name)
@@ -171,63 +159,16 @@ class DiskTier:
     # Reading
 
     def read(self, keyspace: Keyspace, keys: Sequence[bytes], reserve: Reserve) -> None:
-        failed = threading.Event()
-        previous = _Turn()
-        previous.reserved = True
-        previous.over.set()
-        with Jobs(self._threads + 2) as jobs:
-            for key in keys:
-                jobs.wait_for_room()
-                if failed.is_set() or not (found := self._find(keyspace.name(key))):
-                    break
-                drive, record = found
-                turn = _Turn(jobs.unfinished)
-                load = partial(self._load, drive, record, keyspace, key, reserve)
-                jobs.add(drive.readers.submit(load, previous, turn, failed), drive.is_hung)
-                previous = turn
-
-    def _load(
-        self,
-        drive: Drive,
-        record: Stored,
-        keyspace: Keyspace,
-        key: bytes,
-        reserve: Reserve,
-        previous: _Turn,
-        turn: _Turn,
-        failed: threading.Event,
-    ) -> None:
-        reservation = file = None
-        try:
-            with drive.doing_io():
-                file = RecordFile(drive.store.path_of(record.file_name), drive.note_progress)
-                header = file.read_header(keyspace, key)
-            if not (previous.over.wait(_TURN_SECONDS) and previous.reserved):
-                failed.set()
+        for guess in (True, False):
+            load = PrefixLoad(keyspace, reserve, self.counters, guess=guess)
+            load.run(self._leading_records(keyspace, keys), self._threads + 2)
+            if not load.guessed_wrong:
                 return
-            reservation = _reserve_in_pool(reserve, header, turn)
-            turn.reserved = True
-            turn.over.set()
-            if reservation is not None:
-                with drive.doing_io():
-                    file.read_value(header, reservation.data)
-                self.counters.add("read_bytes", file.moved_bytes)
-                self.counters.add("hits", reservation.commit())
-        except (OSError, BadRecord) as error:
-            failed.set()
-            drive.note_failed_read(record, error)
-        finally:
-            turn.earlier.clear()
-            turn.over.set()
-            if reservation is not None:
-                reservation.abort()
-            if file is not None:
-                file.close()
 
-
-def _reserve_in_pool(reserve: Reserve, header: Header, turn: _Turn) -> Reservation | None:
-    try:
-        return reserve(header)
-    except PutRefused:
-        wait(turn.earlier, _TURN_SECONDS)  # One client may have only so much reserved at once.
-        return reserve(header)
+    def _leading_records(
+        self, keyspace: Keyspace, keys: Sequence[bytes]
+    ) -> Iterator[tuple[bytes, Drive, Stored]]:
+        for key in keys:
+            if not (found := self._find(keyspace.name(key))):
+                return
+            yield key, *found
