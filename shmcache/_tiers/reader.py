@@ -155,7 +155,7 @@ class Reader:
         self._require_wanted(task)
         if self._sync and tier.counters.tier == DISK:
             self._sync.wait_until_trusted(task.taken_at)
-        loader = self._chunks.loader(task.request.namespace, keys)
+        loader = self._chunks.loader(task.request.namespace, keys, lease=not task.request.is_pinned)
         task.reached = loader.present(keys)
         if tier.counters.tier == REMOTE:
             task.before_remote = task.reached

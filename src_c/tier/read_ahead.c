@@ -58,6 +58,14 @@ void shmc_tier_spare_prefix(shmc_client *client, const shmc_prefix_store *store,
     }
 }
 
+void shmc_tier_lease(shmc_client *client, const char *key, uint32_t ms) {
+    prefix p;
+    uint32_t number;
+    if (prefix_open(&p, client, key, 1, SHMC_ANY_EPOCH) == SHMC_OK &&
+        prefix_find(&p, 0, 1, FIND_LIVE_OR_WRITING, &number))
+        entry_lease(client->pool, entry_at(client->pool, number), pool_deadline(client->pool, ms));
+}
+
 int64_t shmc_tier_capacity(const shmc_client *client) {
     int status = client_ready(client);
     if (status != SHMC_OK)

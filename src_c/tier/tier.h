@@ -124,7 +124,7 @@ typedef struct {
 
 /* A request's options. The lowest SHMC_TIERS bits name the tiers that must not be read. Released
  * clients also set 8, which means nothing. */
-enum { SHMC_TIER_DELETE = 4 };
+enum { SHMC_TIER_DELETE = 4, SHMC_TIER_NOT_PINNED = 16 };
 
 /* Why the daemon stopped reading. */
 enum { SHMC_TIER_EXHAUSTED, SHMC_TIER_NO_ROOM, SHMC_TIER_DEFERRED };
@@ -163,6 +163,8 @@ void shmc_tier_release_pins(shmc_client *client, shmc_hold *pins, size_t count);
 /* Makes the chunk at `position` and all its ancestors part of the store's request, as they would be
  * if the store had every key of the prefix. Making room for its chunks then spares them. */
 void shmc_tier_spare_prefix(shmc_client *client, const shmc_prefix_store *store, size_t position);
+/* Keeps one chunk, which may still be being written, from eviction for `ms`. */
+void shmc_tier_lease(shmc_client *client, const char *key, uint32_t ms);
 /* The most bytes that the client's namespace can hold, or an error. */
 int64_t shmc_tier_capacity(const shmc_client *client);
 

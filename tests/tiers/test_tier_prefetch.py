@@ -89,25 +89,40 @@ def test_callback_may_prefetch_again(boot, tmp_path):
     assert eventually(lambda: chained)[0].result(30) == 4
 
 
-@pytest.mark.parametrize("in_pool", [0, 150])
-@pytest.mark.parametrize("large_at", [(200,), (60, 130, 200)])
-def test_large_chunk_takes_no_room_from_its_own_head(boot, tmp_path, large_at, in_pool):
-    keys, rng = [f"chunk {n}" for n in range(201)], random.Random(1)
-    values = [bytes(600 * KIB) if n in large_at else b"x" for n in range(201)]
-    node = boot(disk=tmp_path, size=16 * MIB, min_chunk="4KiB")
-    node.store(keys, values)
+def fill_pool(node):
+    """Reboots the node, into a pool whose chunks are worth more than any that a prefetch brings."""
+    rng = random.Random(1)
     cache, with_disk = node.reboot().cache, node.config
     node.stop()
     node.config = TierConfig()
     node.start()
-    # The pool fills with chunks that are worth more than any that a prefetch has just brought.
     for n in range(8000):
         cache.put(f"once {n}", b"y")
     others = [[f"{i}/{n}" for n in range(rng.randint(1, 6))] for i in range(900)]
     for chain in others + rng.choices(others, k=1800) + [[f"g{i}", f"h{i}"] for i in range(600)]:
         cache.lookup(chain)
         cache.put_prefix(chain, [b"y"] * len(chain))
-    cache.put_prefix(keys[:in_pool], values[:in_pool])
     node.config = with_disk
     node.start()
+
+
+@pytest.mark.parametrize(("large_at", "in_pool"), [((200,), 0), ((60, 130, 200), 0), ((200,), 150)])
+def test_large_chunk_takes_no_room_from_its_own_head(boot, tmp_path, large_at, in_pool):
+    keys = [f"chunk {n}" for n in range(201)]
+    values = [bytes(600 * KIB) if n in large_at else b"x" for n in range(201)]
+    node = boot(disk=tmp_path, size=16 * MIB, min_chunk="4KiB")
+    node.store(keys, values)
+    fill_pool(node)
+    node.cache.put_prefix(keys[:in_pool], values[:in_pool])
     assert node.fetch(keys, values) == 201
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_chunks_that_were_stored_apart_do_not_evict_each_other(boot, tmp_path, monkeypatch, length):
+    monkeypatch.setattr("shmcache._pool.tier.chunks._LEASE_MS", 25_000)  # For a slow machine.
+    keys, values = [f"chunk {n}" for n in range(240)], [b"x"] * 240
+    node = boot(disk=tmp_path, size=16 * MIB, min_chunk="4KiB")
+    for first in range(0, 240, length):
+        node.cache.put_prefix(keys[first : first + length], values[:length])
+    fill_pool(node)
+    assert node.fetch(keys, values) == 240

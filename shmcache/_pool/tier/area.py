@@ -50,6 +50,11 @@ class Request(NamedTuple):
     def allows(self, tier: int) -> bool:
         return not self.options >> tier & 1
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the client pins the chunks as they arrive."""
+        return not self.options & lib.SHMC_TIER_NOT_PINNED
+
 
 class Commit(NamedTuple):
     handle: int

@@ -22,6 +22,7 @@ NO_PARENT = bytes(KEY_BYTES)
 
 # Hits are found among this many of the pool's entries, at four bytes of memory for each.
 _WATCHED_ENTRIES = 1 << 22
+_LEASE_MS = 2000
 
 
 def key_of(key: Any) -> bytes:
@@ -85,10 +86,14 @@ class Loader:
     """A client in one namespace, which reserves room for the records of one request.
 
     The client detaches when this object and every view of its reservations have gone.
+
+    A chunk is safe from the loading of its descendants. But keys that were stored one by one, or as
+    several prefixes, have no such link. With `lease`, a short lease keeps those chunks instead.
     """
 
-    def __init__(self, pool: Pool, namespace: str, keys: Sequence[bytes]) -> None:
-        self._pool, self._keys = pool, keys
+    def __init__(self, pool: Pool, namespace: str, keys: Sequence[bytes], *, lease: bool) -> None:
+        self._pool, self._keys, self._may_lease = pool, keys, lease
+        self._has_leased = False
         self._client = pool.new_client(namespace, "prefetch")
         lib.shmc_tier_become_loader(self._client)
         self._store: PrefixStore | None = None
@@ -113,6 +118,9 @@ class Loader:
         if not self._store or self._chain[position - 1 : position + 1] != [parent, key]:
             self._store = self._begin_store(key, parent, epoch)
             position = self._store.start
+            index = self._keys.index(key)
+            if self._may_lease and index and self._keys[index - 1] != parent:
+                self._lease(self._keys[index - 1])
         if position and nbytes > self._largest:
             # A larger chunk takes its room from a run of smaller ones, which need not be leaves.
             lib.shmc_tier_spare_prefix(self._client, self._store._state, position - 1)
@@ -121,10 +129,16 @@ class Loader:
         if batch.refusal is not None:
             raise PutRefused(batch.refusal)
         self._position = position + 1
+        if self._has_leased and key == self._keys[-1]:
+            self._lease(key)  # The client's next request may go on from here.
         if not batch.positions:
             return None
         # Dropping the batch gives the bytes back, so it must last as long as their last view.
         return adopt_reservation(self._pool, self._client, keeping(batch.holds + 0, batch))
+
+    def _lease(self, key: bytes) -> None:
+        self._has_leased = True
+        lib.shmc_tier_lease(self._client, _pack([key]), _LEASE_MS)
 
     def _begin_store(self, key: bytes, parent: bytes, epoch: int) -> PrefixStore:
         """Begins a store of the keys from `key` on, below the parent that its record names."""
@@ -196,5 +210,5 @@ class Chunks:
         seen = self._pool.handle, self._seen, _WATCHED_ENTRIES
         return list(handles[0 : lib.shmc_tier_take_hits(*seen, tier, cursor, handles, most)])
 
-    def loader(self, namespace: str, keys: Sequence[bytes]) -> Loader:
-        return Loader(self._pool, namespace, keys)
+    def loader(self, namespace: str, keys: Sequence[bytes], *, lease: bool) -> Loader:
+        return Loader(self._pool, namespace, keys, lease=lease)

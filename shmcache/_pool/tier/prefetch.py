@@ -78,6 +78,7 @@ class Prefetch:
         self._total = total = len(packed_keys) // PACKED_KEY_BYTES
         self._tiers = [name for name in served_tiers(pool) if name in tiers]
         self._options = sum(1 << tier for tier, name in enumerate(TIER_NAMES) if name not in tiers)
+        self._options |= 0 if pin else lib.SHMC_TIER_NOT_PINNED
         self._mutex = threading.Lock()
         self._pins: Any = None
         if pin:
