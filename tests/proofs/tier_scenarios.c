@@ -145,7 +145,9 @@ void recover_by_storing(shmc_pool *copy, test_key key, const key_set *kept) {
 
 /* The pool's own scenarios cover these. */
 key_set keys_present(user *u) { return (void)u, (key_set){0}; }
-void recover_by_sweeping(shmc_pool *copy, const key_set *kept) { (void)copy, (void)kept; }
+void recover_by_sweeping(shmc_pool *copy, const scenario *s, const key_set *kept) {
+    (void)copy, (void)s, (void)kept;
+}
 void require_reads_go_on(user *rival, const key_set *kept) { (void)rival, (void)kept; }
 
 /* ---- Rivals ---- */
