@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 VENV := .venv
 PY := $(VENV)/bin/python
 # These folders of tests each have a target of their own, in mk/.
-OWN_TARGET := install proofs $(addprefix integrations/,aibrix lmcache routers sglang vllm) \
+OWN_TARGET := install proofs $(addprefix integrations/,aibrix in_vllm lmcache routers sglang vllm) \
 	sizing/architectures tiers/slow
 C_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.cpp' '*.h')
 

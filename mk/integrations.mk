@@ -1,5 +1,5 @@
 .PHONY: demo env-lmcache env-sglang test-integrations test-lmcache test-sglang test-size \
-	test-aibrix bench-lmcache-leak
+	test-aibrix test-in-vllm bench-lmcache-leak
 
 # LMCache, SGLang and AIBrix share one environment, so that torch is installed once. They find
 # shmcache in this checkout. Their imports are slow, so they always keep their bytecode.
@@ -39,6 +39,13 @@ test-aibrix: setup env-lmcache
 	@tools/envs/install.sh tools/envs/aibrix.txt $(CACHE)/aibrix $(CACHE)/lmcache
 	$(PEER_ENV) PYTHONPATH=$(PEER_PATH):$(CACHE)/aibrix \
 		$(PEER_PYTHON) -m pytest tests/integrations/aibrix $(ARGS)
+
+# vLLM's environment has the plugin's entry point, and the others are laid over it.
+test-in-vllm: env-vllm ## Test LMCache's and AIBrix's own connectors in real vLLM engines
+	@tools/envs/install.sh tools/envs/lmcache-for-vllm.txt $(LMCACHE_FOR_VLLM) $(VLLM_ENV)/venv
+	@tools/envs/install.sh tools/envs/aibrix.txt $(CACHE)/aibrix $(VLLM_ENV)/venv
+	export PYTHONPATH=$(CURDIR)/tests/integrations/vllm:$(LMCACHE_FOR_VLLM):$(CACHE)/aibrix && \
+		export PYTHONHASHSEED=0 && $(VLLM_RUN) -m pytest tests/integrations/in_vllm $(ARGS)
 
 bench-lmcache-leak: setup env-lmcache ## Leak LMCache's lookup pins, in its CPU backend and in ours
 	$(PEER_ENV) $(PEER_PYTHON) -m bench.integrations.lmcache_leak $(ARGS)

@@ -44,6 +44,14 @@ def finite_rows(data: Bytes, dtype: str) -> npt.NDArray[np.bool_]:
     return np.asarray((signed.max(axis=1) < least) & (unsigned.max(axis=1) < sign + least))
 
 
+def is_finite(address: int, nbytes: int, dtype: object) -> bool:
+    """Whether a run of host memory is finite. A torch dtype that is not a float's always is."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in FLOAT_DTYPES or not nbytes:
+        return True
+    return bool(finite_rows(rows_at(address, 1, nbytes, nbytes), name)[0])
+
+
 def rows_at(address: int, rows: int, nbytes: int, step: int) -> Bytes:
     """Host memory as rows of bytes that begin `step` apart. The caller keeps it alive."""
     memory = (ctypes.c_uint8 * ((rows - 1) * step + nbytes)).from_address(address)

@@ -7,6 +7,7 @@ import contextvars
 import functools
 import hashlib
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -19,11 +20,13 @@ from aibrix_kvcache.l2.connectors import Connector, ConnectorConfig, ConnectorFe
 
 from shmcache import Cache, Spans
 from shmcache._client.engine import EngineClient, checked_pool_name
+from shmcache._transfer.finite import is_finite
 from shmcache._util.procfs import process_start
 from shmcache.integrations._common import plugin
-from shmcache.integrations._common.connection import Connection
+from shmcache.integrations._common.connection import Connection, logger
 from shmcache.integrations._common.options import read_options
 from shmcache.integrations._common.settings import digest, plain
+from shmcache.integrations.vllm._guests import Unsafe, find_host
 
 __all__ = ["register"]
 
@@ -54,7 +57,7 @@ def register(
         model: The path or Hub name of the model that this process serves. AIBrix's keys do not
             name it, so the namespace is made from the content of its weights and the KV's dtype.
         revision: The branch or commit, for a model on the Hub.
-        settings: Whatever else changes the KV, such as quantisation or RoPE overrides.
+        settings: Whatever else changes the KV. In vLLM, its own settings are covered already.
         pool: The pool's name or path, as for `shmcache.attach`.
         size: If given, a pool of this size is created when there is none.
         weights_id: A name to use in place of the weights' content, as for an object store.
@@ -78,8 +81,18 @@ def register(
     create, init = (getattr(f, "original", f) for f in (Connector.create, L2Cache.__init__))
 
     def connect(block: KVCacheBlockSpec) -> Connection:
+        try:
+            host = find_host()
+        except Unsafe as reason:  # If this raised, AIBrix would stop the engine.
+            logger.warning("shmcache: %s", reason)
+            return Connection(options["pool"], "aibrix")
+        is_made_up = host and host.config.load_config.load_format == "dummy"
         weights = plugin.model_weights(
-            options, model, loaded_after=process_start(), revision=revision
+            options,
+            model,
+            loaded_after=process_start(),
+            revision=revision or (host.config.model_config.revision if host else None),
+            unknown_because="vLLM made its weights up" if is_made_up else "",
         )
         identity = {
             "format": _FORMAT_VERSION,
@@ -87,7 +100,10 @@ def register(
             "dtype": str(block.block_dtype),
             "settings": facts,
         }
-        return plugin.connect("aibrix", model, identity, weights, options)
+        if host is None:
+            return plugin.connect("aibrix", model, identity, weights, options)
+        identity |= host.settings
+        return host.guard(plugin.connect("aibrix", model, identity, weights, options))
 
     def create_connector(config: ConnectorConfig, **others: Any) -> Connector:
         if config.backend_name != _BACKEND:
@@ -121,6 +137,8 @@ class _PoolConnector(Connector):
         self, connection: Connection, config: ConnectorConfig, block: KVCacheBlockSpec
     ) -> None:
         self._connection, self._executor = connection, config.executor
+        self._dtype = block.block_dtype
+        self._kv_bytes = math.prod(block.block_shape) * block.block_dtype.itemsize
         signatures = (config.key_builder_signature, config.layout_signature)
         shape = (config.block_spec_signature, plain(block.tensor_spec))
         self._prefix = digest([config.namespace, *signatures, *shape]).encode()
@@ -179,7 +197,11 @@ class _PoolConnector(Connector):
 
     async def _store(self, keys: Sequence[bytes], mrs: Sequence[MemoryRegion]) -> bool:
         def store(cache: Cache) -> int:
-            return cache.put_prefix(self._keys(keys), _spans(mrs))
+            pages = _spans(mrs)
+            finite = [is_finite(mr.data_ptr(), self._kv_bytes, self._dtype) for mr in mrs]
+            if (count := [*finite, False].index(False)) < len(pages):
+                self._connection.warn_not_finite()
+            return cache.put_prefix(self._keys(keys[:count]), pages[:count])
 
         return await self._run(lambda: self._connection.attempt(store, 0), mrs) == len(keys)
 

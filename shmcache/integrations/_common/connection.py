@@ -137,6 +137,9 @@ class Connection:
             self._warned.add(kind)
             self._logger.warning("shmcache: %s (repeats are not logged)", message)
 
+    def warn_not_finite(self) -> None:
+        self.warn_once("not finite", "KV with a NaN or an infinity was dropped, and not shared")
+
     def refresh(self, *, may_create: bool = False) -> None:
         """Catch up with the pool now, unless another thread is still at it a moment later.
 

@@ -61,18 +61,22 @@ class LiveWeights:
 
     def checksum(self) -> str:
         """Return a name for the weights as they are now. Later samples are compared with them."""
-        modules = list(dict.fromkeys(one for model in self._models for one in model.modules()))
         self._stamps = None  # If the rest raises, no sample matches.
-        self._modules = [module for module in modules if not self._moves(module)]
+        name = checksum(_plain(t for module in self._all_modules() for t in self._tensors(module)))
+        self.watch()
+        return name
+
+    def watch(self) -> None:
+        """Have later samples compared with the weights as they are now, without naming those."""
+        self._stamps = None
+        self._modules = [module for module in self._all_modules() if not self._moves(module)]
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for tensor in _plain(p for module in self._modules for p in module.parameters(False)):
             by_device.setdefault(tensor.device, []).append(tensor)
         if not by_device:
             raise ValueError("the model has no parameters that can be read")
         self._gathers = [_Gather(tensors) for tensors in by_device.values()]
-        name = checksum(_plain(tensor for module in modules for tensor in self._tensors(module)))
         self._stamps = self._read_stamps()
-        return name
 
     def sample(self) -> Sample:
         """Begin to read the sampled bytes, behind the work that this thread has given the GPU."""
@@ -80,6 +84,9 @@ class LiveWeights:
         if self._read_stamps() != self._stamps:
             return Sample(matches=False)
         return Sample([gather.read() for gather in self._gathers])
+
+    def _all_modules(self) -> list[torch.nn.Module]:
+        return list(dict.fromkeys(one for model in self._models for one in model.modules()))
 
     def _tensors(self, module: torch.nn.Module) -> Iterator[torch.Tensor]:
         yield from module.parameters(recurse=False)

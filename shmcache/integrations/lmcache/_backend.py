@@ -50,7 +50,8 @@ class ShmCacheBackend(StoragePluginInterface):
         loop: LMCache's event loop.
 
     Raises:
-        ValueError: An option is unknown or invalid, or LMCache is in a mode that cannot miss.
+        ValueError: An option is unknown or invalid, LMCache is in a mode that cannot miss, or the
+            vLLM around it cannot be followed.
     """
 
     def __init__(
@@ -76,11 +77,6 @@ class ShmCacheBackend(StoragePluginInterface):
         self._leases = Leases(options.get("lease", DEFAULT_LEASE))
         self._parents = Parents()
         self._connection = connect(config, metadata, options)
-        logger.warning(
-            "shmcache: in-process LMCache drops a request's cache_salt, so tenants with different "
-            "salts share KV. To keep them apart, give their requests an lmcache.tag.*, or use "
-            "`lmcache server` or shmcache's own vLLM connector."
-        )
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -145,6 +141,9 @@ class ShmCacheBackend(StoragePluginInterface):
         for memory in objs:
             if not isinstance(memory, TensorMemoryObj):
                 break  # LMCache has compressed it, so it is of no use to a plain load.
+            if not _objects.has_finite_kv(memory):
+                self._connection.warn_not_finite()
+                break
             values.append([_objects.bytes_of(memory), _objects.pack_form(memory)])
         if not values:
             return

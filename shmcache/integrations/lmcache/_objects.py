@@ -9,6 +9,7 @@ import torch
 from lmcache.v1.memory_management import MemoryFormat, MemoryObj
 
 from shmcache import Cache
+from shmcache._transfer.finite import is_finite
 
 _FORM_LENGTH = struct.Struct("<I")
 
@@ -21,6 +22,15 @@ def bytes_of(memory: MemoryObj) -> torch.Tensor:
 def layout_of(memory: MemoryObj) -> tuple[list[torch.Size], list[torch.dtype]]:
     meta = memory.meta
     return meta.shapes or [meta.shape], meta.dtypes or [meta.dtype]
+
+
+def has_finite_kv(memory: MemoryObj) -> bool:
+    address = bytes_of(memory).data_ptr()
+    for shape, dtype in zip(*layout_of(memory), strict=True):
+        if not is_finite(address, nbytes := shape.numel() * dtype.itemsize, dtype):
+            return False
+        address += nbytes
+    return True
 
 
 def pack_form(memory: MemoryObj) -> bytes:

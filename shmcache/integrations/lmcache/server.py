@@ -69,6 +69,12 @@ class ShmCacheL2Adapter(L2AdapterInterface):
                 "shmcache: this server shares KV with no other, and loses it at a restart, because "
                 f"{_UNKNOWN}. Set weights_version or weights_id in adapter_params."
             )
+        else:
+            logger.warning(
+                "shmcache: by naming the weights, you also promise that this server's engines use "
+                "no LoRA adapters, never update their weights in place, and agree on every setting "
+                f"that changes KV. {_UNKNOWN}, and its clear does not reach the pool."
+            )
         self._connections: dict[str, Connection] = {}
         self._lock = threading.Lock()
         #: The shapes and dtypes last seen for each model and group, for calls that have only keys.

@@ -17,7 +17,12 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from shmcache.integrations.transformers._model import kv_tensors, precision, write_count
+from shmcache.integrations.transformers._model import (
+    foreign_hook,
+    kv_tensors,
+    precision,
+    write_count,
+)
 
 _POSITIONS = ("position_ids", "cache_position")
 # The arguments of a forward pass that are checked here, or that cannot change its KV.
@@ -67,8 +72,10 @@ class History:
 class Recorder:
     """Keeps a `History` for each cache that one model writes to, for as long as the cache lives."""
 
-    def __init__(self, token_limit: float = math.inf, dtype: torch.dtype | None = None) -> None:
-        self._token_limit, self._dtype = token_limit, dtype
+    def __init__(
+        self, token_limit: float = math.inf, dtype: torch.dtype | None = None, hooks: bool = False
+    ) -> None:
+        self._token_limit, self._dtype, self._allows_hooks = token_limit, dtype, hooks
         self._histories: weakref.WeakKeyDictionary[DynamicCache, History] = (
             weakref.WeakKeyDictionary()
         )
@@ -138,6 +145,8 @@ class Recorder:
         """Check that a forward pass plainly computed the positions from `start` up to `end`."""
         if model.training or precision(model) != self._dtype:
             return Gap("the model ran in training mode, or in another precision under autocast")
+        if not self._allows_hooks and (hook := foreign_hook(model)):
+            return Gap(f"the model ran with the hook {hook}", wrong=True)
         if unknown := given.keys() - _KNOWN_ARGUMENTS:
             return Gap(f"the model was given {min(unknown)}, which a key does not cover")
         if _shape(given.get("input_ids")) != (1, end - start):

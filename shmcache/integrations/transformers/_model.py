@@ -12,7 +12,11 @@ import torch
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from shmcache.integrations._common.live_weights import LiveWeights
+
 _HASH_THREADS = 8
+#: The packages whose hooks only record or move tensors.
+_HARMLESS_HOOKS = ("shmcache", "transformers", "accelerate", "torch")
 _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
@@ -117,6 +121,29 @@ def write_count(tensor: torch.Tensor) -> int:
 def weight_stamps(model: PreTrainedModel) -> list[tuple[int, int]]:
     """Return a value that changes when a weight is replaced or written, without reading any."""
     return [(weight.data_ptr(), write_count(weight)) for weight in model.parameters()]
+
+
+def watch_weights(model: PreTrainedModel) -> LiveWeights | None:
+    """Begin to watch for the writes that torch does not count, as those through `.data`.
+
+    Returns None if the weights are offloaded, or in a type of tensor that hides its bytes.
+    """
+    weights = LiveWeights([model])
+    try:
+        weights.watch()
+    except (ValueError, RuntimeError):
+        return None
+    return weights
+
+
+def foreign_hook(model: PreTrainedModel) -> str:
+    """Return the name of a forward hook that the user gave a part of the model, or ""."""
+    for module in model.modules():
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            function = getattr(hook, "func", hook)
+            if str(function.__module__).split(".")[0] not in _HARMLESS_HOOKS:
+                return str(getattr(function, "__qualname__", function))
+    return ""
 
 
 def hash_weights(model: PreTrainedModel) -> str:

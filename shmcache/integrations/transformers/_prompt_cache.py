@@ -72,6 +72,8 @@ class PromptCache:
         self._precision = _model.precision(model)
         self._one_token = _model.one_token_kv(model)
         self._weight_stamps = _model.weight_stamps(model)
+        self._live = _model.watch_weights(model)
+        self._names_hooks = weights_version is not None
         config = model.config.to_dict()
         config.pop("_name_or_path", None)
         identity = {
@@ -89,7 +91,7 @@ class PromptCache:
             identity["softcap"] = True
         namespace = namespace_of("transformers", model.config.model_type, identity)
         self._connection = Connection(pool, "transformers", namespace, size=size)
-        self._recorder = Recorder(self._token_limit, self._precision)
+        self._recorder = Recorder(self._token_limit, self._precision, self._names_hooks)
         self._recorder.watch(model)
         weakref.finalize(self, self._recorder.close)
 
@@ -110,7 +112,7 @@ class PromptCache:
         # With no configuration, sliding-window layers keep every token, which `save` needs.
         relies_on_cache = self._unmasked_window < math.inf
         past = DynamicCache(config=self._model.config if relies_on_cache else None)
-        if len(tokens) < self._token_limit:
+        if len(tokens) < self._token_limit and not self._is_hooked():
             self._fill(past, prefix_keys(tokens[:-1], self._chunk_tokens))
         self._recorder.note_load(past, tokens)
         return past
@@ -144,7 +146,7 @@ class PromptCache:
             )
         length = past_key_values.get_seq_length()
         tokens = tokens[: min(len(tokens), length) // size * size]
-        if not tokens or length >= self._token_limit:
+        if not tokens or length >= self._token_limit or self._is_hooked():
             return 0
         kv = self._whole_kv(past_key_values)
 
@@ -176,7 +178,11 @@ class PromptCache:
         self.close()
 
     def _tokens(self, input_ids: torch.Tensor | Sequence[int]) -> list[int]:
-        if self._model.training or _model.weight_stamps(self._model) != self._weight_stamps:
+        if (
+            self._model.training
+            or _model.weight_stamps(self._model) != self._weight_stamps
+            or (self._live and not self._live.sample().matches())
+        ):
             raise ValueError(
                 "the model has changed since this PromptCache was made; "
                 "call model.eval() and make a new one"
@@ -187,6 +193,16 @@ class PromptCache:
         if ids.dim() != 1:
             raise ValueError(f"input_ids must be one sequence, not of shape {tuple(ids.shape)}")
         return list(ids.tolist())
+
+    def _is_hooked(self) -> bool:
+        if self._names_hooks or not (hook := _model.foreign_hook(self._model)):
+            return False
+        self._connection.warn_once(
+            "hook",
+            f"PromptCache loads and saves nothing while the model has the hook {hook}, which may "
+            "change its KV. To share all the same, name your hooks in weights_version",
+        )
+        return True
 
     def _whole_kv(self, past: DynamicCache) -> list[torch.Tensor]:
         kv, length = _model.kv_tensors(past), past.get_seq_length()
@@ -226,7 +242,10 @@ class PromptCache:
                 return present
             # On the CPU, the pool gathers straight from the model's tensors.
             new = [part[:, :, present * size : len(keys) * size].detach().cpu() for part in kv]
-            return cache.put_prefix(keys, _chunks(new, size), start=present)
+            if (finite := _finite_tokens(new) // size) < len(keys) - present:
+                self._connection.warn_not_finite()
+            chunks = _chunks(new, size)[:finite]
+            return cache.put_prefix(keys[: present + finite], chunks, start=present)
 
         return self._connection.attempt(store, 0) * size
 
@@ -264,6 +283,12 @@ class PromptCache:
 
 def _shape(one_token: torch.Tensor, tokens: int) -> tuple[int, int, int, int]:
     return 1, one_token.shape[1], tokens, one_token.shape[3]
+
+
+def _finite_tokens(kv: list[torch.Tensor]) -> int:
+    """Return how many leading tokens have neither a NaN nor an infinity."""
+    extremes = [extreme((0, 1, 3)) for part in kv for extreme in (part.amin, part.amax)]
+    return int(torch.stack(extremes).isfinite().all(0).cumprod(0).sum())
 
 
 def _chunks(kv: list[torch.Tensor], chunk_tokens: int) -> list[Spans]:

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from shmcache.integrations.vllm import _internals
+from shmcache.integrations.vllm import _guests, _internals
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -44,6 +44,7 @@ def install() -> None:
             KVConnectorFactory.register_connector(NAME, f"{__package__}.connector", NAME)
         _internals.wrap(EngineArgs, "create_engine_config", _create_engine_config)
         _internals.wrap_embedding_inputs(VllmConfig, _resolve_embedding_inputs)
+        _guests.install()
         _installed = True
     except Exception:  # An engine that does not use shmcache must start all the same.
         logger.exception("shmcache: its plugin does not fit this vLLM, so %s has no effect", SWITCH)

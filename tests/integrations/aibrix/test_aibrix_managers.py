@@ -48,7 +48,7 @@ def put(cache, query):
     """Store blocks whose bytes depend on their first token."""
     handle = cache.allocate_for(None, query).get()
     for index, tensor in enumerate(handle.to_tensors()):
-        tensor.view(torch.uint8).fill_((int(query[index * BLOCK]) // BLOCK + 1) % 251)
+        tensor.view(torch.uint8).fill_((int(query[index * BLOCK]) // BLOCK + 1) % 101)
     status = cache.put(None, query, handle)
     assert status.is_ok() or status.error_code == kvcache.StatusCodes.DENIED
     return status.get() if status.is_ok() else 0
@@ -61,7 +61,7 @@ def reused(cache, query):
         return 0
     count, handle = status.get()
     for index, tensor in enumerate(handle.to_tensors()):
-        assert (tensor.view(torch.uint8) == (int(query[index * BLOCK]) // BLOCK + 1) % 251).all()
+        assert (tensor.view(torch.uint8) == (int(query[index * BLOCK]) // BLOCK + 1) % 101).all()
     handle.release()
     return count
 
@@ -146,6 +146,16 @@ def test_a_new_pool_gets_the_prompt_from_the_disk_tier(pool_name, tmp_path):
         put(cache, tokens(4))
     with pool_on_disk(pool_name, tmp_path), manager() as cache:
         eventually(lambda: reused(cache, tokens(4)) == 4 * BLOCK, 60)
+
+
+def test_kv_that_is_not_finite_is_not_shared(pool):
+    with manager() as cache:
+        handle = cache.allocate_for(None, tokens(3)).get()
+        for index, tensor in enumerate(handle.to_tensors()):
+            tensor.view(torch.uint8).fill_(index + 1)
+        handle.to_tensors()[1].view(-1)[-1] = torch.nan
+        cache.put(None, tokens(3), handle)
+        assert reused(cache, tokens(3)) == BLOCK
 
 
 def test_other_backends_still_work(pool):

@@ -311,3 +311,12 @@ def test_a_bad_configuration_is_refused_by_name(start, pool_name, options, setti
     staging = engine.storage_manager.local_cpu_backend if config.max_local_cpu_size else None
     with pytest.raises(ValueError, match=message):
         ShmCacheBackend("cpu", config, engine.metadata, staging)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_kv_that_is_not_finite_is_not_shared(start, pool, caplog, value):
+    tokens, kv = prompt(1, 3 * CHUNK)
+    kv[1, 3, CHUNK + 5, 7] = value
+    start().store(tokens, kv=kv)
+    assert reused(start(), tokens, kv) == CHUNK
+    assert "a NaN or an infinity" in caplog.text

@@ -2,10 +2,8 @@
 
 import datetime
 import os
-import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,48 +54,6 @@ def test_unknown_weights_share_only_under_a_name_that_the_operator_gives(restart
     assert not shares(*(restart("s3://bucket/a", weights_version=v) for v in ("1.10", "1.1")))
     assert not shares(restart("s3://bucket/a"), restart("s3://bucket/a"))
     assert "weights_id" in caplog.text
-
-
-def test_the_operator_is_warned_that_cache_salt_is_dropped(start, pool, caplog):
-    start()
-    assert "cache_salt" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [
-        {"hf_overrides": {"rope_theta": 5}},
-        {"quantization": "fp8"},
-        {"cache_dtype": "fp8_e5m2"},
-        {"load_format": "dummy"},
-    ],
-    ids=str,
-)
-def test_a_setting_of_the_vllm_around_lmcache_is_a_miss(restart, tmp_path, monkeypatch, setting):
-    """vLLM cannot be installed beside LMCache here, so this has its config's fields and no more."""
-
-    def under_vllm(**changes):
-        unset = dict.fromkeys(("download_dir", "hf_config", "quantization", "dtype"))
-        automatic = dict.fromkeys(("model_impl", "cache_dtype", "load_format"), "auto")
-        automatic["revision"] = "main"
-        others = {
-            "hf_overrides": {},
-            "disable_sliding_window": False,
-            "enable_prefix_caching": True,
-        }
-        part = SimpleNamespace(**unset | automatic | others | changes)
-        vllm = SimpleNamespace(
-            model_config=part, cache_config=part, load_config=part, lora_config=None
-        )
-        current = SimpleNamespace(get_current_vllm_config_or_none=lambda: vllm)
-        with monkeypatch.context() as patch:
-            patch.setitem(sys.modules, "vllm.config", current)
-            return restart(path)
-
-    path = folder(tmp_path)
-    plain = under_vllm()
-    assert shares(plain, restart(path))
-    assert not shares(plain, under_vllm(**setting))
 
 
 def store_with_the_release(pool_name, here, engines):

@@ -8,7 +8,17 @@ import pytest
 from compatibility import released
 from disk_pool import pool_on_disk
 from pages import code_blocks
-from prompt_models import ARCHITECTURES, CACHE, generate, prompt, serve, tiny, torch, transformers
+from prompt_models import (
+    ARCHITECTURES,
+    CACHE,
+    CHUNK,
+    generate,
+    prompt,
+    serve,
+    tiny,
+    torch,
+    transformers,
+)
 from support import eventually
 
 
@@ -147,6 +157,46 @@ def test_a_model_that_changed_is_refused(connect, pool):
     model.load_state_dict(tiny(seed=1).state_dict())
     with pytest.raises(ValueError, match="has changed"):
         prompts.load(prompt(20))
+
+
+@pytest.mark.parametrize("version", [None, "a"])
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_a_write_that_torch_does_not_count_is_refused(connect, pool, version, in_inference_mode):
+    with torch.inference_mode(in_inference_mode):
+        model = tiny()
+        prompts = connect(model, weights_version=version)
+        past = prompts.load(prompt(20))
+        model.model.layers[1].self_attn.k_proj.weight.data.mul_(1.01)
+        generate(model, prompt(20), past)
+    with pytest.raises(ValueError, match="has changed"):
+        prompts.save(prompt(20), past)
+    with pytest.raises(ValueError, match="has changed"):
+        prompts.load(prompt(20))
+
+
+def test_kv_that_is_not_finite_is_not_shared(connect, pool, caplog):
+    model, tokens = tiny(), prompt(30)
+    prompts = connect(model)
+    past = prompts.load(tokens)
+    generate(model, tokens, past)
+    past.layers[1].values.data[0, 1, CHUNK + 3, 2] = torch.nan
+    assert prompts.save(tokens, past) == CHUNK
+    assert serve(prompts, model, tokens) == CHUNK
+    assert "a NaN or an infinity" in caplog.text
+
+
+def test_a_model_with_a_hook_shares_only_under_a_name(connect, pool):
+    model = tiny()
+    plain, named = connect(model), connect(model, weights_version="steered")
+    serve(plain, model, prompt(20))
+    with model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1):
+        assert [serve(plain, model, prompt(30)) for _ in range(2)] == [0, 0]
+        assert [serve(named, model, prompt(30)) for _ in range(2)] == [0, 24]
+        past = plain.load(prompt(30))
+        generate(model, prompt(30), past)
+    with pytest.raises(ValueError, match="ran with the hook"):
+        plain.save(prompt(30), past)
+    assert serve(plain, model, prompt(30)) == 16
 
 
 def test_kv_is_not_saved_under_the_tokens_of_another_prompt(connect, pool):

@@ -6,6 +6,7 @@ differ. Stored KV is found by these digests, so what goes into one must not chan
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import os
@@ -23,7 +24,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from shmcache._pool.remarks import MODEL
 from shmcache.integrations._common import hub
 from shmcache.integrations._common.connection import Namespace, copies_remark
-from shmcache.integrations._common.settings import digest, pick, plain, short
+from shmcache.integrations._common.settings import changed_settings, digest, pick, plain, short
 from shmcache.integrations.vllm import _internals
 from shmcache.integrations.vllm._identity import settings
 from shmcache.integrations.vllm._internals import CacheGroup
@@ -115,6 +116,44 @@ class Naming:
         return {name: short(value) for name, value in (fields | self._settings).items()}
 
 
+def all_changed_settings(config: VllmConfig) -> dict[str, Any]:
+    """Return every setting that may change KV and is not at its default, with a field or not.
+
+    This is for LMCache and AIBrix, whose own keys cover the shape and the dtype of the KV.
+    """
+    model, kv_dtype = config.model_config, config.cache_config.cache_dtype
+    loader = _loader(config.load_config, model)
+    *_, code_revision, longest = _model_config(model)
+    quantized_files = getattr(model.hf_config, "quantization_config", None)
+    found = {
+        "hf_overrides": model.hf_overrides,
+        "hf_config_path": model.hf_config_path,
+        "code_revision": code_revision if model.trust_remote_code else None,
+        "max_model_len": longest,
+        "quantization": None if quantized_files else model.quantization,
+        "quantization_config": model.quantization_config,
+        # A guest sees every 8-bit format as bytes.
+        "cache_dtype": None if kv_dtype == "auto" else (kv_dtype, model.dtype),
+        "loader": None if loader in ("auto", *_PLAIN_LOADERS) else loader,
+        "attention_backend": config.attention_config.backend,
+        "drafter": (draft := draft_model(config)) and _drafter(config, source_of(draft), True),
+    }
+    found = {name: plain(value) for name, value in found.items() if value}
+    for part, names in (
+        (model, settings.MODEL),
+        (model.multimodal_config, settings.MULTIMODAL),
+        (config.attention_config, settings.ATTENTION),
+    ):
+        if part is not None:
+            others = [field.name for field in dataclasses.fields(part) if field.name not in names]
+            found |= changed_settings(part, others)
+    found |= settings.changed(config) | settings.changed_variables()
+    if model.is_hybrid or model.is_attention_free:
+        return found
+    # A platform may fill in the settings for recurrent state, though the model has none.
+    return {name: value for name, value in found.items() if not re.match("mamba_|VLLM_SSM_", name)}
+
+
 def source_of(model: Any) -> str:
     """Return the path or name from which vLLM loads a model's weights."""
     return str(model.model_weights or model.model)
@@ -143,7 +182,7 @@ def _loader(load: Any, model: Any) -> object:
     return [load.load_format, details] if details else load.load_format
 
 
-def _model_config(model: Any) -> object:
+def _model_config(model: Any) -> list[object]:
     """Return the Hugging Face config after overrides, and vLLM's own ways of changing a model."""
     values = plain(model.hf_config.to_dict())
     # These kinds of RoPE choose their frequencies by the longest sequence that may come.
