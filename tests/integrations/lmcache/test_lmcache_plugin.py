@@ -71,7 +71,7 @@ def test_shapes_dtypes_and_formats_survive(start, pool):
         key = CacheEngineKey("example/model", 1, 0, number, torch.bfloat16)
         shapes = [torch.Size(shape) for shape in shapes]
         memory = writer.allocate(shapes, dtypes, fmt)
-        memory.raw_tensor.random_()
+        memory.raw_tensor.random_(0, 120)
         sent = bytes(memory.byte_array)
         writer.batched_put([key], [memory])
 
