@@ -60,6 +60,9 @@ class Injector:
             event == "call" and (name == "__exit__" or frame.f_code.co_flags & CO_GENERATOR)
         ):
             return
+        # The collector calls these, and pytest would keep their error with every caller's frame.
+        if event == "call" and "weakref" in frame.f_code.co_filename:
+            return
         place = code.co_filename, caller.f_lineno, name
         in_daemon = threading.current_thread().name != "shmcache-prefetch"
         if in_daemon and place not in self.tried and self._armed.acquire(blocking=False):
