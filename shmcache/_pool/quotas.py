@@ -3,6 +3,7 @@
 An engine's namespace is named after the content of its weights, which no user can guess. So it also
 answers to `FOLDER/DIGEST` for vLLM, and to `ENGINE/FOLDER/DIGEST` for the other engines. The folder
 comes from the namespace's description. The C matches quotas to real names, and this file to these.
+An engine that caches for itself alone has one such name as its real one, and answers to the others.
 """
 
 from __future__ import annotations
@@ -21,17 +22,14 @@ _DIGEST = re.compile(r"(?<=/)[0-9a-f]{24}\Z")
 
 def names_by_model(namespace: str, fields: Mapping[str, str]) -> list[str]:
     """The other names of a namespace that has this description."""
-    engine, _, rest = namespace.partition("/")
-    kind, _, digest = rest.partition("/")
+    *labels, digest = namespace.split("/")
     model = PurePosixPath(fields.get(MODEL, ""))
-    if not (digest and model.name):
+    if not (labels and digest and model.name):
         return []
-    if engine == "vllm":
+    if labels[0] == "vllm" or len(labels) == 1:
         prefix, short = "", re.sub(r"[^\w.-]", "_", model.name, flags=re.ASCII)[:36]
-    elif kind == "weights":
-        prefix, short = f"{engine}/", model.name.encode("ascii", "replace").decode()[:24]
     else:
-        return []
+        prefix, short = f"{labels[0]}/", model.name.encode("ascii", "replace").decode()[:24]
     return [f"{prefix}{label}/{digest}" for label in (short, model.name, model)]
 
 

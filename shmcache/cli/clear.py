@@ -103,7 +103,8 @@ def _meant_by(typed: str, known: Sequence[NamespaceStats]) -> list[str]:
     if any(it.name == typed and it.fields and "_superseded" not in it.fields for it in known):
         return [typed]
     literal = glob.escape(typed)
-    return [*(it.name for it in known if names_model(literal, it.name, it.fields)), typed]
+    named = [it.name for it in known if names_model(literal, it.name, it.fields)]
+    return [*(name for name in named if name != typed), typed]
 
 
 def _hint(typed: str, names: list[str]) -> str:

@@ -82,6 +82,11 @@ VLLM = f"vllm/qwen3/{DIGEST}"
         (VLLM, "x" * 50, "x" * 36 + "/*", True),
         (f"lmcache/weights/{DIGEST}", "Qwen/Qwen3-8B", "lmcache/Qwen3-8B/*", True),
         (f"sglang/weights/{DIGEST}", "/m/" + "x" * 30, f"sglang/{'x' * 24}/*", True),
+        (f"Qwen3-8B/{DIGEST}", "Qwen/Qwen3-8B", "Qwen/Qwen3-8B/*", True),
+        (f"Qwen3-8B/{DIGEST}", "Qwen/Qwen3-8B", "Qwen3-8B/*", True),
+        (f"Qwen3-8B/{DIGEST}", "Qwen/Qwen3-8B", f"Qwen3-8B/{OTHER_DIGEST}", True),
+        (f"sglang/Qwen3-8B/{DIGEST}", "Qwen/Qwen3-8B", "sglang/Qwen/Qwen3-8B/*", True),
+        (f"sglang/Qwen3-8B/{DIGEST}", "Qwen/Qwen3-8B", "Qwen3-8B/*", False),
         (VLLM, "Qwen/Qwen3-8B-Base", "Qwen3-8B/*", False),
         (VLLM, "Qwen/Qwen3-8B", f"vllm/qwen3/{OTHER_DIGEST}", False),
         (f"sglang/weights/{DIGEST}", "Qwen/Qwen3-8B", "lmcache/Qwen3-8B/*", False),
@@ -128,6 +133,6 @@ def test_clear_can_name_a_model_and_spares_the_others(cache, pool_name):
         assert invoke("clear", "--pool", pool_name, "--namespace", name).exit_code == 0
         return ["key" in engine for engine in engines]
 
-    assert kept_after_clearing(f"Qwen3-8B/{'d' * 24}") == [False, True, True]
+    assert kept_after_clearing(f"Qwen3-8B/{'d' * 24}") == [False, True, False]
     assert kept_after_clearing(private) == [True, True, False]
     assert kept_after_clearing("*") == [True, True, True]
