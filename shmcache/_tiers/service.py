@@ -25,6 +25,7 @@ from shmcache._tiers.hits import Hits
 from shmcache._tiers.invalidation import Clears
 from shmcache._tiers.reader import Reader
 from shmcache._tiers.record import TierError
+from shmcache._tiers.remote.owed import OwedRemovals
 from shmcache._tiers.remote.tier import RemoteTier
 from shmcache._tiers.server_sync import ServerSync
 from shmcache._tiers.writer import Writer
@@ -79,7 +80,8 @@ class TierService:
             self._disk = disk
             self._clears = self._open_clears(disk)
             if config.url is not None:
-                remote = RemoteTier(config.url, TierCounters(area, REMOTE), config.senders)
+                owed = OwedRemovals(area.owed_removals())
+                remote = RemoteTier(config.url, TierCounters(area, REMOTE), config.senders, owed)
                 held.callback(remote.close)
                 self._sync = ServerSync(self._clears, remote)
                 held.callback(self._sync.close)

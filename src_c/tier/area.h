@@ -4,6 +4,7 @@
  *   the requests         clients to daemon   prefetches and deletions
  *   the pending clears   clients to daemon   clears that no tier has heard of yet
  *   the clear stamps     daemon to daemon    the clears that this pool's contents reflect
+ *   the owed removals    daemon to daemon    deletes that wait for a server that is down
  *
  * Nothing here takes the writer lock. Each step is one atomic operation, and whoever dies between
  * two of them costs at most one chunk that is not written, or one request that is not served. */
@@ -68,6 +69,7 @@ typedef struct {
     _Atomic uint64_t backfill[SHMC_TIERS];   /* see tier/backfill.c */
     _Atomic uint64_t destinations[SHMC_TIERS];
     _Atomic uint32_t writer_sleeps; /* if set, the next commit wakes the writers */
+    uint8_t owed_removals[SHMC_TIER_OWED_BYTES];
 } tier_area;
 
 static_assert(sizeof(shmc_tier_request) % 8 == 0, "a request is copied in words");

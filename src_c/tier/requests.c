@@ -118,3 +118,5 @@ void shmc_tier_sweep(shmc_pool *pool) {
             atomic_compare_exchange_strong(word, &seen, REQUEST_FREE);
     }
 }
+
+uint8_t *shmc_tier_owed_removals(shmc_pool *pool) { return pool->tier->owed_removals; }

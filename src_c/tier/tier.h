@@ -10,6 +10,7 @@ enum {
     SHMC_TIER_WINDOW = 110,
     SHMC_TIER_PENDING_CLEARS = 1024,
     SHMC_TIER_STAMPS = 2048,
+    SHMC_TIER_OWED_BYTES = 4096,
     SHMC_TIER_PATH = 4096,
     SHMC_TIER_EVERYTHING = 1
 };
@@ -149,6 +150,8 @@ void shmc_tier_set_reply(shmc_pool *pool, uint64_t ticket, const shmc_tier_reply
 int shmc_tier_get_reply(const shmc_pool *pool, uint64_t ticket, shmc_tier_reply *reply);
 /* Frees the slots that dead clients were filling. */
 void shmc_tier_sweep(shmc_pool *pool);
+/* SHMC_TIER_OWED_BYTES that only the daemon uses (see shmcache/_tiers/remote/owed.py). */
+uint8_t *shmc_tier_owed_removals(shmc_pool *pool);
 
 /* ---- Reading ahead (tier/read_ahead.c). Nothing here counts or marks a hit. ---- */
 

@@ -178,6 +178,11 @@ class TierArea:
     def free_dead_clients_slots(self) -> None:
         lib.shmc_tier_sweep(self._handle)
 
+    def owed_removals(self) -> memoryview:
+        """The part of the pool's file in which deletes wait for the server."""
+        start = lib.shmc_tier_owed_removals(self._handle)
+        return memoryview(ffi.buffer(start, lib.SHMC_TIER_OWED_BYTES))
+
     # Clears
 
     def wait_for_clear(self, seconds: float) -> None:

@@ -11,6 +11,8 @@ are named after the table's ID, so a server that loses the table loses them too.
 
 from __future__ import annotations
 
+import itertools
+import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,14 +31,18 @@ from shmcache._tiers.remote import upload
 from shmcache._tiers.remote.client import Clients
 from shmcache._tiers.remote.connection import Address, Command, ErrorReply, Unreachable
 from shmcache._tiers.remote.eraser import ServerEraser
+from shmcache._tiers.remote.owed import OwedRemovals
 from shmcache._tiers.remote.server_table import ServerTable, Snapshot
 from shmcache._tiers.remote.stream import Redirected, ValueStream
 from shmcache._tiers.remote.topology import Topology
 from shmcache._tiers.remote.url import RemoteUrl
+from shmcache._util.text import counted
+
+log = logging.getLogger(__name__)
 
 _MEMORY_SECONDS = 2.0
 _READ_ATTEMPTS = 3
-_MAX_OWED_REMOVALS, _REMOVALS_PER_CALL = 65536, 1024
+_REMOVALS_PER_CALL = 1024
 _WRITE_BANS = ("OOM", "NOPERM", "MISCONF", "NOREPLICAS")
 
 
@@ -60,7 +66,9 @@ class RemoteTier:
 
     lanes = 1
 
-    def __init__(self, url: RemoteUrl, counters: TierCounters, senders: int) -> None:
+    def __init__(
+        self, url: RemoteUrl, counters: TierCounters, senders: int, owed_removals: OwedRemovals
+    ) -> None:
         self.counters = counters
         self.renew_seconds = self.hit_seconds = min(url.expiry / 8, 10.0)
         self.topology = Topology(url, counters)
@@ -68,7 +76,7 @@ class RemoteTier:
         self.table = ServerTable(self.topology, self._clients, counters)
         self.eraser = ServerEraser(self.topology, self._clients, counters)
         self.snapshot: Snapshot | None = None
-        self.owed_removals: set[tuple[Keyspace, bytes]] = set()
+        self.owed_removals = owed_removals
         self._url = url
         self._scratch = _Scratch()
         self._senders = ThreadPoolExecutor(senders, "shmcache-remote-write")
@@ -82,6 +90,12 @@ class RemoteTier:
     writable = available
 
     def close(self) -> None:
+        if lost := self.owed_removals.only_in_memory():
+            log.warning(
+                "remote tier: the pool has no room to keep %s for the server, so those chunks can "
+                "come back. Clear their namespaces to remove them.",
+                counted(lost, "delete"),
+            )
         self._senders.shutdown()
         self._clients.close()
 
@@ -102,24 +116,20 @@ class RemoteTier:
 
     def remove(self, keyspace: Keyspace, key: bytes) -> None:
         """What cannot be removed now is removed as soon as the server is back."""
-        snapshot = self.snapshot
-        if snapshot is None or not self._unlink(snapshot, [(keyspace, key)]):
-            if len(self.owed_removals) >= _MAX_OWED_REMOVALS:
-                raise TierError("too many deletes wait for the server, so this one is dropped")
-            self.owed_removals.add((keyspace, key))
+        snapshot, name = self.snapshot, keyspace.name(key)
+        if snapshot is None or not self._unlink(snapshot, [name]):
+            self.owed_removals.add(name)
 
     def retry_removals(self, snapshot: Snapshot) -> None:
-        owed = list(self.owed_removals)
+        owed = self.owed_removals.names()
         for start in range(0, len(owed), _REMOVALS_PER_CALL):
             removed = self._unlink(snapshot, owed[start : start + _REMOVALS_PER_CALL])
-            self.owed_removals.difference_update(removed)
+            self.owed_removals.discard(removed)
 
-    def _unlink(
-        self, snapshot: Snapshot, records: Sequence[tuple[Keyspace, bytes]]
-    ) -> list[tuple[Keyspace, bytes]]:
-        """Returns the records that the server no longer has."""
-        replies = self._run([("UNLINK", self._name(snapshot, *record)) for record in records])
-        return [r for r, reply in zip(records, replies, strict=True) if isinstance(reply, int)]
+    def _unlink(self, snapshot: Snapshot, names: Sequence[bytes]) -> list[bytes]:
+        """Returns the names of the records that the server no longer has."""
+        replies = self._run([("UNLINK", self._full_name(snapshot, name)) for name in names])
+        return [n for n, reply in zip(names, replies, strict=True) if isinstance(reply, int)]
 
     def write(self, keyspace: Keyspace, chunks: Iterable[Outgoing], compress: bool) -> None:
         refusing: set[Address | None] = set()  # Sending more to a full node would be wasted.
@@ -168,6 +178,8 @@ class RemoteTier:
 
     def read(self, keyspace: Keyspace, keys: Sequence[bytes], reserve: Reserve) -> None:
         """As `Tier.read`, but it may also raise `TableChanged`."""
+        if owed := self.owed_removals:  # The server may still have these chunks, which are deleted.
+            keys = list(itertools.takewhile(lambda key: keyspace.name(key) not in owed, keys))
         loaded: list[Header] = []
         for _ in range(_READ_ATTEMPTS):
             try:
@@ -250,7 +262,10 @@ class RemoteTier:
         return snapshot
 
     def _name(self, snapshot: Snapshot, keyspace: Keyspace, key: bytes) -> str:
-        return f"{self._url.prefix}:{snapshot.table_id:x}:{keyspace.name(key).hex()}"
+        return self._full_name(snapshot, keyspace.name(key))
+
+    def _full_name(self, snapshot: Snapshot, name: bytes) -> str:
+        return f"{self._url.prefix}:{snapshot.table_id:x}:{name.hex()}"
 
     def _run(self, commands: Sequence[Command]) -> list[Any]:
         replies = self._clients.mine.run(commands)

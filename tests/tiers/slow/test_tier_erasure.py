@@ -109,3 +109,46 @@ def test_delete_is_carried_out_once_the_tier_is_back(boot, serve, down):
     server.start() if down == "server" else node.start()
     eventually(lambda: len(server.records()) == 3 and not backlog(node))
     assert node.fetch(keys, values) == 3
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_delete_that_waits_for_the_server_outlasts_its_daemon(boot, serve, how):
+    server, (keys, values) = serve(), SECRET
+    node = boot(DaemonNode, remote=server.url)
+    node.store(keys, values)
+    server.client.save()
+    server.kill()
+    assert node.cache.delete(keys[-1])
+    eventually(lambda: backlog(node) == 1)
+    node.stop(how)
+    server.start()
+    node.start()
+    assert len(server.records()) == 3
+    eventually(lambda: not backlog(node))
+    node.store(keys, values)
+    node.stop()
+    node.start()
+    assert len(server.records()) == 4, "a delete is carried out only once"
+
+
+def test_deletes_that_the_pool_cannot_keep_for_the_next_daemon_are_logged(boot, serve, caplog):
+    server, (keys, values) = serve(), prefix(1, 300, KIB)
+    node = boot(remote=server.url, min_chunk=4 * KIB)
+    node.store(keys, values)
+    server.client.save()
+    server.kill()
+    assert all(node.cache.delete(key) for key in reversed(keys))
+    node.stop()
+    assert "no room to keep 44 deletes" in caplog.text
+    server.start()
+    node.start()
+    assert len(server.records()) == 44
+
+
+def test_deleted_chunk_is_not_fetched_from_a_server_that_has_yet_to_remove_it(boot, serve):
+    server, (keys, values) = serve(), SECRET
+    node = boot(remote=server.url)
+    node.store(keys, values)
+    server.client.execute_command("ACL", "SETUSER", "default", "-unlink")
+    assert node.cache.delete(keys[-1])
+    assert (node.fetch(keys, values), len(server.records())) == (3, 4)
