@@ -89,14 +89,30 @@ class Clears:
         self.check_disk()
         local = {s for s in pending if self._table.shared_of(s) < self._table.of(s)}
         if server and local:
-            log.warning(
-                "a clear of %s was made before this pool had a remote tier, so it has not reached "
-                "the server, and a prefetch can load that KV from there. To remove it from the "
-                "server and from every node, clear again now.",
-                self.describe(local),
-            )
+            self._warn_of_local(local)
         with self._lock, self._changing():
             self._attach(server)
+
+    def end_start_up(self) -> None:
+        """Must be called just before the tiers are switched, and before any thread is started.
+
+        Reaching the server can take seconds. A client that cleared meanwhile saw no remote tier if
+        the pool had none, and was told that its clear is local.
+        """
+        if self._shared and not self._area.is_enabled(REMOTE):
+            self._shared = False
+            if local := self.take_pending():
+                self._warn_of_local(local)
+            self.check_disk()
+            self._shared = True
+
+    def _warn_of_local(self, scopes: Collection[int]) -> None:
+        log.warning(
+            "a clear of %s was made before this pool had a remote tier, so it has not reached "
+            "the server, and a prefetch can load that KV from there. To remove it from the "
+            "server and from every node, clear again now.",
+            self.describe(scopes),
+        )
 
     def _attach(self, server: RemoteUrl | None) -> None:
         fleet = self._table.fleet or Fleet()

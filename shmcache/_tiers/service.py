@@ -90,6 +90,7 @@ class TierService:
                 _attempt(self._sync.exchange, remote.counters)
                 _attempt(remote.check_health, remote.counters)
             self._clears.save()
+            self._clears.end_start_up()
             tiers: list[Tier] = [tier for tier in (disk, remote) if tier]
             area.switch_on(self._destinations(disk), config.drives)
             self._held = held.pop_all()

@@ -7,6 +7,7 @@ from tier_nodes import MIB, NAMESPACE, DaemonNode, prefix
 from tier_servers import eventually
 
 from shmcache._tiers import TierConfig
+from shmcache._tiers.remote.topology import Topology
 
 STAGED, KEPT, LATER = prefix(1), prefix(2), prefix(3)
 
@@ -197,3 +198,20 @@ def test_clear_that_misses_a_tier_fails_and_says_what_remains(
     assert [tier for tier in ("disk", "remote") if f"The {tier} tier still has" in said] == missed
     assert ("its disk tier" in said) == ("disk" not in missed)
     assert KEPT[0][0] not in node.cache
+
+
+def test_clear_while_the_first_daemon_starts_stays_local_as_it_says(boot, serve, monkeypatch):
+    url, said = serve().url, []
+    production, node = boot(remote=url), boot()
+    production.store(*KEPT)
+    check = Topology.require_new_enough
+
+    def clear_and_check(topology):
+        said.append(clear(node))
+        check(topology)
+
+    monkeypatch.setattr(Topology, "require_new_enough", clear_and_check)
+    move(node, url, None, "start")
+    ((status, words),) = said
+    assert (status, words.endswith("pool only")) == (0, True)
+    assert_joined_without_harm(node, production)
