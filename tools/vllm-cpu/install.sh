@@ -43,6 +43,12 @@ build_kernels() {
     rm -r build
 }
 
+hide_instructions() {
+    local cpu=$package/../torch/cpu line="from . import hide_instructions"
+    cp "$here/hide_instructions.py" "$cpu"
+    grep -qxF "$line" "$cpu/__init__.py" || echo "$line" >>"$cpu/__init__.py"
+}
+
 # step FILE FUNCTION
 step() {
     cmp -s "$here/$1" "$1" && return
@@ -58,3 +64,4 @@ exec 9>lock
 flock 9
 step requirements.lock install_packages
 step build_kernels.py build_kernels
+step hide_instructions.py hide_instructions
