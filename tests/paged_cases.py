@@ -12,6 +12,8 @@ from support import as_engine
 
 from shmcache._transfer import job
 from shmcache._transfer.copier import open_copier
+from shmcache._transfer.finite import FLOAT_DTYPES, Floats
+from shmcache._transfer.job import SaveResult
 from shmcache._transfer.pages import SKIP, PagedKV
 
 SIZES = {"L": 3, "B": 12, "H": 2, "N": 16, "C": 24}
@@ -24,9 +26,9 @@ TARGET = np.array([[8, 2, 6], [10, 0, 1], [11, 3, 5]])
 class Engine:
     """Some allocations on a device, the layers that `view` finds in them, and their copier."""
 
-    def __init__(self, buffers, view, device, method="auto"):
+    def __init__(self, buffers, view, device, method="auto", floats=()):
         self.buffers, self._view = [buffer.to(device) for buffer in buffers], view
-        self.kv = PagedKV(view(*self.buffers))
+        self.kv = PagedKV(view(*self.buffers), floats)
         # Two blocks fit each half of the staging buffer, so that a chunk takes two rounds.
         self.copier = open_copier([self.kv], method, 4 * self.kv.block_bytes + 32)
         assert self.copier.method == ("host" if device == "cpu" else method), self.copier.failure
@@ -75,7 +77,7 @@ class PagedCases:
             cache.clear()
             source, target = engine_in(layout, *saver), engine_in(layout, *loader)
             expected = after_copying(source, SOURCE.ravel(), target, TARGET.ravel())
-            assert source.save(cache, KEYS, SOURCE) == (3, 3)
+            assert source.save(cache, KEYS, SOURCE) == SaveResult(3, 3)
             assert target.load(cache, KEYS, TARGET) == 3
             assert all(map(torch.equal, target.layers(), expected))
             assert held_bytes(cache) == 0
@@ -123,17 +125,17 @@ class PagedCases:
 
     def test_a_save_continues_a_prefix_and_says_where_a_broken_one_ends(self, cache, place):
         engine = engine_in("LBHNC", *place)
-        assert engine.save(cache, KEYS, SOURCE[:1]) == (1, 1)
-        assert engine.save(cache, KEYS, SOURCE[2:], start=2) == (1, 0)
+        assert engine.save(cache, KEYS, SOURCE[:1]) == SaveResult(1, 1)
+        assert engine.save(cache, KEYS, SOURCE[2:], start=2) == SaveResult(1, 0)
         assert KEYS[2] not in cache
-        assert engine.save(cache, KEYS, SOURCE) == (3, 2)
-        assert engine.save(cache, KEYS, SOURCE[:0], start=3) == (3, 0)
+        assert engine.save(cache, KEYS, SOURCE) == SaveResult(3, 2)
+        assert engine.save(cache, KEYS, SOURCE[:0], start=3) == SaveResult(3, 0)
 
     def test_unchained_chunks_need_no_parents(self, cache, place):
         source, target = engine_in("LBHNC", *place), engine_in("LBHNC", *place)
         expected = after_copying(source, SOURCE[1:].ravel(), target, TARGET[1:].ravel())
-        assert source.save(cache, KEYS, SOURCE[2:], start=2, chained=False) == (3, 1)
-        assert source.save(cache, KEYS, SOURCE[1:], start=1, chained=False) == (3, 1)
+        assert source.save(cache, KEYS, SOURCE[2:], start=2, chained=False) == SaveResult(3, 1)
+        assert source.save(cache, KEYS, SOURCE[1:], start=1, chained=False) == SaveResult(3, 1)
         assert KEYS[0] not in cache
         assert target.load(cache, KEYS[1:], TARGET[1:]) == 2
         assert all(map(torch.equal, target.layers(), expected))
@@ -141,20 +143,20 @@ class PagedCases:
     def test_a_full_pool_ends_a_save_and_keeps_its_head(self, cache, place):
         engine = Engine([torch.rand(2, 5 << 20)], lambda memory: [memory], *place)
         keys = [bytes([i]) for i in range(6)]  # Each chunk is 20 MiB, and the pool holds three.
-        assert engine.save(cache, keys, np.arange(6).reshape(6, 1) % 2) == (3, 3)
+        assert engine.save(cache, keys, np.arange(6).reshape(6, 1) % 2) == SaveResult(3, 3)
         assert (cache.lookup(keys), held_bytes(cache)) == (3, 0)
 
     def test_a_save_planned_before_a_clear_stores_nothing(self, cache, place):
         epoch = cache.epoch
         cache.clear()
-        assert engine_in("LBHNC", *place).save(cache, KEYS, SOURCE, epoch=epoch) == (0, 0)
+        assert engine_in("LBHNC", *place).save(cache, KEYS, SOURCE, epoch=epoch) == SaveResult(0, 0)
         assert cache.lookup(KEYS) == 0
 
     def test_a_cancelled_job_copies_nothing_more(self, cache, place):
         engine, cancelled = engine_in("LBHNC", *place), threading.Event()
         cancelled.set()
         engine.save(cache, KEYS, SOURCE[:1])
-        assert engine.save(cache, KEYS, SOURCE, cancelled=cancelled) == (1, 0)
+        assert engine.save(cache, KEYS, SOURCE, cancelled=cancelled) == SaveResult(1, 0)
         assert engine.load(cache, KEYS, TARGET, cancelled=cancelled) == 0
 
     @pytest.mark.parametrize("fault", ["bytes", "dtype"])
@@ -172,6 +174,22 @@ class PagedCases:
         for move in (engine.save, engine.load):
             with pytest.raises(ValueError, match="there are 12 blocks"):
                 move(cache, KEYS[:1], np.array([[0, block]]))
+
+    @pytest.mark.parametrize("dtype", sorted(FLOAT_DTYPES))
+    def test_a_save_stops_at_the_first_chunk_that_is_not_finite(self, cache, place, dtype):
+        kind = getattr(torch, dtype)
+        extremes = torch.tensor([torch.finfo(kind).min, torch.finfo(kind).max, 0, -1e-3])
+        for bad in (torch.nan, -torch.nan, torch.inf, -torch.inf):
+            memory = extremes.repeat(2, 12, 8)
+            memory[1, SOURCE[1, 2], 7] = bad
+            memory[0, SOURCE[0, 0], 0] = bad  # This layer is not checked.
+            memory, page = memory.to(kind), 32 * kind.itemsize
+            if memory.float().isfinite().all():
+                continue  # This format has no infinity.
+            cache.clear()
+            engine = Engine([memory], list, *place, floats=[Floats(page, page, dtype)])
+            assert engine.save(cache, KEYS, SOURCE) == (1, 1, True)
+            assert ([key in cache for key in KEYS], held_bytes(cache)) == ([True, False, False], 0)
 
     def test_stats_show_the_method(self, cache, place):
         copier = engine_in("LBHNC", *place).copier

@@ -10,7 +10,7 @@ from shmcache._client.cache import Cache
 from shmcache._device.settings import check_gpu_settings
 from shmcache._pool import prefix_usage, reports
 from shmcache._pool.copy_threads import configure_copy_threads
-from shmcache._pool.keys import Key, pack_keys
+from shmcache._pool.keys import TAIL_MARK, Key, pack_keys
 from shmcache._pool.location import Location, PoolArgument
 from shmcache._pool.mapping import Pool
 from shmcache._pool.prefix_store import PrefixStore
@@ -22,7 +22,15 @@ if TYPE_CHECKING:
     from shmcache._device.gpu import Gpu
     from shmcache._device.host_range import HostRange
 
-__all__ = ["FINISH_REASONS", "EngineClient", "PoolEpoch", "Prefetch", "Usage", "checked_pool_name"]
+__all__ = [
+    "FINISH_REASONS",
+    "TAIL_MARK",
+    "EngineClient",
+    "PoolEpoch",
+    "Prefetch",
+    "Usage",
+    "checked_pool_name",
+]
 
 
 def checked_pool_name(pool: PoolArgument) -> str:
@@ -71,6 +79,14 @@ class EngineClient(Cache):
     def find(self, keys: Sequence[Key]) -> int:
         """Return how many leading keys are present. Nothing is marked or counted."""
         return prefix_usage.find(self._client, pack_keys(keys))
+
+    def find_last(self, keys: Sequence[Key]) -> int:
+        """Return one more than the position of the last key that is present, or 0."""
+        return prefix_usage.find_last(self._client, pack_keys(keys))
+
+    def discard(self, key: Key) -> None:
+        """Evict a chunk that will not be asked for again. Unlike `delete`, this erases nothing."""
+        prefix_usage.discard(self._client, key)
 
     def find_evicted(self, keys: Sequence[Key]) -> int:
         """Return how many leading keys are absent because of a recent eviction."""

@@ -20,6 +20,8 @@ MAX_KEY = 4096
 HELD = 32  # the pool holds a key of up to this many bytes as it is, and a longer one as a digest
 DIGEST = 255  # the length that marks a digest
 PACKED_KEY_BYTES = 34  # sizeof(shmc_key)
+#: A key of 32 bytes that begins so is a tail's, which no tier takes. See src_c/table/index.h.
+TAIL_MARK = b"\xff\xfetail\x00\x01"
 _PACKED_KEY = struct.Struct(f"B{PACKED_KEY_BYTES - 1}s")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from shmcache._pool.keys import PACKED_KEY_BYTES
+from shmcache._pool.keys import PACKED_KEY_BYTES, Key, held_form
 from shmcache._pool.native import lib, milliseconds, require_count, require_ok
 
 FINISH_REASONS = ("stop", "tool_calls", "length")
@@ -31,6 +31,16 @@ class Usage(enum.IntEnum):
 def find(client: Any, keys: bytes) -> int:
     """How many leading keys are present. Nothing is marked or counted."""
     return require_count(lib.shmc_find_prefix(client, keys, len(keys) // PACKED_KEY_BYTES))
+
+
+def find_last(client: Any, keys: bytes) -> int:
+    """One more than the position of the last key that is present, or 0."""
+    return require_count(lib.shmc_find_last(client, keys, len(keys) // PACKED_KEY_BYTES))
+
+
+def discard(client: Any, key: Key) -> None:
+    """Evict a chunk now, if the pool has it."""
+    require_count(lib.shmc_discard(client, *held_form(key)))
 
 
 def mark(client: Any, keys: bytes, usage: Usage, lease: float = 0.0) -> int:

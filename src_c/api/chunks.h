@@ -28,6 +28,8 @@ int shmc_count_lookup(shmc_client *client, uint64_t hits, uint64_t misses, uint6
 int shmc_end_lease(shmc_client *client, const char *keys, size_t count, uint32_t within_ms);
 /* How many leading keys are present, or an error. Nothing is marked or counted. */
 int64_t shmc_find_prefix(shmc_client *client, const char *keys, size_t count);
+/* One more than the position of the last key that is present, or 0, or an error. */
+int64_t shmc_find_last(shmc_client *client, const char *keys, size_t count);
 /* A timeout of 0 means the pool's. */
 int shmc_pin(shmc_client *client, const char *key, size_t length, uint32_t timeout_ms,
              shmc_hold *pin);
@@ -66,6 +68,8 @@ int shmc_put_in_epoch(shmc_client *client, const char *key, size_t length, const
                       const char *label, int64_t epoch);
 /* Returns SHMC_OK, SHMC_MISS or an error. */
 int shmc_delete(shmc_client *client, const char *key, size_t length);
+/* Evicts a chunk now. Unlike a delete, this erases nothing and may miss one that is being moved. */
+int shmc_discard(shmc_client *client, const char *key, size_t length);
 
 /* ---- Storing a prefix (api/prefix_store.c) ----
  *

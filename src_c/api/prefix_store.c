@@ -19,6 +19,23 @@ static prefix prefix_of(shmc_client *client, const shmc_prefix_store *store) {
 
 static bool was_cleared(const prefix *p) { return p->epoch != atomic_load(&p->client->ns->epoch); }
 
+/* A tail belongs to the request that its parent knows, and is no new turn. */
+static prefix_use continue_with_tail(const prefix *p) {
+    const shmc_pool *pool = p->client->pool;
+    full_key key = prefix_key(p, p->length - 2);
+    uint32_t parent = index_find(pool, &key, FIND_LIVE_OR_WRITING).number;
+    request_info request = policy_request_of(entry_at(pool, parent));
+    return (prefix_use){.present = prefix_find(p, 0, p->length, FIND_LIVE_OR_WRITING, NULL),
+                        .request = request};
+}
+
+static prefix_use begin_use(const prefix *p, shmc_usage usage) {
+    if (was_cleared(p))
+        return (prefix_use){0};
+    full_key last = p->length > 1 ? prefix_key(p, p->length - 1) : (full_key){0};
+    return key_is_tail(&last) ? continue_with_tail(p) : prefix_mark(p, FOR_STORE, usage, 0);
+}
+
 int shmc_store_begin(shmc_client *client, const char *keys, size_t key_count, size_t start,
                      int64_t epoch, shmc_usage usage, shmc_prefix_store *store) {
     prefix p;
@@ -27,7 +44,7 @@ int shmc_store_begin(shmc_client *client, const char *keys, size_t key_count, si
         return status;
     if (start > key_count)
         return SHMC_BAD_KEY;
-    prefix_use use = was_cleared(&p) ? (prefix_use){0} : prefix_mark(&p, FOR_STORE, usage, 0);
+    prefix_use use = begin_use(&p, usage);
     *store = (shmc_prefix_store){.keys = keys,
                                  .key_count = key_count,
                                  .start = start,

@@ -92,6 +92,16 @@ int64_t shmc_find_prefix(shmc_client *client, const char *keys, size_t count) {
     return status == SHMC_OK ? (int64_t)prefix_find(&p, 0, count, FIND_LIVE, NULL) : status;
 }
 
+int64_t shmc_find_last(shmc_client *client, const char *keys, size_t count) {
+    prefix p;
+    int status = prefix_open(&p, client, keys, count, SHMC_ANY_EPOCH);
+    if (status != SHMC_OK)
+        return status;
+    while (count && prefix_find(&p, count - 1, count, FIND_LIVE, NULL) < count)
+        count--;
+    return (int64_t)count;
+}
+
 static bool pin_key(shmc_client *client, const full_key *key, uint32_t timeout_ms, shmc_hold *pin) {
     const shmc_pool *pool = client->pool;
     found_entry found = index_find(pool, key, FIND_LIVE);

@@ -118,13 +118,14 @@ int shmc_commit(shmc_client *client, shmc_hold *reservation) {
         return status;
     const shmc_pool *pool = client->pool;
     entry *e = entry_at(pool, reservation->entry);
+    bool stays_in_pool = entry_is_tail(e); /* Once it is live, the entry may be reused. */
     if (!reservation->entry || entry_is_cleared(pool, e) ||
         !is_running(pool, LOAD(e->deadline), pool_now(pool)) ||
         !entry_move(e, reservation->word, WRITING, LIVE))
         return SHMC_EXPIRED;
     SUBTRACT(client->slot->writing_pages, pages_for(reservation->nbytes));
     count_event(client, COUNT_STORES, 1);
-    if (LOAD(pool->tier->enabled))
+    if (LOAD(pool->tier->enabled) && !stays_in_pool)
         tier_committed(client, reservation->entry, with_state(reservation->word, LIVE));
     reservation->entry = NONE;
     return SHMC_OK;

@@ -69,6 +69,17 @@ static bool may_be_moving(const shmc_pool *pool, const full_key *key) {
            its.length == key->length && memcmp(its.words, key->words, sizeof its.words) == 0;
 }
 
+int shmc_discard(shmc_client *client, const char *bytes, size_t length) {
+    full_key key;
+    int status = key_open(&key, client, bytes, length, SHMC_ANY_EPOCH);
+    if (status != SHMC_OK)
+        return status;
+    found_entry hidden = hide(client->pool, &key);
+    if (hidden.number)
+        sweep_hidden(client, hidden);
+    return hidden.number ? SHMC_OK : SHMC_MISS;
+}
+
 int shmc_delete(shmc_client *client, const char *bytes, size_t length) {
     full_key key;
     int status = key_open(&key, client, bytes, length, SHMC_ANY_EPOCH);

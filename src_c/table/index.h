@@ -54,6 +54,19 @@ static inline full_key key_from_bytes(const shmc_client *client, uint32_t epoch,
     return key;
 }
 
+/* A tail is the unfinished last chunk of a request, and its key begins with these eight bytes. An
+ * engine finds one by trying every length, which only the pool is fast enough for. So tails never
+ * go to a tier. */
+#define TAIL_MARK "\xff\xfetail\x00\x01"
+
+static inline bool key_is_tail(const full_key *key) {
+    return key->length == SHMC_KEY && memcmp(key->words, TAIL_MARK, sizeof key->words[0]) == 0;
+}
+
+static inline bool entry_is_tail(const entry *e) {
+    return key_is_tail(&(full_key){.words = {LOAD(e->key[0])}, .length = LOAD(e->key_length)});
+}
+
 full_key key_of_entry(const shmc_pool *pool, const entry *e);
 
 /* Starts to load the key's buckets into the CPU's cache. */

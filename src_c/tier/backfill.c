@@ -7,6 +7,7 @@
  * It lies in the pool, so that `stats` can show it and the next daemon goes on with it. Only the
  * daemon writes it. The count is an estimate, because chunks come and go during the walk, so it
  * stops at 1 until the walk is over. */
+#include "table/index.h"
 #include "tier/handle.h"
 
 static void set_progress(shmc_pool *pool, unsigned tier, uint64_t chunks_left,
@@ -14,10 +15,11 @@ static void set_progress(shmc_pool *pool, unsigned tier, uint64_t chunks_left,
     atomic_store(&pool->tier->backfill[tier], chunks_left << 32 | next_entry);
 }
 
-/* The handle of the chunk in this entry, or 0 if readers would find none there. */
+/* The handle of the chunk in this entry, or 0 if there is none there that a tier takes. */
 static uint64_t chunk_at(const shmc_pool *pool, uint32_t number) {
-    uint64_t handle = handle_of(number, entry_word(entry_at(pool, number)));
-    return shmc_tier_is_current(pool, handle) ? handle : 0;
+    const entry *e = entry_at(pool, number);
+    uint64_t handle = handle_of(number, entry_word(e));
+    return shmc_tier_is_current(pool, handle) && !entry_is_tail(e) ? handle : 0;
 }
 
 void shmc_tier_begin_backfill(shmc_pool *pool, unsigned tier) {

@@ -12,6 +12,7 @@
  *          waiting, by tier      hit   covered   valid   generation   tick */
 #include "evict/policy.h"
 #include "table/entry.h"
+#include "table/index.h"
 #include "tier/handle.h"
 
 #define WAITING(tier) (UINT32_C(1) << (30 + (tier)))
@@ -30,7 +31,7 @@ static uint32_t identity_of(uint64_t word) {
 
 static uint32_t observe(entry *e, uint32_t before, uint32_t tick) {
     uint64_t word = entry_word(e);
-    if (state_of(word) != LIVE)
+    if (state_of(word) != LIVE || entry_is_tail(e))
         return 0;
     uint32_t used = LOAD(e->used);
     uint8_t mark = LOAD(e->mark);

@@ -8,8 +8,11 @@ weights after a change.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +20,7 @@ import xxhash
 
 _SAMPLED_RUNS = 16384  # The parameters share these equally.
 _LEAST_RUNS = 8
+_RUNS_PER_EXPERT = 4
 _RUN_BYTES = 4
 _PIECE = 2 << 20  # Words at a time, so that a checksum needs 32 MiB on a GPU.
 
@@ -55,59 +59,107 @@ class LiveWeights:
         moves: Callable[[torch.nn.Module], bool] = lambda module: False,
     ) -> None:
         self._models, self._hidden, self._moves = models, hidden, moves
-        self._modules: list[torch.nn.Module] = []
-        self._stamps: object = None
+        self._stamps: _Stamps | None = None
         self._gathers: list[_Gather] = []
 
     def checksum(self) -> str:
         """Return a name for the weights as they are now. Later samples are compared with them."""
         self._stamps = None  # If the rest raises, no sample matches.
-        name = checksum(_plain(t for module in self._all_modules() for t in self._tensors(module)))
+        modules = self._all_modules()
+        name = checksum(_plain(t for one in modules for t in (*_saved(one), *self._hidden(one))))
         self.watch()
         return name
 
     def watch(self) -> None:
         """Have later samples compared with the weights as they are now, without naming those."""
         self._stamps = None
-        self._modules = [module for module in self._all_modules() if not self._moves(module)]
+        fixed = [module for module in self._all_modules() if not self._moves(module)]
         by_device: dict[torch.device, list[torch.Tensor]] = {}
-        for tensor in _plain(p for module in self._modules for p in module.parameters(False)):
+        for tensor in _plain(tensor for module in fixed for tensor in _saved(module)):
             by_device.setdefault(tensor.device, []).append(tensor)
         if not by_device:
             raise ValueError("the model has no parameters that can be read")
         self._gathers = [_Gather(tensors) for tensors in by_device.values()]
-        self._stamps = self._read_stamps()
+        self._stamps = _Stamps(fixed)
 
     def sample(self) -> Sample:
         """Begin to read the sampled bytes, behind the work that this thread has given the GPU."""
         # The gathers hold bare addresses, so they must not run once a parameter has moved.
-        if self._read_stamps() != self._stamps:
+        if self._stamps is None or not self._stamps.hold():
             return Sample(matches=False)
         return Sample([gather.read() for gather in self._gathers])
 
     def _all_modules(self) -> list[torch.nn.Module]:
         return list(dict.fromkeys(one for model in self._models for one in model.modules()))
 
-    def _tensors(self, module: torch.nn.Module) -> Iterator[torch.Tensor]:
-        yield from module.parameters(recurse=False)
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set:
-                yield buffer
-        yield from self._hidden(module)
 
-    def _read_stamps(self) -> object:
-        """What changes when a module or a parameter is replaced, or torch sees one written."""
-        modules = self._modules
-        children = [id(child) for module in modules for child in module._modules.values()]
-        tensors = _plain(p for m in modules for p in m._parameters.values() if p is not None)
-        return children, [(t.data_ptr(), t.nbytes, t.is_inference() or t._version) for t in tensors]
+class _Stamps:
+    """What changes when a module or a tensor is replaced, or torch sees a tensor written.
+
+    This runs in most steps, over a thousand modules, so its loops are left to `map`.
+    """
+
+    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
+        self._parents = [module for module in modules if module._modules]
+        self._owners = [module for module in modules if module._parameters]
+        #: The engine itself rewrites those buffers that a checkpoint would not hold.
+        self._buffers = [
+            (module._buffers, name)
+            for module in modules
+            for name in module._buffers.keys() - module._non_persistent_buffers_set
+        ]
+        tensors = self._tensors()
+        self._has_wrappers = any(map(_is_wrapper, tensors))
+        self._counted = [not tensor.is_inference() for tensor in self._unwrap(tensors)]
+        self._first = self._read()
+
+    def hold(self) -> bool:
+        try:
+            return self._read() == self._first
+        except RuntimeError:  # A tensor of another kind has taken one's place.
+            return False
+
+    def _tensors(self) -> list[torch.Tensor]:
+        parameters = _members("_parameters", self._owners)
+        buffers = (table.get(name) for table, name in self._buffers)
+        return [tensor for tensor in (*parameters, *buffers) if tensor is not None]
+
+    def _unwrap(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return list(_plain(tensors)) if self._has_wrappers else tensors
+
+    def _read(self) -> object:
+        tensors = self._unwrap(self._tensors())
+        with torch._C.DisableTorchFunctionSubclass():
+            return (
+                list(map(id, _members("_modules", self._parents))),
+                list(map(torch.Tensor.data_ptr, tensors)),
+                list(map(attrgetter("nbytes"), tensors)),
+                list(map(attrgetter("_version"), itertools.compress(tensors, self._counted))),
+            )
+
+
+def _members(table: str, modules: Iterable[torch.nn.Module]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(map(dict.values, map(attrgetter(table), modules)))
+
+
+def _saved(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """The module's own tensors that a checkpoint would hold."""
+    yield from module.parameters(recurse=False)
+    for name, buffer in module.named_buffers(recurse=False):
+        if name not in module._non_persistent_buffers_set:
+            yield buffer
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return hasattr(type(tensor), "__tensor_flatten__")
 
 
 def _plain(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """The tensors that hold bytes. A quantised one may wrap several of those."""
     for tensor in tensors:
-        if hasattr(type(tensor), "__tensor_flatten__"):
-            yield from _plain(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        if _is_wrapper(tensor):
+            names, _ = tensor.__tensor_flatten__()
+            yield from _plain(getattr(tensor, name) for name in names)
         elif tensor.numel() and not tensor.is_meta:
             yield tensor
 
@@ -121,8 +173,11 @@ class _Gather:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.device, chance, sampled = tensors[0].device, np.random.default_rng(0), []
-        runs = max(_LEAST_RUNS, _SAMPLED_RUNS // len(tensors))
+        share = max(_LEAST_RUNS, _SAMPLED_RUNS // len(tensors))
         for tensor in tensors:
+            # A mixture of experts stacks their matrices, and a trainer may update just one.
+            experts = len(tensor) if tensor.dim() == 3 else 1
+            runs = max(_RUNS_PER_EXPERT, share // experts) * experts
             last = sum(
                 (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
             )
@@ -132,7 +187,8 @@ class _Gather:
             if nbytes <= runs * _RUN_BYTES:
                 offsets = np.arange(nbytes)
             else:
-                starts = chance.integers(nbytes // _RUN_BYTES, size=runs) * _RUN_BYTES
+                edges = np.arange(runs + 1) * (nbytes // _RUN_BYTES) // runs
+                starts = chance.integers(edges[:-1], edges[1:]) * _RUN_BYTES
                 offsets = (starts[:, None] + np.arange(_RUN_BYTES)).ravel()
             sampled.append(offsets + tensor.data_ptr())
         addresses = np.sort(np.concatenate(sampled))

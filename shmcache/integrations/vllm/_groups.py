@@ -67,6 +67,8 @@ class Group:
     keeps_blocks = True
     #: Whether the blocks are worth saving only at the positions that the engine offers.
     checkpointed = False
+    #: Whether a hit may end inside a chunk, with a tail.
+    has_tails = True
 
     def __init__(self, description: CacheGroup, manager: Any, chunk_tokens: int) -> None:
         self._manager = manager
@@ -78,6 +80,10 @@ class Group:
 
     def first_needed(self, hit: int, num_tokens: int) -> int:
         """The first chunk that a hit of `hit` chunks needs, for a request of `num_tokens`."""
+        return 0
+
+    def first_block(self, computed_tokens: int) -> int:
+        """The first block that a request reads when it goes on from this position."""
         return 0
 
     def shareable_tokens(self, request: Request) -> int:
@@ -99,6 +105,30 @@ class Group:
         blocks = self._table(ids, first, end, 0)
         incomplete = len(blocks) - blocks[::-1].index(SKIP) if SKIP in blocks else 0
         return self._rows(blocks, -(-incomplete // self.stored_blocks), end)
+
+    def tail_to_load(self, ids: BlockIds, local_tokens: int, chunk: int, tokens: int) -> Rows:
+        """The row for a hit that ends at `tokens`. A tail has a place for each block of a chunk."""
+        start = chunk * self.chunk_blocks
+        begin = max(start, local_tokens // self.block_tokens)
+        blocks = [SKIP] * (begin - start) + ids(begin, -(-tokens // self.block_tokens))
+        blocks += [SKIP] * (self.chunk_blocks - len(blocks))
+        return Rows(chunk, chunk + 1, blocks, self.chained)
+
+    def tail_to_save(self, ids: BlockIds, tokens: int) -> Rows | None:
+        """The row of the tail that ends at `tokens`, or None if a block that it needs is freed.
+
+        Tails are as large as chunks, since mixed sizes waste the pool. The places that no hit reads
+        repeat the last block, so that nothing stays of what the slot held before.
+        """
+        chunk, end = tokens // self.chunk_tokens, -(-tokens // self.block_tokens)
+        start = chunk * self.chunk_blocks
+        blocks = ids(start, end)
+        needed = blocks[max(0, min(self.first_block(tokens), end - 1) - start) :]
+        if len(blocks) < end - start or SKIP in needed:
+            return None
+        blocks += [SKIP] * (self.chunk_blocks - len(blocks))
+        filled = [needed[-1] if block == SKIP else block for block in blocks]
+        return Rows(chunk, chunk + 1, filled, self.chained)
 
     def _stored_blocks(self, description: CacheGroup) -> int:
         return self.chunk_blocks
@@ -134,16 +164,16 @@ class WindowGroup(Group):
 
     def first_needed(self, hit: int, num_tokens: int) -> int:
         # A hit that covers a whole prompt gives its last token back, which widens the window.
-        return self._window_start(hit * self.chunk_tokens - 1)
+        return self.first_block(min(hit * self.chunk_tokens, num_tokens - 1)) // self.chunk_blocks
+
+    def first_block(self, computed_tokens: int) -> int:
+        return int(self._manager.get_num_skipped_tokens(computed_tokens)) // self.block_tokens
 
     def _stored_blocks(self, description: CacheGroup) -> int:
         """A hit ends with a chunk, so a shorter window never needs the chunk's first blocks."""
         if not description.retained_tokens:
             return self.chunk_blocks
         return min(self.chunk_blocks, description.retained_tokens // self.block_tokens + 1)
-
-    def _window_start(self, computed_tokens: int) -> int:
-        return int(self._manager.get_num_skipped_tokens(computed_tokens)) // self.chunk_tokens
 
 
 class DraftWindowGroup(WindowGroup):
@@ -152,8 +182,10 @@ class DraftWindowGroup(WindowGroup):
     vLLM backs only that end with blocks, so most chunks are never stored, nor needed.
     """
 
+    has_tails = False
+
     def first_needed(self, hit: int, num_tokens: int) -> int:
-        return self._window_start(num_tokens - 1)
+        return self.first_block(num_tokens - 1) // self.chunk_blocks
 
     def prepare_load(self, request: Request) -> None:
         """Free the blocks that the drafter will never read, as they stay unloaded."""
@@ -172,6 +204,13 @@ class StateGroup(Group):
 
     def first_needed(self, hit: int, num_tokens: int) -> int:
         return hit - 1
+
+    def first_block(self, computed_tokens: int) -> int:
+        return (computed_tokens - 1) // self.block_tokens
+
+    def tail_to_load(self, ids: BlockIds, local_tokens: int, chunk: int, tokens: int) -> Rows:
+        index = self.first_block(tokens)
+        return Rows(chunk, chunk + 1, ids(index, index + 1), self.chained)
 
     def _stored_blocks(self, description: CacheGroup) -> int:
         return 1
@@ -205,6 +244,14 @@ def needs_whole_chunks(description: CacheGroup) -> bool:
     return not description.stored or any(spec.tokens_per_state != 1 for spec in description.specs)
 
 
+def allows_tails(config: VllmConfig, description: CacheGroup) -> bool:
+    """Whether a group's blocks hold all that a request needs to go on from any token."""
+    kind = _KINDS.get(_kind(description.kind))
+    if kind is StateGroup:
+        return description.stored and _internals.state_is_exact(config, description)
+    return kind is not None and kind.has_tails and not needs_whole_chunks(description)
+
+
 def choose_chunk_tokens(descriptions: Sequence[CacheGroup], given: int) -> int:
     """By default, the smallest multiple of the block size that reaches 256 tokens."""
     unit = math.lcm(*(group.block_tokens for group in descriptions))
@@ -221,7 +268,7 @@ class Layout:
     """How one engine's KV is divided into chunks.
 
     `managers` are vLLM's, one for each group. `block_bytes` gives the size of one block in each of
-    the shard groups that a hit needs. With `whole_chunks`, no hit ends inside a chunk.
+    the shard groups that a hit needs. With `whole_chunks`, a hit cannot give its last token back.
     """
 
     def __init__(
@@ -232,8 +279,9 @@ class Layout:
         chunk_tokens: int,
         *,
         whole_chunks: bool,
+        tails: bool,
     ) -> None:
-        self.chunk_tokens, self.whole_chunks = chunk_tokens, whole_chunks
+        self.chunk_tokens, self.whole_chunks, self.tails = chunk_tokens, whole_chunks, tails
         #: vLLM's own prefix cache works in multiples of this many tokens.
         self.block_tokens = math.lcm(*(group.block_tokens for group in descriptions))
         self.groups = groups = {
@@ -254,10 +302,26 @@ class Layout:
     def bytes_per_chunk(self, parts: Iterable[ShardGroup]) -> int:
         return sum(self.chunk_bytes[part] for part in parts)
 
+    def shareable_tokens(self, request: Request) -> int:
+        """How many of the request's tokens may be stored."""
+        return min(group.shareable_tokens(request) for group in self.groups.values())
+
     def shareable_chunks(self, request: Request) -> int:
-        """How many of the request's chunks may be stored."""
-        tokens = min(group.shareable_tokens(request) for group in self.groups.values())
-        return tokens // self.chunk_tokens
+        return self.shareable_tokens(request) // self.chunk_tokens
+
+    def longest_tail(self, request: Request) -> int:
+        """The last position at which a tail of this request's tokens may end, or 0."""
+        if not self.tails or request.prompt_embeds is not None:  # Those are too slow to hash.
+            return 0
+        return self.shareable_tokens(request)
+
+    def can_give_back(self, tokens: int) -> bool:
+        """Whether the tail that ends here also serves a request that goes on one token earlier."""
+        return not self.whole_chunks and all(
+            group.first_block(tokens - 1) == group.first_block(tokens)
+            or group.first_block(tokens) <= tokens // self.chunk_tokens * group.chunk_blocks
+            for group in self.groups.values()
+        )
 
     def loadable_chunks(self, request: Request) -> int:
         """How many of the request's chunks a hit may cover."""

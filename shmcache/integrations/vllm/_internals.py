@@ -7,15 +7,19 @@ So that it can say what is missing, this module imports nothing of vLLM until it
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import math
 import pkgutil
 import re
 import sys
 import traceback
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import vllm
@@ -32,11 +36,14 @@ OLDEST, NEWEST_TESTED = (0, 33), (0, 36)
 
 _NAMES = {
     "Attention": "vllm.model_executor.layers.attention:Attention",
+    "KVCacheBlockCopy": "vllm.v1.core.kv_cache_utils:KVCacheBlockCopy",
+    "KVConnectorBlockState": "vllm.v1.core.sched.output:KVConnectorBlockState",
     "LAYERWISE_INFO": "vllm.model_executor.model_loader.reload.layerwise:LAYERWISE_INFO",
     "LLMEngine": "vllm.v1.engine.llm_engine:LLMEngine",
     "MultiConnector": "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector",
     "PrefillPrefixLMAttention": "vllm.model_executor.layers.attention:PrefillPrefixLMAttention",
     "QKVParallelLinear": "vllm.model_executor.layers.linear:QKVParallelLinear",
+    "Scheduler": "vllm.v1.core.sched.scheduler:Scheduler",
     "WorkerLoRAManager": "vllm.lora.worker_manager:WorkerLoRAManager",
     "cached_tokenizer_from_config": "vllm.tokenizers:cached_tokenizer_from_config",
     "current_platform": "vllm.platforms:current_platform",
@@ -54,18 +61,37 @@ _ATTRIBUTES = {
         num_prompt_tokens num_computed_tokens num_in_flight_tokens shared_prefix_boundary
         block_hashes cache_salt lora_request mm_features prompt_embeds prompt_is_token_ids
         resumable session_id kv_transfer_params is_finished""",
-    "SchedulerOutput": "num_scheduled_tokens total_num_scheduled_tokens kv_connector_block_state",
+    "Scheduler": "_mamba_block_aligned_split",
+    "KVConnectorBlockState": "boundary_state_offloads",
+    "SchedulerOutput": """
+        num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens
+        kv_connector_block_state kv_cache_block_copies""",
     "KVConnectorOutput": "finished_recving kv_connector_worker_meta",
     "KVCacheManager": """
         block_pool coordinator enable_caching kv_cache_event_metadata get_blocks allocate_slots
         get_computed_blocks cache_blocks evict_blocks free reset_prefix_cache""",
     "BlockPool": """
-        blocks touch free_blocks get_num_free_blocks enable_kv_cache_events hash_block_size
-        num_hash_lookahead_tokens""",
+        blocks touch free_blocks get_new_blocks get_num_free_blocks enable_kv_cache_events
+        hash_block_size num_hash_lookahead_tokens""",
     "KVCacheBlock": "block_id is_null ref_cnt",
     "SingleTypeKVCacheManager": "block_size get_num_skipped_tokens remove_skipped_blocks",
     "WorkerLoRAManager": "_load_adapter list_adapters",
     "LLMEngine": "step",
+}
+#: The calls that are first made while the engine serves: how many arguments each is given by
+#: position, and then those that it is given by name.
+_CALLS: dict[str, dict[str, Any]] = {
+    "KVCacheManager": {
+        "allocate_slots": (2, "reserved_blocks"),
+        "cache_blocks": (2,),
+        "evict_blocks": (1,),
+        "free": (1,),
+        "get_blocks": (1,),
+        "get_computed_blocks": (1,),
+    },
+    "BlockPool": {"touch": (1,), "free_blocks": (1,), "get_new_blocks": (1,)},
+    "SingleTypeKVCacheManager": {"get_num_skipped_tokens": (1,), "remove_skipped_blocks": (2,)},
+    "Scheduler": {"_mamba_block_aligned_split": (5,)},
 }
 
 
@@ -113,14 +139,24 @@ def check() -> None:
     _require("Request", request)
     _require("SchedulerOutput", output := SchedulerOutput.make_empty())
     _exports(output)
+    _require(
+        "KVConnectorBlockState", SimpleNamespace(**get("KVConnectorBlockState").__annotations__)
+    )
     _require("KVConnectorOutput", KVConnectorOutput())
-    for name in ("WorkerLoRAManager", "LLMEngine"):
+    for name in ("WorkerLoRAManager", "LLMEngine", "Scheduler"):
         _require(name, get(name))
 
 
 def _require(kind: str, instance: object) -> None:
     if missing := [name for name in _ATTRIBUTES[kind].split() if not hasattr(instance, name)]:
         raise Uncached(f"vLLM's {kind} has no {', '.join(missing)}")
+    for name, (count, *keywords) in _CALLS.get(kind, {}).items():
+        try:
+            inspect.signature(getattr(instance, name)).bind(
+                *range(count), **dict.fromkeys(keywords)
+            )
+        except TypeError as error:
+            raise Uncached(f"vLLM's {kind}.{name} has other parameters ({error})") from None
 
 
 def wrap(owner: type, method: str, wrapper: Callable[..., Any]) -> None:
@@ -148,10 +184,23 @@ def wrap_embedding_inputs(owner: type, wrapper: Callable[..., None]) -> None:
 
 def enclosing_config() -> KVTransferConfig | None:
     """The settings of the MultiConnector that is making this one, which a child is not told."""
+    parent = _outermost_caller(get("MultiConnector"))
+    return parent._kv_transfer_config if parent else None
+
+
+def watch_encoder_cache() -> Callable[[], Collection[str] | None]:
+    """A function that gives the media in the encoder cache of the scheduler that is being made.
+
+    It gives None for a scheduler or a cache of another design.
+    """
+    scheduler = _outermost_caller(get("Scheduler"))
+    alive = weakref.ref(scheduler) if scheduler else lambda: None
+    return lambda: getattr(getattr(alive(), "encoder_cache_manager", None), "cached", None)
+
+
+def _outermost_caller(kind: type) -> Any:
     callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
-    multi_connector = get("MultiConnector")
-    parents: list[Any] = [one for one in callers if isinstance(one, multi_connector)]
-    return parents[-1]._kv_transfer_config if parents else None
+    return next((one for one in reversed(callers) if isinstance(one, kind)), None)
 
 
 def siblings_share_handshakes() -> bool:
@@ -293,6 +342,8 @@ class CacheGroup:
     #: False for a group that vLLM rebuilds after a hit, which is neither saved nor loaded.
     stored: bool
     transferable: bool
+    #: A step of a prefill may end only at a multiple of this.
+    step_alignment: int
 
 
 def cache_groups(config: VllmConfig, kv_config: KVCacheConfig) -> list[CacheGroup]:
@@ -306,13 +357,13 @@ def _cache_group(group: Any, whole: Any, dcp: int) -> CacheGroup:
     if version() >= (0, 35):
         layers, policy, kind = group.kv_cache_specs, whole, whole.manager_cls
         specs = whole.kv_cache_specs.values() if version() >= (0, 36) else whole.distinct_specs
-        retained = whole.sliding_window_reach
+        retained, params = whole.sliding_window_reach, whole.manager_config.params
     else:
         by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
         layers = {name: by_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
         specs = list(by_layer.values()) or [group.kv_cache_spec]
         policy, kind = specs[0], type(specs[0])
-        retained = getattr(policy, "num_retained_tokens", 0)
+        retained, params = getattr(policy, "num_retained_tokens", 0), None
     return CacheGroup(
         kind.__name__,
         policy.block_size,
@@ -322,7 +373,35 @@ def _cache_group(group: Any, whole: Any, dcp: int) -> CacheGroup:
         retained,
         stored=policy.prefix_cacheable,
         transferable=group.enable_kv_transfer and not group.host_resident,
+        step_alignment=getattr(params, "prefill_chunk_alignment", 1),
     )
+
+
+def state_is_exact(config: VllmConfig, group: CacheGroup) -> bool:
+    """Whether a recurrent state's block is up to date after each step that verifies no drafts."""
+    is_lazy = config.cache_config.use_replayssm or config.cache_config.use_kda_recoverssm
+    return not is_lazy and group.step_alignment == 1
+
+
+def end_steps_at(request: Request, positions: Iterable[int]) -> None:
+    """Have a hybrid's prefill end a step at each of these positions, so that a state is left."""
+    wrap(get("Scheduler"), "_mamba_block_aligned_split", _split_step)
+    vars(request)["shmcache_step_ends"] = sorted(positions)
+
+
+def _split_step(
+    split: Callable[..., int],
+    scheduler: Any,
+    request: Request,
+    tokens: int,
+    *hits: int,
+    **more: Any,
+) -> int:
+    """`hits` are the tokens from vLLM's own cache and from a connector, at an admission."""
+    tokens = split(scheduler, request, tokens, *hits, **more)
+    start = request.num_computed_tokens + sum(hits[:2])
+    lengths = (end - start for end in vars(request).get("shmcache_step_ends", ()))
+    return min(tokens, next((length for length in lengths if length > 0), tokens))
 
 
 #: vLLM offers a recurrent state as its group, its block, and the tokens that it has taken in.
@@ -377,7 +456,7 @@ class EngineBlocks:
 
     def state_at(self, request: Request, group: int, tokens: int) -> OfferedState:
         """The state in the request's block table after so many tokens. Its block may be SKIP."""
-        index = tokens // self.group_managers[group].block_size
+        index = -(-tokens // self.group_managers[group].block_size)
         return group, next(iter(self.ids(request, group)(index - 1, index)), SKIP), tokens
 
     def offered_states(self, output: Any, request: Request) -> list[OfferedState]:
@@ -385,13 +464,48 @@ class EngineBlocks:
 
         An offer may be a step old, and vLLM may have given its block to another request since.
         """
-        state, name, exports = output.kv_connector_block_state, request.request_id, _exports(output)
-        return [
-            (group, block, tokens)
-            for group, block, tokens in state.boundary_state_offloads.get(name, ())
-            if (tokens - request.num_computed_tokens, block) == exports.get(group, {}).get(name)
-            or (group, block, tokens) == self.state_at(request, group, tokens)
-        ]
+        name, begin, whole = request.request_id, request.num_computed_tokens, []
+        for offer in output.kv_connector_block_state.boundary_state_offloads.get(name, ()):
+            group, block, tokens = offer
+            if (tokens - begin, block) == _exports(output).get(group, {}).get(name):
+                whole.append(offer)
+            elif tokens % self.group_managers[group].block_size:
+                # The request goes on in its own block, which this step first copies.
+                copy = self.state_at(request, group, tokens)[1], block
+                if tokens == begin and copy in (output.kv_cache_block_copies or ()):
+                    whole.append(offer)
+            elif offer == self.state_at(request, group, tokens):
+                whole.append(offer)
+        return whole
+
+    @contextlib.contextmanager
+    def copied_states(
+        self, output: Any, request: Request, groups: Sequence[int]
+    ) -> Iterator[list[OfferedState]]:
+        """Have this step copy the states with which it begins, if there are blocks for that.
+
+        The copies are freed on leaving, unless they are held by then.
+        """
+        tokens, copies = request.num_computed_tokens, output.kv_cache_block_copies or []
+        sources = [self.state_at(request, group, tokens)[1] for group in groups]
+        unready = {SKIP, *(target for _, target in copies)}
+        if self.free_blocks < len(groups) or not unready.isdisjoint(sources):
+            yield []
+            return
+        targets = self._pool.get_new_blocks(len(groups))
+        ids = [block.block_id for block in targets]
+        output.kv_cache_block_copies = [*copies, *map(get("KVCacheBlockCopy"), sources, ids)]
+        try:
+            yield [(group, block, tokens) for group, block in zip(groups, ids, strict=True)]
+        finally:
+            self._pool.free_blocks(targets)
+
+    def last_kept_state(self, request: Request) -> int:
+        """The position near the end of a hybrid's prompt at which vLLM keeps a state unasked."""
+        tokens, unit = int(request.num_prompt_tokens), int(self._pool.hash_block_size)
+        if version() < (0, 35) and self._manager.use_eagle:  # It backs off for a drafter.
+            return tokens // unit * unit - unit
+        return (tokens - max(1, int(self._pool.num_hash_lookahead_tokens))) // unit * unit
 
     def all_ids(self, request: Request, tokens: int = sys.maxsize) -> set[int]:
         """The blocks that hold the request's first tokens, in every group."""

@@ -2,6 +2,9 @@
 
 vLLM's own block hashes would cost nothing, but they change with `PYTHONHASHSEED` and miss an
 adapter's weights. These are made only as far as they are needed, so a miss hashes one chunk.
+
+A *tail* is the part of a chunk that a request had computed when it ended. Its digest covers just
+those tokens, so a later request finds it by trying every length.
 """
 
 from __future__ import annotations
@@ -10,9 +13,12 @@ import functools
 import hashlib
 import json
 import struct
+from typing import NamedTuple
 
 import torch
 from vllm.v1.request import Request
+
+from shmcache._client.engine import TAIL_MARK
 
 # With the shard group's four bytes a key has 32, which the pool keeps without hashing again.
 _DIGEST_BYTES = 28
@@ -21,6 +27,12 @@ _DIGEST_BYTES = 28
 @functools.lru_cache(maxsize=64)
 def _root(salt: str | None, variant: str) -> bytes:
     return hashlib.sha256(json.dumps([salt, variant]).encode()).digest()[:_DIGEST_BYTES]
+
+
+class Tail(NamedTuple):
+    #: The position of its end in the request.
+    tokens: int
+    digest: bytes
 
 
 class Digests:
@@ -36,20 +48,54 @@ class Digests:
         self._lookahead = lookahead
         self._root = _root(request.cache_salt or None, variant)
         self._digests: list[bytes] = []
+        #: By chunk, the digests of its tails of 1, 2 and more tokens.
+        self._tails: dict[int, list[bytes]] = {}
 
     @property
     def num_tokens(self) -> int:
         return int(self._request.num_tokens)
 
+    def known_tokens(self) -> int:
+        """How many tokens have KV that the request's tokens decide so far."""
+        return max(0, self.num_tokens - self._lookahead)
+
     def known(self) -> int:
-        """How many chunks the request's tokens decide so far."""
-        return max(0, self.num_tokens - self._lookahead) // self._chunk_tokens
+        """The same in whole chunks."""
+        return self.known_tokens() // self._chunk_tokens
 
     def get(self, first: int, end: int) -> list[bytes]:
         """The digests of chunks `first` to `end`, or of as many of them as are known."""
         for chunk in range(len(self._digests), min(end, self.known())):
             self._digests.append(self._hash(chunk))
         return self._digests[first:end]
+
+    def tails(self, chunk: int, most_tokens: int) -> list[bytes]:
+        """The digests of a chunk's tails that end at `most_tokens` or before, shortest first."""
+        begin = chunk * self._chunk_tokens
+        count = min(min(most_tokens, self.known_tokens()) - begin, self._chunk_tokens - 1)
+        if count > len(self._tails.get(chunk, ())):
+            self._tails[chunk] = self._hash_tails(chunk, begin + 1, begin + count)
+        return self._tails[chunk][:count] if count > 0 else []
+
+    def tail(self, tokens: int) -> Tail:
+        """The tail that ends at this position, which must be known and be inside a chunk."""
+        return Tail(tokens, *self._hash_tails(tokens // self._chunk_tokens, tokens, tokens))
+
+    def _hash_tails(self, chunk: int, shortest: int, longest: int) -> list[bytes]:
+        """The digests of the tails that end at each position from `shortest` to `longest`."""
+        begin, ahead = chunk * self._chunk_tokens, self._lookahead
+        tokens = self._request.all_token_ids[begin : longest + ahead]
+        data, first = struct.pack(f"<{len(tokens)}i", *tokens), 4 * (shortest - 1 + ahead - begin)
+        (parent,) = self.get(chunk - 1, chunk) if chunk else (self._root,)
+        state = hashlib.blake2b(parent + data[:first], digest_size=_DIGEST_BYTES - len(TAIL_MARK))
+        has_media, digests = self._media(begin, longest + ahead), []
+        for offset in range(first, len(data), 4):
+            state.update(data[offset : offset + 4])
+            digest = state.digest()
+            if has_media and (media := self._media(begin, begin + offset // 4 + 1)):
+                digest = hashlib.sha256(digest + json.dumps(media).encode()).digest()[: len(digest)]
+            digests.append(TAIL_MARK + digest)
+        return digests
 
     def _hash(self, chunk: int) -> bytes:
         request = self._request

@@ -48,8 +48,10 @@ class Handshake(KVConnectorHandshakeMetadata):
     place: Place
     #: The worker's shard groups, each with the size of one block.
     block_bytes: dict[ShardGroup, int]
-    #: Whether one of its groups cannot take a hit that ends inside a chunk.
+    #: Whether one of its groups cannot compute a hit's last token again.
     whole_chunks: bool
+    #: Whether all its groups can resume inside a chunk.
+    tails: bool
     #: Whether its KV would be the same at any tensor-parallel size, as under MLA.
     replicated: bool
     #: Its share of the namespace's fields, and those of vLLM's variables that count.
@@ -94,6 +96,7 @@ class Ranks:
             if handshake.place == here:
                 self.block_bytes |= handshake.block_bytes
         self.whole_chunks = any(handshake.whole_chunks for handshake in self.handshakes)
+        self.tails = all(handshake.tails for handshake in self.handshakes)
         #: Whether every rank holds the same KV, whose bytes then do not depend on their number.
         self.all_replicas = all(handshake.replicated for handshake in self.handshakes)
 
@@ -135,7 +138,10 @@ class Scope(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """A load or a save for one request. `digests` start at the request's first chunk."""
+    """A load or a save for one request. `digests` start at the request's first chunk.
+
+    With a `tail`, the last of them is the tail's.
+    """
 
     request_id: str
     scope: Scope
@@ -143,11 +149,19 @@ class Job:
     digests: list[bytes]
     rows: dict[int, Rows]  # The keys are the numbers of the groups.
     usage: Usage = Usage.PLAIN
+    tail: dict[int, Rows] = field(default_factory=dict)
+    #: The digest of a tail that is of no more use once this save has succeeded.
+    outgrown: bytes | None = None
     number: int = 0
 
     @property
+    def all_rows(self) -> list[tuple[int, Rows]]:
+        """Each group's chunks, and then each group's tail."""
+        return [*self.rows.items(), *self.tail.items()]
+
+    @property
     def chunks(self) -> int:
-        return sum(rows.chunks for rows in self.rows.values())
+        return sum(rows.chunks for _, rows in self.all_rows)
 
 
 @dataclass
@@ -205,8 +219,8 @@ class WeightsStatus(NamedTuple):
     checksums: int = 0
     #: The last step in which they were found to be those of `checksum`.
     verified_step: int = 0
-    #: How long the last checksum took.
-    seconds: float = 0.0
+    #: How long the last checksum took, or None if a check has failed since.
+    seconds: float | None = 0.0
 
 
 @dataclass

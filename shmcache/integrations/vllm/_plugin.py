@@ -70,6 +70,16 @@ def refuse_unasked_embeddings(config: VllmConfig, transfer: KVTransferConfig) ->
         )
 
 
+def keep_only_own_kv(transfer: KVTransferConfig | None) -> bool:
+    """Whether every other connector that loads is one of vLLM's private caches in host memory."""
+    return all(
+        child.get("kv_connector") in (NAME, "OffloadingConnector", "SimpleCPUOffloadConnector")
+        and not child.get("kv_connector_extra_config", {}).get("secondary_tiers")
+        for child in _children(transfer)
+        if child.get("kv_role") != "kv_producer"
+    )
+
+
 def _create_engine_config(
     create: Callable[..., VllmConfig], args: Any, *rest: Any, **more: Any
 ) -> Any:

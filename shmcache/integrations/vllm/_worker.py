@@ -28,7 +28,13 @@ from shmcache._transfer.queue import CopyQueue, Task
 from shmcache.integrations._common.connection import FAULTS, Connection, Namespace
 from shmcache.integrations._common.live_weights import Sample
 from shmcache.integrations.vllm import _internals
-from shmcache.integrations.vllm._groups import Rows, ShardGroup, Unsupported, needs_whole_chunks
+from shmcache.integrations.vllm._groups import (
+    Rows,
+    ShardGroup,
+    Unsupported,
+    allows_tails,
+    needs_whole_chunks,
+)
 from shmcache.integrations.vllm._identity import fields, settings
 from shmcache.integrations.vllm._identity.weights import WorkerIdentity
 from shmcache.integrations.vllm._internals import CacheGroup
@@ -103,6 +109,7 @@ class Worker:
             Place.here(options.pool),
             self._block_bytes,
             whole_chunks=any(map(needs_whole_chunks, groups)),
+            tails=all(allows_tails(config, group) for group in groups),
             replicated=fields.is_replicated_at_any_size(config, groups),
             fields=fields.worker_fields(config, kv_config, groups, kv_caches),
             variables=settings.changed_variables(),
@@ -170,7 +177,8 @@ class Worker:
 
     def start_load_kv(self, plan: ConnectorMetadata) -> None:
         if plan.loads:
-            copies = [Copy(job, True, job.rows, self._before_forward) for job in plan.loads]
+            every = range(len(self._groups))
+            copies = [Copy(job, True, every, self._before_forward) for job in plan.loads]
             self._submit(copies, self._loads, valid=self._has_kv)
 
     def wait_for_save(self, plan: ConnectorMetadata, *, computed: bool) -> None:
@@ -291,6 +299,9 @@ class Worker:
             else:
                 move = self._load if copy.is_load else self._save
                 stopped_at = min(move(client, copy, cancelled), default=None)
+                if stopped_at is None and (outgrown := copy.job.outgrown):
+                    for part in self._block_bytes:
+                        client.discard(*part.keys([outgrown]))
         except Exception as error:  # Any fault of the cache is a miss.
             log = logger.warning if isinstance(error, FAULTS) else logger.exception
             log("shmcache: a %s failed: %s", "load" if copy.is_load else "save", error)
@@ -372,9 +383,10 @@ class Worker:
     def _parts(self, copy: Copy) -> list[tuple[int, ShardGroup, Rows]]:
         """The shard groups of a copy, each with its number in the copier and with its rows."""
         return [
-            (index, part, copy.job.rows[part.group])
+            (index, part, rows)
+            for group, rows in copy.job.all_rows
             for index, part in enumerate(self._block_bytes)
-            if part.group in copy.groups and part.group in copy.job.rows
+            if part.group == group and group in copy.groups
         ]
 
 

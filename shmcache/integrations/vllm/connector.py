@@ -94,7 +94,8 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         #: Why the engine runs uncached, and the connection through which `stats` shows that.
         self._failure: _messages.NoHandshake | None = None
         self._failure_notice: Connection | None = None
-        self._has_siblings = self._handshakes_in_reports = self._reset_is_due = False
+        self._has_siblings = self._siblings_keep_own_kv = False
+        self._handshakes_in_reports = self._reset_is_due = False
         #: In the scheduler, those that have come. In a worker, its own until it is reported.
         self._handshakes: list[_messages.Handshake | _messages.NoHandshake] = []
         self._handshakes_due = 0.0
@@ -103,6 +104,7 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         with self._starting():
             self._check_hooks()
             _internals.check()
+            self._encoded_media = _internals.watch_encoder_cache()
             self._groups = _internals.cache_groups(vllm_config, kv_cache_config)
             _groups.refuse_unsupported(vllm_config, self._groups)
             _groups.choose_chunk_tokens(self._groups, self._options.chunk_tokens)
@@ -161,6 +163,7 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def _meet_siblings(self) -> None:
         config, enclosing = self._vllm_config, _internals.enclosing_config()
         self._has_siblings = enclosing is not None
+        self._siblings_keep_own_kv = self._has_siblings and _plugin.keep_only_own_kv(enclosing)
         self._handshakes_in_reports = self._has_siblings and _internals.siblings_share_handshakes()
         if enclosing and config.kv_transfer_config.is_kv_consumer and not enclosing.is_kv_consumer:
             # vLLM would then reuse blocks for our loads while a step still writes to them.
@@ -185,7 +188,11 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 what = "a scheduler on a node that has none of its workers"
                 raise _groups.Unsupported(config, what)
             manager, counters = self._kv_cache_manager, self._counters
-            self._scheduler = Scheduler(config, options, self._groups, manager, ranks, counters)
+            self._scheduler = Scheduler(
+                *(config, options, self._groups, manager, ranks, counters),
+                encoded_media=self._encoded_media,
+                siblings_keep_own_kv=self._siblings_keep_own_kv,
+            )
             _plugin.keep_stepping(config, self._scheduler)
             if not _internals.is_tested():
                 logger.warning(

@@ -17,8 +17,8 @@ SMALL = "--gpu-memory-utilization 0.1 --kv-cache-memory-bytes 32M --enforce-eage
 @pytest.mark.parametrize(
     ("page", "model", "size", "chunks"),
     [
-        ("../README.md", "HuggingFaceTB/SmolLM2-135M-Instruct", "8GiB", 4),
-        ("engines/vllm.md", "Qwen/Qwen3-8B", "32GiB", 2),
+        ("../README.md", "HuggingFaceTB/SmolLM2-135M-Instruct", "8GiB", 5),
+        ("engines/vllm.md", "Qwen/Qwen3-8B", "32GiB", 3),
     ],
 )
 def test_the_engine_saves_its_prompts_in_the_daemon_s_pool(page, model, size, chunks, tmp_path):

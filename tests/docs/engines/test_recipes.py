@@ -31,7 +31,7 @@ class Machine:
     """A shell in which the page is followed, and the engines that use its pool."""
 
     def __init__(self, stack):
-        self._stack = stack
+        self._stack, self.stored_prompts = stack, 0
         self.shell = stack.enter_context(Shell(varying=[r"#\d"]))
         self.models = self.shell.home / "models"
         self.traces = self.shell.home / "traces"
@@ -65,6 +65,7 @@ class Machine:
         before = self.stats().stores
         answer = engine.complete(new_prompt(HIT + 8), 4)
         assert answer.cached_tokens == 0
+        self.stored_prompts += 1
         eventually(lambda: self.stats().stores >= before + 2, 60)
         return answer
 
@@ -123,8 +124,8 @@ def resize(machine, first, second):
     machine.follow_next_block()
     eventually(lambda: not machine.stats().tiers[0].backlog, 60)
     machine.follow_next_block()
-    chunks = machine.stats().chunks
-    assert len(list(machine.shell.home.glob("shmcache-disk/records-*/*"))) == chunks
+    records = len(list(machine.shell.home.glob("shmcache-disk/records-*/*")))
+    assert records == 2 * machine.stored_prompts  # Their tails stay in the pool.
 
     machine.follow_next_block()
     assert (machine.stats().size_bytes, machine.stats().chunks) == (64 * MIB, 0)
@@ -162,9 +163,9 @@ def roll_out_weights(machine, old):
 
     (shown,) = set(re.findall(r"vllm/llama/\w+", machine.blocks[0]))
     machine.shell.substitutions[shown] = namespace_of("v1").name
-    eventually(lambda: namespace_of("v2").chunks == 2, 60)
+    eventually(lambda: namespace_of("v2").chunks == 3, 60)
     machine.follow_next_block()
-    eventually(lambda: machine.stats().chunks == namespace_of("v2").chunks == 2, 60)
+    eventually(lambda: machine.stats().chunks == namespace_of("v2").chunks == 3, 60)
     return new
 
 

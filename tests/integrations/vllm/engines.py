@@ -102,6 +102,46 @@ def check_boundaries(writer, reader, oracle, lengths, block=BLOCK):
             assert results[0].cached == hit, f"{results[0].cached} of {length}, with {local} local"
 
 
+def check_chat(engines, oracle, lengths):
+    """A chat goes to each engine in turn, and computes at most one token that was seen before."""
+    chat = []
+    for turn, length in enumerate(lengths):
+        seen, engine = len(chat), engines[turn % len(engines)]
+        chat += new_prompt(length)
+        engine.forget()
+        results = engine.generate([chat], 7)
+        assert_same_output(results, oracle.generate([chat], 7))
+        assert seen - 1 <= results[0].cached <= seen
+        chat += results[0].tokens
+
+
+def _leave_out_partial_blocks(llm, leave_out):
+    """Loads then skip the last block of each tail."""
+    from shmcache._transfer import SKIP
+    from shmcache.integrations.vllm._groups import Group, StateGroup
+
+    def spoil(right):
+        def tail_to_load(*arguments):
+            rows = right(*arguments)
+            rows.blocks[max(i for i, block in enumerate(rows.blocks) if block != SKIP)] = SKIP
+            return rows
+
+        tail_to_load.__wrapped__ = right
+        return tail_to_load
+
+    for kind in (Group, StateGroup):
+        kind.tail_to_load = (spoil if leave_out else inspect.unwrap)(kind.tail_to_load)
+
+
+def check_that_a_chat_needs_its_tails(engines, oracle):
+    engines[1].call(_leave_out_partial_blocks, True)
+    try:
+        with pytest.raises(AssertionError, match="Result"):
+            check_chat(engines, oracle, [9, 2])
+    finally:
+        engines[1].call(_leave_out_partial_blocks, False)
+
+
 class Engine:
     """Starts in the background. `pool=None` means no connector; `options` are the connector's.
 
@@ -195,11 +235,16 @@ def _serve(pipe, served, env, model, pool, options, overrides):
         shut_down()
 
 
-def greedy(max_tokens):
+def greedy(max_tokens, **settings):
     from vllm import SamplingParams
 
     return SamplingParams(
-        temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, detokenize=False
+        temperature=0,
+        max_tokens=max_tokens,
+        ignore_eos=True,
+        logprobs=0,
+        detokenize=False,
+        **settings,
     )
 
 

@@ -26,6 +26,9 @@ class Work(NamedTuple):
     end: int
     rejected: int
     request: object
+    drafts: int = 0
+    #: Whether an earlier step has computed for it, since it last got blocks.
+    goes_on: bool = False
 
 
 class Pages(NamedTuple):
@@ -207,7 +210,8 @@ class State(Full):
         block, accepted = pages.memory.shape[2], work.end - work.rejected
         if work.begin:
             state = pages.memory[:, pages.table[(work.begin - 1) // block]]
-            assert (state == work.values[work.begin - 1] + pages.marks).all(), WRONG
+            right = work.values[work.begin - 1] + pages.marks
+            assert (state == right).all() or (work.goes_on and (state == -right).all()), WRONG
         pages.memory[:, pages.table[(accepted - 1) // block + 1 :]] = -1  # Drafts use these.
         # A state is left where the step ends, and at an edge that accepted drafts have crossed.
         decoding = work.begin >= work.request.num_tokens - 1
@@ -215,4 +219,6 @@ class State(Full):
         for tokens in (edge, accepted):
             if tokens > work.begin:
                 state = work.values[tokens - 1] + pages.marks
-                pages.memory[:, pages.table[(tokens - 1) // block]] = state
+                # After drafts, only the worker knows where in a request's blocks its state lies.
+                sign = -1 if work.drafts and tokens != edge else 1
+                pages.memory[:, pages.table[(tokens - 1) // block]] = sign * state

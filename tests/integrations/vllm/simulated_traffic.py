@@ -5,6 +5,8 @@ from collections import deque
 from tiny_models import VOCABULARY
 from vllm.v1.request import RequestStatus
 
+from shmcache._client.engine import TAIL_MARK
+
 
 def drive(sim, requests, *, scale=1, losses=0.15, faults=True, params=lambda: None):
     """Prompts grow with `scale`, and a share `losses` of the loads lose a chunk."""
@@ -13,9 +15,12 @@ def drive(sim, requests, *, scale=1, losses=0.15, faults=True, params=lambda: No
 
     def lose_a_chunk(plan):
         for load in getattr(plan, "loads", ()):
-            if faults and rng.random() < losses:
+            sim.counts["loaded_tails"] += bool(load.tail)
+            loses_tail = load.tail and sim.counts["loaded_tails"] % 4 == 2
+            if faults and (loses_tail or rng.random() < losses):
                 part = rng.choice(list(sim.side.layout.chunk_bytes))
-                sim.cache.delete(rng.choice(part.keys(load.digests[-6:])))
+                key = rng.choice(part.keys(load.digests[-1 if loses_tail else -6 :]))
+                sim.counts["lost_tails"] += sim.cache.delete(key) and key.startswith(TAIL_MARK)
 
     sim.after_schedule = lose_a_chunk
     longest = 70 if scale == 1 else 40 * scale
@@ -29,7 +34,8 @@ def drive(sim, requests, *, scale=1, losses=0.15, faults=True, params=lambda: No
                 history[:kept] + fresh,
                 rng.choice([1, 2, 5, 12, 30]),
                 variant=salt,
-                params=params(),
+                params=params() or ({"do_remote_decode": True} if rng.random() < 0.05 else None),
+                stops=rng.random() < 0.5,
                 priority=rng.randrange(3),
                 cache_salt="salt" if salt else None,
                 sampling={"skip_reading_prefix_cache": rng.random() < 0.03},
@@ -63,7 +69,7 @@ def _reset(sim):
 
 def assert_nothing_is_left(sim):
     counts, scheduler = sim.counts, sim.scheduler
-    assert counts["length"] + counts["aborted"] == counts["requests"]
+    assert counts["length"] + counts["stop"] + counts["aborted"] == counts["requests"]
     assert not counts["dropped_error"]
     assert not scheduler.requests
     assert not scheduler.finished_recving_kv_req_ids | scheduler.failed_recving_kv_req_ids

@@ -51,6 +51,7 @@ class Shape:
     replicas: int = 1  # So many neighbouring ranks have the same KV heads.
     async_scheduling: bool = False
     prefix_caching: bool = True
+    match_unit: int | None = None  # This is vLLM's prefix_match_unit.
     retention: int | None = 0  # This is vLLM's prefix_cache_retention_interval.
     drafts: int = 0  # A step has so many speculative tokens, of which the seed rejects some.
     policy: str = "fcfs"
@@ -114,6 +115,7 @@ def make_config(model, pool, shape, options=None, **overrides):
     config.scheduler_config.max_num_seqs = shape.max_requests
     config.scheduler_config.policy = shape.policy
     config.cache_config.block_size = shape.block
+    config.cache_config.prefix_match_unit = shape.match_unit
     config.cache_config.num_gpu_blocks = shape.blocks
     config.cache_config.enable_prefix_caching = shape.prefix_caching
     if State() in shape.groups and not SINCE_0_35:
@@ -216,6 +218,7 @@ class Worker:
         connector = self.connector
         # Model Runner V2 zeroes new blocks before it calls the connector.
         self.memory.numpy()[:, output.new_block_ids_to_zero or []] = 0
+        self.copy_blocks(output)
         connector.handle_preemptions(plan)
         connector.bind_connector_metadata(plan)
         self.forward(work)
@@ -230,6 +233,10 @@ class Worker:
         )
         connector.clear_connector_metadata()
         return reply
+
+    def copy_blocks(self, output):
+        for source, target in output.kv_cache_block_copies or ():
+            self.memory[:, target] = self.memory[:, source]
 
     def forward(self, work):
         memory, dcp = self.memory.numpy()[:, :, 0], self.shape.dcp
@@ -251,6 +258,7 @@ class BareWorker(Worker):
         return None
 
     def step(self, output, plan, work):
+        self.copy_blocks(output)
         self.forward(work)
         return KVConnectorOutput()
 
@@ -267,7 +275,11 @@ class Simulation:
                 worker(config, shape, rank, late) for rank in range(shape.tp * shape.pp)
             )
             self.scheduler = (AsyncScheduler if shape.async_scheduling else Scheduler)(
-                config, shape.kv_config(), StructuredOutputManager(config), block_size=block
+                config,
+                shape.kv_config(),
+                StructuredOutputManager(config),
+                block_size=block,
+                hash_block_size=shape.match_unit,
             )
             self.handshake()
         except BaseException:
@@ -275,7 +287,7 @@ class Simulation:
             self.close()
             raise
         init_none_hash(sha256)
-        self.hasher = get_request_block_hasher(block, sha256)
+        self.hasher = get_request_block_hasher(shape.match_unit or block, sha256)
         self.counts = Counter()
         self.live = {}  # For each request: its tokens, with those it will generate, and their KV.
         self.answers = {}  # The kv_transfer_params of the responses that had some.
@@ -325,17 +337,25 @@ class Simulation:
         if any(metadata.values()):
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(metadata)
 
-    def add(self, tokens, new_tokens=1, *, variant=0, sampling=None, params=None, **extras):
-        """`variant` stands for whatever in `extras` changes the KV. Returns prompt and answer."""
+    def add(
+        self, tokens, new_tokens=1, *, variant=0, sampling=None, params=None, stops=False, **extras
+    ):
+        """`variant` stands for whatever in `extras` changes the KV. Returns prompt and answer.
+
+        If it `stops`, the answer ends with a stop token, which the scheduler cannot foresee.
+        """
         self.counts["requests"] += 1
         name = str(self.counts["requests"])
-        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **sampling or {})
-        sampling.extra_args = params and {"kv_transfer_params": params}
-        request = Request(name, list(tokens), sampling, None, block_hasher=self.hasher, **extras)
-        self.scheduler.add_request(request)
-        tokens = list(tokens)
+        prompt, tokens, sampling = list(tokens), list(tokens), dict(sampling or {})
         for _ in range(new_tokens + 3 * self.shape.drafts + 3):
             tokens.append((tokens[-1] * 31 + len(tokens)) % VOCABULARY)
+        if stops:
+            sampling["stop_token_ids"] = [stop := tokens[len(prompt) + new_tokens - 1]]
+            new_tokens = tokens.index(stop, len(prompt)) - len(prompt) + 1
+        sampling = SamplingParams(max_tokens=new_tokens + 9 * stops, ignore_eos=True, **sampling)
+        sampling.extra_args = params and {"kv_transfer_params": params}
+        request = Request(name, prompt, sampling, None, block_hasher=self.hasher, **extras)
+        self.scheduler.add_request(request)
         self.live[name] = tokens, np.cumsum((np.array(tokens) + 1) * _WEIGHTS[: len(tokens)])
         self.live[name][1][:] += variant << 55
         return tokens[: len(request.prompt_token_ids) + new_tokens]
@@ -433,10 +453,10 @@ class Simulation:
             begin = self._positions.get(name, request.num_computed_tokens - count)
             drafts = len(output.scheduled_spec_decode_tokens.get(name, ()))
             end, rejected = begin + count, self.rng.randint(0, drafts)
-            self._positions[name] = end - rejected
+            goes_on, self._positions[name] = name in self._positions, end - rejected
             counts["rejected_drafts"] += rejected
             tables = [] if idle else [np.array(table) for table in manager.get_block_ids(name)]
-            work.append(Work(values, tables, begin, end, rejected, request))
+            work.append(Work(values, tables, begin, end, rejected, request, drafts, goes_on))
             answer = tokens[end - drafts : end - rejected + 1]
             sampled.append([] if request.is_prefill_chunk else answer)
         plan = output.kv_connector_metadata

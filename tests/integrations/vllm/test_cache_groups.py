@@ -37,27 +37,27 @@ def checkpoints_of(sim):
 
 
 @CHUNKS
-def test_a_hybrid_hits_at_the_last_chunk_edge_before_the_prompts_last_token(simulate, chunk):
+def test_a_repeated_prompt_hits_at_a_hybrids_last_edge_before_its_last_token(simulate, chunk):
     writer, reader = (simulate(HYBRID, {"chunk_tokens": chunk}) for _ in range(2))
     for length in range(4 * chunk - 1, 5 * chunk + 2):
         tokens = prompt(length, length)
-        assert (writer.run(tokens), reader.run(tokens)) == (0, (length - 1) // chunk * chunk)
+        # A state at a block's edge inside the chunk is one that vLLM offers near the prompt's end.
+        assert (writer.run(tokens), reader.run(tokens)) == (0, (length - 1) // BLOCK * BLOCK)
 
 
 @CHUNKS
-def test_each_turn_of_a_chat_hits_on_another_engine_and_leaves_one_checkpoint(simulate, chunk):
+def test_a_chat_whose_answers_are_rewritten_hits_at_each_prompts_last_edge(simulate, chunk):
     engines = [simulate(HYBRID, {"chunk_tokens": chunk}) for _ in range(2)]
-    saved = [checkpoints_of(sim) for sim in engines]
     chat, expected = TOKENS, [0]
     for turn in range(4):
         sim = engines[turn % 2]
         before = sim.counts["hit_tokens"]
         assert sim.scheduler.reset_prefix_cache()
-        expected.append((len(chat) - 1) // chunk * chunk)
-        chat = sim.add(chat, 11) + prompt(6, turn)
+        expected.append((len(chat) - 1) // BLOCK * BLOCK)
+        sim.add(chat, 11)
+        chat = chat + prompt(17, turn)
         sim.drain()
         assert sim.counts["hit_tokens"] - before == expected[-2]
-    assert sorted(saved[0] + saved[1]) == expected[1:]
 
 
 @CHUNKS
@@ -83,15 +83,15 @@ def test_periodic_checkpoints_add_at_most_a_quarter_to_the_attention_kv(simulate
     tokens = sim.add(prompt(71, "periodic"), 70)
     sim.drain()
     # A checkpoint has two blocks, so one is due after every eight blocks of attention.
-    assert saved == [32, 64, 68, 100, 132]
-    assert sim.run(tokens) == 132
+    assert saved == [32, 64, 68, 100, 132, 140]
+    assert sim.run(tokens) == 140
     assert sim.run(tokens[:60]) == 32
 
 
 def test_a_lost_checkpoint_falls_back_to_an_earlier_one(simulate):
     sim = simulate(HYBRID)
     longer = TOKENS + prompt(2 * CHUNK, "more")
-    assert (sim.run(TOKENS), sim.run(longer)) == (0, ALL)
+    assert (sim.run(TOKENS), sim.run(longer)) == (0, len(TOKENS))
     state = max(sim.side.layout.chunk_bytes)
     sim.watch_loads(
         lambda job: len(job.digests) == 6 and sim.cache.delete(state.keys(job.digests)[5])
@@ -110,7 +110,7 @@ def test_kv_that_depends_on_where_the_prompt_ended_is_not_saved(simulate):
     sim = simulate(Shape((PromptWindow(64),), prefix_caching=False))
     chat = sim.add(TOKENS, 3 * CHUNK)
     sim.drain()
-    assert sim.run(chat) == ALL
+    assert sim.run(chat) == len(TOKENS)
 
 
 @pytest.mark.skipif(not SINCE_0_35, reason="needs vLLM 0.35")
@@ -123,7 +123,7 @@ def test_a_drafters_window_does_not_keep_the_rest_from_hitting(simulate):
 
 def test_decode_context_parallelism_keeps_a_chunk_for_each_rank(simulate):
     sim = simulate(Shape(mla=True, tp=2, dcp=2))
-    assert (sim.run(TOKENS), sim.run(TOKENS), sim.stats()["chunks"]) == (0, ALL, 8)
+    assert (sim.run(TOKENS), sim.run(TOKENS), sim.stats()["chunks"]) == (0, ALL, 10)
     assert simulate(Shape(mla=True, tp=2)).run(TOKENS) == 0
     with pytest.raises(ValueError, match="multiple of the block size, 8"):
         simulate(Shape(tp=2, dcp=2), {"chunk_tokens": BLOCK})
@@ -131,8 +131,8 @@ def test_decode_context_parallelism_keeps_a_chunk_for_each_rank(simulate):
 
 def test_mla_is_stored_once_and_shared_between_tensor_parallel_sizes(simulate):
     sim = simulate(Shape(mla=True, tp=4))
-    assert (sim.run(TOKENS), sim.run(TOKENS), sim.stats()["chunks"]) == (0, ALL, 4)
-    assert sim.counts["loaded_bytes"] == 4 * sim.counts["saved_bytes"]
+    assert (sim.run(TOKENS), sim.run(TOKENS), sim.stats()["chunks"]) == (0, ALL, 5)
+    assert sim.counts["loaded_bytes"] / 4 == 4 * sim.counts["saved_bytes"] / 5  # No tail is loaded.
     assert [simulate(Shape(mla=True, tp=tp)).run(TOKENS) for tp in (1, 2)] == [ALL, ALL]
 
 
@@ -173,4 +173,4 @@ def with_projections(*replicas):
 def test_kv_heads_that_several_ranks_repeat_are_stored_once(simulate, replicas, copies):
     model = with_projections(*replicas)
     sim = simulate(Shape(tp=8, replicas=min(replicas)), change=model)
-    assert (sim.run(TOKENS), sim.run(TOKENS), sim.stats()["chunks"]) == (0, ALL, 4 * copies)
+    assert (sim.run(TOKENS), sim.run(TOKENS), sim.stats()["chunks"]) == (0, ALL, 5 * copies)

@@ -107,6 +107,28 @@ def test_a_request_that_cannot_wait_for_a_check_saves_only_with_unchanged_weight
     assert (twin.run(TOKENS), twin.run(OTHER)) == (ALL, 0)
 
 
+@pytest.mark.parametrize("route", [load_weights, write])
+def test_an_update_during_a_sleep_before_the_first_step_is_noticed(simulate, route):
+    learner, twin = simulate(), simulate()
+    twin.run(TOKENS)
+    learner.workers[0].connector.unregister_kv_caches()
+    update(learner, 1, route)
+    learner.workers[0].connector.restore_kv_caches()
+    learner.handshake()
+    assert serve(learner, TOKENS, 1) == 0
+
+
+def test_a_checksum_that_fails_holds_up_no_request_and_is_retried_later(simulate, monkeypatch):
+    sim, attempts = simulate(), []
+    sim.run(TOKENS)
+    with monkeypatch.context() as patch:
+        patch.setattr(LiveWeights, "checksum", lambda it: attempts.append(1) / 0)
+        assert [sim.run(TOKENS) for _ in range(3)] == [0, 0, 0]
+    assert (len(attempts), sim.counts["empty_steps"] < 20) == (1, True)
+    sim.side.identity._next_checksum_at -= identity._RETRY_SECONDS
+    assert sim.run(TOKENS) == ALL
+
+
 def test_by_default_a_reset_clears_nothing(simulate):
     sleeper, twin = simulate(), simulate()
     twin.run(TOKENS)
@@ -179,7 +201,7 @@ def test_weights_that_change_all_the_time_cost_few_checksums(simulate, monkeypat
     for step in range(1, 6):
         update(sim, step)
         assert sim.run(TOKENS, variant=step) == 0
-    assert (len(checksums), sim.counts["length"], sim.stats()["chunks"]) == (1, 5, 4)
+    assert (len(checksums), sim.counts["length"], sim.stats()["chunks"]) == (1, 5, 5)
 
 
 @pytest.mark.parametrize(

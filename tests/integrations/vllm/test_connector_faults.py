@@ -150,7 +150,7 @@ def test_a_prefix_that_only_the_local_cache_serves_stays_in_the_pool(simulate):
         sim.drain()
     assert sim.stats()["evictions"] > 300
     assert sim.counts["hit_tokens"] == 0
-    assert sim.stats()["stores"] == 4 + 3 * 300  # It never had to be stored again.
+    assert sim.stats()["stores"] == 5 + 3 * 300  # It never had to be stored again.
     assert sim.run(TOKENS) == ALL
 
 

@@ -78,7 +78,7 @@ def test_windows_and_states_are_saved_before_vllm_frees_them(simulate, full, kin
     sim = simulate(Shape((Full(), kind), blocks=100))
     seen = saves_of(sim)
     sim.run(TOKENS, 5)
-    assert [groups for groups, _ in seen] == [[1], [0]]
+    assert [groups for groups, _ in seen if groups] == [[1], [0]]
     assert sim.run(TOKENS) == ALL
 
 

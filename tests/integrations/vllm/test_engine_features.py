@@ -85,7 +85,7 @@ def test_asynchronous_scheduling_matches(llama, module_pool, start_engine, uncac
     (answer,) = engine.generate([question := new_prompt(40)], 100)
     engine.forget()
     results = engine.generate([question + answer.tokens])
-    assert results[0].cached == 2 * CHUNK
+    assert results[0].cached == 139
     assert_same_output(results, uncached.generate([question + answer.tokens]))
 
 

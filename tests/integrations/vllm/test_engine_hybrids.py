@@ -6,7 +6,15 @@ A missing state may change no token, so what these tests rely on is the log prob
 from types import SimpleNamespace
 
 import pytest
-from engines import Engine, assert_same_output
+from engines import (
+    Engine,
+    assert_same_output,
+    check_chat,
+    check_that_a_chat_needs_its_tails,
+    finish_saves,
+    greedy,
+    result_of,
+)
 from model_families import write_family
 from tiny_models import new_prompt
 
@@ -24,7 +32,7 @@ def engines(request, module_pool, tmp_path_factory):
     cached = {"options": {"chunk_tokens": None}, "enable_prefix_caching": True, **SETTINGS}
     with (
         Engine(model, module_pool, **cached) as first,
-        Engine(model, module_pool, **cached) as second,
+        Engine(model, module_pool, async_scheduling=True, **cached) as second,
         Engine(model, enable_prefix_caching=False, **SETTINGS) as oracle,
     ):
         yield SimpleNamespace(first=first, second=second, oracle=oracle)
@@ -39,19 +47,46 @@ def check(engines, engine, tokens, hit, max_tokens=6):
     return results[0].tokens
 
 
+def _block_tokens(llm):
+    return llm.llm_engine.vllm_config.cache_config.block_size
+
+
 # The first three lengths surround a chunk's edge, and the others a block's edge inside a chunk.
 @pytest.mark.parametrize("length", [511, 512, 513, 319, 320, 321])
 def test_a_second_engine_resumes_from_the_last_state_before_the_prompts_end(engines, length):
     tokens = new_prompt(length)
     check(engines, engines.first, tokens, 0)
-    check(engines, engines.second, tokens, (length - 1) // CHUNK * CHUNK)
+    block = engines.first.call(_block_tokens)
+    check(engines, engines.second, tokens, (length - 1) // block * block)
 
 
-def test_each_turn_of_a_chat_hits_on_the_engine_that_did_not_serve_the_last(engines):
-    chat = []
-    for turn, engine in enumerate([engines.first, engines.second, engines.first]):
-        chat += new_prompt(CHUNK + 10)
-        chat += check(engines, engine, chat, turn * CHUNK, max_tokens=12)
+def test_the_next_turn_of_a_chat_resumes_where_the_last_one_stopped(engines):
+    check_chat([engines.first, engines.second], engines.oracle, [40, 13, CHUNK, 3])
+
+
+def test_these_tests_would_notice_a_tail_that_was_left_out(engines):
+    check_that_a_chat_needs_its_tails([engines.first, engines.second], engines.oracle)
+
+
+def _generate_with(llm, tokens, max_tokens, **settings):
+    sampling = greedy(max_tokens, **settings)
+    (output,) = llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
+    finish_saves(llm)
+    return result_of(output), output.kv_transfer_params
+
+
+def test_a_state_is_right_after_a_stop_token_with_a_step_in_flight(engines):
+    answer = engines.oracle.generate([tokens := new_prompt(50)])[0].tokens
+    stopped, _ = engines.second.call(_generate_with, tokens, 30, stop_token_ids=[answer[3]])
+    chat = tokens + stopped.tokens
+    check(engines, engines.first, chat + new_prompt(2), len(chat))
+
+
+def test_a_decode_engine_computes_only_the_last_token(engines):
+    tokens = new_prompt(CHUNK + 45)
+    hand_over = {"kv_transfer_params": {"do_remote_decode": True}}
+    first, _ = engines.second.call(_generate_with, tokens, 1, extra_args=hand_over)
+    assert check(engines, engines.first, tokens, len(tokens) - 1)[:1] == first.tokens
 
 
 def test_a_system_prompt_gets_a_checkpoint_once_two_engines_have_seen_it(engines):

@@ -6,7 +6,16 @@ from pathlib import Path
 import pytest
 import torch
 from daemons import run_cli
-from engines import CHUNK, Engine, assert_same_output, check_boundaries, transfer_config
+from engines import (
+    BLOCK,
+    CHUNK,
+    Engine,
+    assert_same_output,
+    check_boundaries,
+    check_chat,
+    check_that_a_chat_needs_its_tails,
+    transfer_config,
+)
 from tiny_models import HIDDEN, WINDOW, new_prompt, write_adapter
 
 import shmcache
@@ -41,13 +50,12 @@ def test_chunks_saved_during_chunked_prefill_match(twins, uncached):
     check_boundaries(*reversed(twins), uncached, BOUNDARY)
 
 
-def test_the_next_turn_of_a_chat_reuses_what_was_decoded(twins, uncached):
-    question = new_prompt(40)
-    (answer,) = twins[0].generate([question], 100)
-    chat = question + answer.tokens + new_prompt(9)
-    results = twins[1].generate([chat])
-    assert results[0].cached == 2 * CHUNK
-    assert_same_output(results, uncached.generate([chat]))
+def test_the_next_turn_of_a_chat_resumes_where_the_last_one_stopped(twins, uncached):
+    check_chat(twins, uncached, [40, 13, 3, 70])
+
+
+def test_these_tests_would_notice_a_partial_block_that_was_left_out(twins, uncached):
+    check_that_a_chat_needs_its_tails(twins, uncached)
 
 
 def _spoil_loads(llm, spoil):
@@ -101,8 +109,10 @@ def test_bytes_and_tokens_are_counted_in_vllms_metrics(twins):
         before = engine.metrics()
         engine.generate([tokens], 1)
         gains.append({name: value - before[name] for name, value in engine.metrics().items()})
-    assert gains[0]["saved_bytes"] == gains[1]["loaded_bytes"] == 3 * CHUNK * 2 * 2 * HIDDEN * 4
-    assert (gains[0]["hit_tokens"], gains[1]["hit_tokens"]) == (0, 3 * CHUNK)
+    token_bytes = 2 * 2 * HIDDEN * 4  # The tail is saved as a chunk, and loaded as one block.
+    assert gains[0]["saved_bytes"] == 4 * CHUNK * token_bytes
+    assert gains[1]["loaded_bytes"] == (3 * CHUNK + BLOCK) * token_bytes
+    assert (gains[0]["hit_tokens"], gains[1]["hit_tokens"]) == (0, 199)
     assert gains[0]["save_seconds"] > 0 and gains[1]["load_seconds"] > 0
 
 
@@ -130,8 +140,13 @@ def test_a_sliding_window_model_matches_and_loads_only_its_window(gemma, pool_na
     before = engine.metrics()["loaded_bytes"]
     results = engine.generate([question + answer.tokens])
     assert_same_output(results, oracle.generate([question + answer.tokens]))
-    assert results[0].cached == 5 * CHUNK
-    assert engine.metrics()["loaded_bytes"] - before == (5 * CHUNK + WINDOW) * 2 * 2 * HIDDEN * 4
+    assert results[0].cached == 5 * CHUNK + 39
+    blocks = (6 * CHUNK + WINDOW + BLOCK) // BLOCK  # The window and the hit end inside a block.
+    assert engine.metrics()["loaded_bytes"] - before == blocks * BLOCK * 2 * 2 * HIDDEN * 4
+
+    other = start_engine(gemma, pool_name, async_scheduling=True)
+    check_chat([engine, other], oracle, [40, 13, 100, 3])
+    check_that_a_chat_needs_its_tails([engine, other], oracle)
 
 
 def test_it_hits_from_inside_a_multi_connector(twins, llama, module_pool, start_engine):

@@ -110,9 +110,9 @@ def test_an_upgraded_engine_shares_with_the_release(upgrade, pool_name):
     old.close()
     eventually(lambda: not any(tier.backlog for tier in stats().tiers), 60)
     reboot()
-    eventually(lambda: [it.quota_bytes for it in stats().namespaces] == [32 * MIB], 60)
+    eventually(lambda: 32 * MIB in [it.quota_bytes for it in stats().namespaces], 60)
     check_hit(generate(second), on_disk[0])
 
-    (namespace,) = stats().namespaces
+    (namespace,) = (it for it in stats().namespaces if it.chunks)
     assert run_cli("clear", "--pool", pool_name, "--namespace", namespace.name).returncode == 0
     assert [generate(tokens).cached for tokens in (second, third)] == [0, 0]

@@ -56,9 +56,10 @@ def test_kv_crosses_pools_through_a_server_and_outlives_its_pool_on_disk(
         assert_same_output([reused], expected)
 
 
-def _submit_and_step_once(llm, tokens):
+def _submit_and_look_up(llm, tokens):
     llm.llm_engine.add_request("waiting", {"prompt_token_ids": tokens}, greedy(6))
-    assert not llm.llm_engine.step()
+    for _ in range(2):  # An idle engine first has its weights checked.
+        assert not llm.llm_engine.step()
 
 
 def _finish(llm):
@@ -83,7 +84,7 @@ def test_a_prompt_is_read_from_disk_in_full_while_the_engine_takes_no_step(
     disk, tokens, expected = cold_disk
     with node(pool_name, *disk) as tiers:
         engine = start_engine(llama, pool_name, PATIENT)
-        engine.call(_submit_and_step_once, tokens)
+        engine.call(_submit_and_look_up, tokens)
         eventually(lambda: tiers()["disk"].hits == 15, 60)
         results = engine.call(_finish)
     assert results[0].cached == 15 * CHUNK

@@ -1,8 +1,11 @@
 """On real engines, no update of the weights and no NaN ever gives another engine a wrong answer."""
 
+import numpy as np
 import pytest
 import torch
 from engines import CHUNK, Engine, assert_same_output
+from model_families import IMAGE_PIXELS, IMAGE_TOKEN, write_llava
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny_models import HIDDEN, new_prompt, write_model
 
@@ -115,3 +118,51 @@ def test_a_nan_stays_in_its_engine(engines, uncached, chunk):
     result = ask(twin, tokens)
     assert result.cached == chunk * CHUNK
     assert_same_output([result], [ask(uncached, tokens)])
+
+
+def _update_while_asleep(llm):
+    llm.sleep(level=1)
+    llm.wake_up(tags=["weights"])
+    _update(llm, "load_weights", 1)
+    llm.wake_up(tags=["kv_cache"])
+
+
+def test_an_update_before_the_first_request_reaches_no_twin(
+    engines, llama, module_pool, start_engine
+):
+    learner, tokens = start_engine(llama, module_pool), new_prompt(LENGTH)
+    learner.call(_update_while_asleep)
+    check(learner, tokens, hit=False)
+    check(engines[2], tokens, hit=False)
+
+
+def _train_encoder(llm):
+    def change(model):
+        for name, parameter in model.named_parameters():
+            if "vision_tower" in name:
+                noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(1))
+                parameter.data.add_(noise * 0.3)
+
+    llm.apply_model(change)
+
+
+def test_kv_of_an_image_that_earlier_weights_encoded_is_not_shared(
+    module_pool, start_engine, tmp_path
+):
+    model, settings = write_llava(tmp_path), {"skip_tokenizer_init": False}
+    learner, follower = (start_engine(model, module_pool, **settings) for _ in range(2))
+    text = [token % IMAGE_TOKEN for token in new_prompt(LENGTH)]
+    pixels = np.random.default_rng(0).integers(256, size=(IMAGE_PIXELS, IMAGE_PIXELS, 3))
+    tokens = [*text[:9], IMAGE_TOKEN, *text[9:]]
+    image = {"multi_modal_data": {"image": Image.fromarray(pixels.astype(np.uint8))}}
+    ask(learner, tokens, **image)
+    for engine in (learner, follower):
+        engine.call(_train_encoder)
+        engine.forget(pool_too=True)
+    ask(learner, tokens, **image)
+    computed = ask(follower, tokens, **image)
+
+    learner.forget()  # It may load what the follower has encoded anew.
+    loaded = ask(learner, tokens, **image)
+    assert (computed.cached, loaded.cached > CHUNK) == (0, True)
+    assert_same_output([loaded], [computed])

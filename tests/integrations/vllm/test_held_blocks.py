@@ -44,7 +44,7 @@ def test_a_load_passes_a_save_that_is_stuck(simulate):
     sim.add(TOKENS)
     while sim.scheduler.requests:
         sim.step()
-    assert (sim.counts["hit_tokens"], sim.stats()["chunks"]) == (ALL, 4)
+    assert (sim.counts["hit_tokens"], sim.stats()["chunks"]) == (ALL, 5)
     resume.set()
     sim.drain()
     assert sim.run(OTHER) == ALL
@@ -74,7 +74,7 @@ def test_a_block_is_freed_only_when_every_worker_has_reported(simulate):
     held = sim.free_blocks
     sim.workers[0].release(0, 9)
     sim.steps(3, release=0)
-    assert sim.free_blocks == held == sim.shape.blocks - 1 - ALL // sim.shape.block
+    assert sim.free_blocks == held == sim.shape.blocks - 2 - ALL // sim.shape.block
     sim.workers[1].release(0, 9)
     sim.step(release=0)
     assert sim.free_blocks == sim.shape.blocks - 1
@@ -86,7 +86,7 @@ def test_a_running_request_that_needs_room_cancels_saves_and_is_not_preempted(si
     sim.add(OTHER[:3], 30, params={"max_offload_tokens": 0})
     sim.steps(33, release=0)
     counts = sim.counts
-    assert (counts["length"], counts["preemptions"], counts["dropped_reused"]) == (2, 0, 4)
+    assert (counts["length"], counts["preemptions"], counts["dropped_reused"]) == (2, 0, 5)
     assert sim.run(TOKENS) == 0
 
 
@@ -99,7 +99,7 @@ def test_a_waiting_request_cancels_a_save_only_after_a_moment(simulate, monkeypa
     assert (sim.counts["length"], sim.counts["dropped_reused"]) == (1, 0)
     monkeypatch.setattr(scheduler, "SAVE_GRACE_SECONDS", 0)
     sim.steps(2, release=0)
-    assert (sim.counts["length"], sim.counts["dropped_reused"]) == (2, 4)
+    assert (sim.counts["length"], sim.counts["dropped_reused"]) == (2, 5)
 
 
 def test_a_save_that_ignores_its_cancellation_lets_vllm_preempt_instead(simulate, monkeypatch):
@@ -201,7 +201,7 @@ def test_an_engine_runs_uncached_if_one_worker_cannot_copy(simulate, monkeypatch
     monkeypatch.setattr(_worker, "open_copier", lambda *args: next(openers)(*args))
     sim = simulate(Shape(tp=2))
     assert (sim.run(TOKENS), sim.run(OTHER), sim.counts["failed_loads"]) == (0, 0, 0)
-    assert healthy.stats()["chunks"] == 8
+    assert healthy.stats()["chunks"] == 10
     assert "worker 1 cannot copy KV: wrong bytes" in warning_in(healthy.side.connection.pool)
 
 

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 
 import pytest
+import torch
 from simulated_groups import SINCE_0_35
 from simulated_traffic import assert_nothing_is_left, drive
 from simulation import CHUNK, Shape, ours
 from tiny_models import prompt
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from shmcache.integrations.vllm import _plugin
 
 TOKENS = prompt(4 * CHUNK + 1, "siblings")
 ALL = 4 * CHUNK
@@ -87,7 +90,7 @@ def beside(request, simulate, monkeypatch):
 
         sim = simulate(shape, change=change)
         monkeypatch.setattr(Sibling, "fill", sim.supply)
-        sim.run(prompt(3, "the handshakes may need a step"))
+        sim.run(prompt(3, "the handshakes may need a step"), params={"max_offload_tokens": 0})
         return sim
 
     return start
@@ -102,7 +105,7 @@ def test_a_remote_prefill_is_left_to_the_sibling_and_is_not_saved(beside):
     sim = beside()
     sim.run(TOKENS[: 2 * CHUNK + 1])
     assert sim.run(TOKENS, 20, params=dict(REMOTE)) == 0
-    assert sim.stats()["chunks"] == 2
+    assert sim.stats()["chunks"] == 3
 
 
 def test_kv_that_a_sibling_supplies_unannounced_is_not_saved(beside):
@@ -110,6 +113,40 @@ def test_kv_that_a_sibling_supplies_unannounced_is_not_saved(beside):
     ours(sim.scheduler.connector)._has_siblings = False  # It now ignores do_remote_prefill.
     sim.run(TOKENS, 20, params=dict(REMOTE))
     assert sim.stats()["chunks"] == 0
+
+
+@pytest.mark.parametrize(
+    ("sibling", "is_saved"),
+    [
+        ({"kv_connector": "OffloadingConnector"}, True),
+        ({"kv_connector": "SimpleCPUOffloadConnector"}, True),
+        (
+            {
+                "kv_connector": "OffloadingConnector",
+                "kv_connector_extra_config": {"secondary_tiers": [{}]},
+            },
+            False,
+        ),
+        ({"kv_connector": "LMCacheConnectorV1"}, False),
+    ],
+)
+def test_a_siblings_kv_is_saved_only_if_this_engine_computed_it_with_these_weights(
+    beside, sibling, is_saved
+):
+    """The sibling that loads is ours, which stands for the one that the settings name."""
+    children = {"connectors": [sibling | {"kv_role": "kv_both"}]}
+    named = KVTransferConfig(
+        kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config=children
+    )
+    sim = beside()
+    ours(sim.scheduler.connector)._has_siblings = False  # It now ignores do_remote_prefill.
+    sim.side._siblings_keep_own_kv = _plugin.keep_only_own_kv(named)
+    sim.run(TOKENS, params=dict(REMOTE))
+    assert sim.run(TOKENS) == (ALL if is_saved else 0)
+
+    sim.workers[0].model.load_weights(torch.tensor(1.0))
+    sim.run(TOKENS, params=dict(REMOTE))
+    assert sim.run(TOKENS) == 0
 
 
 @pytest.mark.parametrize("holding", [True, False])

@@ -47,6 +47,9 @@ BREAKS = {
     "KVCacheManager has no evict_blocks": lambda patch: patch.delattr(
         KVCacheManager, "evict_blocks"
     ),
+    "KVCacheManager.evict_blocks has other parameters": lambda patch: patch.setattr(
+        KVCacheManager, "evict_blocks", lambda self, block_ids, novel: None
+    ),
     "changed the hooks get_num_new_matched_tokens": lambda patch: patch.setattr(
         KVConnectorBase_V1, "get_num_new_matched_tokens", takes_another_argument
     ),

@@ -43,7 +43,7 @@ def chunks_in(sim, far_pool):
 
 @pytest.mark.parametrize(
     ("shape", "each"),
-    [(Shape(tp=4), 8), (Shape(pp=2), 4), (Shape(mla=True, tp=4), 4)],
+    [(Shape(tp=4), 10), (Shape(pp=2), 5), (Shape(mla=True, tp=4), 5)],
     ids=["tensor", "pipeline", "mla"],
 )
 def test_each_node_stores_what_its_own_ranks_need(spread, far_pool, shape, each):

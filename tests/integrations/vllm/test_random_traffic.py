@@ -51,6 +51,9 @@ SHAPES = {
     "hybrid, drafts, every state": Shape((FULL, STATE), drafts=2, blocks=50, retention=None),
     "hybrid, drafts, async": Shape((FULL, STATE), drafts=2, blocks=50, async_scheduling=True),
     "hybrid, pipeline, priorities": Shape((FULL, STATE), pp=2, policy="priority"),
+    "hybrid, partial matches, async": Shape(
+        (FULL, STATE), block=8, match_unit=2, blocks=30, async_scheduling=True
+    ),
     "only state": Shape((STATE,), blocks=7),
 }
 if SINCE_0_35:  # vLLM 0.33 lacks the first of these, and cannot make its manager for the second.
@@ -98,6 +101,8 @@ def test_no_wrong_kv_no_stuck_request_and_no_leak(simulate, shape):
     assert min(growth) < 300 and max(growth) < 1000, "memory is not flat"
     for event in ("hit_tokens", "failed_loads", "preemptions", "aborted"):
         assert sim.counts[event], f"the traffic had no {event}"
+    has_tails = {type(kind) for kind in shape.groups}.isdisjoint({Compressed, DraftWindow})
+    assert bool(sim.counts["loaded_tails"]) == bool(sim.counts["lost_tails"]) == has_tails
     assert bool(sim.counts["rejected_drafts"]) == bool(shape.drafts)
     print(dict(sim.counts), growth)
 

@@ -29,8 +29,8 @@ def cold(simulate, pool_name, tmp_path, monkeypatch):
     monkeypatch.setattr(read_ahead, "CAP_SECONDS", 60)
     flags = ["--rm", "--disk", tmp_path, "--disk-size", "128MiB"]
 
-    def start(shape, prompts, **options):
-        with Daemon(pool_name, *flags, size="16MiB"):
+    def start(shape, prompts, writer_size="16MiB", **options):
+        with Daemon(pool_name, *flags, size=writer_size):
             writer = simulate(shape, {"size": None})
             for tokens in prompts:
                 writer.run(tokens)
@@ -68,6 +68,16 @@ def test_three_times_as_many_prompts_as_the_pool_holds_all_hit(cold):
     assert sim.counts["hit_tokens"] == 24 * ALL, (sim.counts, sim.stats()["tokens"])
 
 
+@pytest.mark.parametrize("groups", [(Full(),), (Full(), Window(12))], ids=["dense", "window"])
+def test_a_prefix_that_is_larger_than_the_pool_is_read_into_half_of_it(cold, groups):
+    tokens = prompt(40 * CHUNK + 1, "large")
+    shape = Shape(groups, width=3584, blocks=200, max_tokens=400)  # A chunk takes 448 KiB.
+    sim, _ = cold(shape, [tokens], writer_size="64MiB")
+    for _ in range(2):
+        assert 12 <= sim.run(tokens, params={"max_offload_tokens": 0}) // CHUNK <= 18
+        assert sim.stats()["chunks"] * (448 << 10) <= 8 << 20
+
+
 def test_a_request_chooses_the_tiers_that_it_loads_from(cold):
     sim, _ = cold(Shape(), [TOKENS])
     unsaved = {"max_offload_tokens": 0}
@@ -80,7 +90,7 @@ def test_a_stopped_daemon_delays_a_request_by_its_timeout_and_lets_others_pass(c
     sim, daemon = cold(Shape(), [TOKENS], prefetch_timeout=60)
     daemon.process.send_signal(signal.SIGSTOP)
     sim.add(TOKENS)
-    sim.add(TOKENS[:3])
+    sim.add(prompt(3, "short"))
     sim.add(prompt(len(TOKENS), "aborted"))
     sim.steps(5, release=9)
     assert sim.counts["length"] == 1

@@ -21,10 +21,10 @@ def lookups_of(sim):
 
 def test_a_prompt_sent_cold_and_then_warm_is_half_served(simulate):
     sim = simulate(SHAPE)
-    assert (sim.run(TOKENS), sim.run(TOKENS)) == (0, ALL)
+    assert (sim.run(TOKENS), sim.run(TOKENS)) == (0, ALL + 2)
     missed = {"missed_by_engines": 2 * len(TOKENS)}
-    assert tokens_of(sim) == missed | {"served": ALL, "new": ALL, "too_short": 6}
-    assert lookups_of(sim) == (20, 20)
+    assert tokens_of(sim) == missed | {"served": ALL + 2, "new": ALL, "too_short": 4}
+    assert lookups_of(sim) == (21, 20)
 
 
 def test_what_the_engines_own_cache_serves_is_no_hit(simulate):
@@ -32,8 +32,9 @@ def test_what_the_engines_own_cache_serves_is_no_hit(simulate):
     for _ in range(10):
         sim.add(TOKENS)
         sim.drain()
-    assert tokens_of(sim) == {"missed_by_engines": ALL + 30, "new": ALL, "too_short": 30}
-    assert lookups_of(sim) == (0, 20)
+    tails = {"served": 18, "too_short": 12}
+    assert tokens_of(sim) == {"missed_by_engines": ALL + 30, "new": ALL} | tails
+    assert lookups_of(sim) == (9, 20)
 
 
 def test_what_a_request_does_not_load_is_skipped(simulate):
@@ -51,7 +52,7 @@ def test_what_a_larger_pool_would_have_had_is_evicted(simulate):
     for tokens in prompts:
         sim.run(tokens)
     assert "evicted" not in tokens_of(sim)
-    hit = sum(map(sim.run, prompts))
+    hit = sum(min(ALL, sim.run(tokens)) for tokens in prompts)
     assert 0 < tokens_of(sim)["evicted"] == 4 * ALL - hit
 
 

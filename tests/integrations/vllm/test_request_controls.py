@@ -16,11 +16,11 @@ GROUPS = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize(("most", "hit"), [(0, 0), (CHUNK - 1, 0), (2 * CHUNK + 3, 2 * CHUNK)])
-def test_max_offload_tokens_limits_what_is_saved(simulate, most, hit):
+@pytest.mark.parametrize(("most", "chunks"), [(0, 0), (CHUNK - 1, 1), (2 * CHUNK + 3, 3)])
+def test_max_offload_tokens_limits_what_is_saved(simulate, most, chunks):
     sim = simulate()
     sim.run(TOKENS, 20, params={"max_offload_tokens": most})
-    assert (sim.stats()["chunks"] * CHUNK, sim.run(TOKENS)) == (hit, hit)
+    assert (sim.stats()["chunks"], sim.run(TOKENS)) == (chunks, most)
 
 
 def test_a_hybrid_leaves_its_checkpoint_within_max_offload_tokens(simulate):
@@ -92,7 +92,9 @@ def test_a_save_that_never_comes_is_a_recomputation(simulate, monkeypatch):
     assert (second.run(TOKENS, params=prefill(simulate())), second.counts["length"]) == (0, 1)
 
 
-@pytest.mark.parametrize("change", [{"pool": "1"}, {"namespace": "other"}, {"chunks": -5}])
+@pytest.mark.parametrize(
+    "change", [{"pool": "1"}, {"namespace": "other"}, {"chunks": -5, "tokens": -5}]
+)
 def test_a_hand_over_that_is_not_for_this_pool_and_namespace_is_not_waited_for(simulate, change):
     params, second = prefill(simulate()), simulate()
     second.add(TOKENS, params={"shmcache": params["shmcache"] | change})

@@ -34,6 +34,7 @@ from vllm.v1.request import Request
 from shmcache.integrations._common import hashing
 from shmcache.integrations._common.live_weights import checksum
 from shmcache.integrations._common.weights import Weights
+from shmcache.integrations.vllm import _internals
 from shmcache.integrations.vllm._identity import settings
 from shmcache.integrations.vllm._keys import Digests
 
@@ -309,7 +310,8 @@ def test_the_checksum_sees_any_change_of_a_bit_or_of_order():
 
 def test_versions_of_vllm_share_only_when_told_to(simulate, monkeypatch):
     simulate().run(TOKENS)
-    earlier = vllm.__version__
+    earlier, release = vllm.__version__, _internals.version()
+    monkeypatch.setattr(_internals, "version", lambda: release)  # Its insides stay as they are.
     monkeypatch.setattr(vllm, "__version__", "9.0.0")
     assert simulate(options={"engine_version": earlier}).run(TOKENS) == ALL
     assert simulate().run(TOKENS) == 0

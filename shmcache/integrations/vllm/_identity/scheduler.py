@@ -42,6 +42,7 @@ _ANSWER_SECONDS = 10.0  # After this, a request stops waiting for the workers an
 _RECENT_SECONDS = 0.25  # A report that hashing goes on is believed for this long.
 #: Checksums may take this share of the engine's time, and may draw on so many earlier seconds.
 _CHECKSUM_SHARE, _CHECKSUM_CREDIT_SECONDS = 0.1, 60.0
+_RETRY_SECONDS = 30.0  # After a checksum has failed, requests run uncached for this long.
 _RESET_REASON = "vLLM reset its connector (pause, sleep or reset)"
 
 logger = logging.getLogger(f"vllm.{__name__}")  # vLLM's logger is the one with a handler.
@@ -124,13 +125,18 @@ class SchedulerIdentity:
             return Access.NONE, None
         if content.startswith("private:"):
             self._warn_of_adapter(lora.lora_name)
-        access = Access.SAVE if local_hit_is_right or not local_tokens else Access.NONE
+        builds_on_own_caches = local_tokens or request.mm_features
+        access = Access.SAVE if local_hit_is_right or not builds_on_own_caches else Access.NONE
         # If the path holds other weights by now, the workers keep these only while no other
         # adapter evicts them. So a request that loads their KV makes those of other adapters wait.
         if not inquiry.is_outdated or not any(_has_other(it, number) for it in others):
             access, own.needs_adapter_kept = access | Access.LOAD, inquiry.is_outdated
         variant = self._naming.adapter(lora, content) + scope.variant
         return access, scope._replace(variant=variant, question=inquiry.question)
+
+    @property
+    def has_ever_changed(self) -> bool:
+        return any(status.changes for status in self._statuses)
 
     def doubt_weights(self, *, thoroughly: bool) -> None:
         """Have the weights sampled, or `thoroughly` summed, before the next request's lookup."""
@@ -185,9 +191,8 @@ class SchedulerIdentity:
             self._adapters.update(rank, news)
             if news.status.changes != earlier.changes:
                 self.generation, self._has_changed = self.generation + 1, True
-            if rank == 0 and news.status.checksums != earlier.checksums:
-                start = max(self._next_checksum_at, self._reported_at - _CHECKSUM_CREDIT_SECONDS)
-                self._next_checksum_at = start + news.status.seconds / _CHECKSUM_SHARE
+            if news.status.checksums != earlier.checksums:
+                self._charge_checksum(rank, news.status.seconds)
         if not reports or not self._knows_weights():
             return False
         has_changed, self._has_changed = self._has_changed, False
@@ -209,6 +214,15 @@ class SchedulerIdentity:
         self.generation += 1
         self.doubt_weights(thoroughly=True)
         return not self._clear_on_reset or self.connection.clear(_RESET_REASON)
+
+    def _charge_checksum(self, rank: int, seconds: float | None) -> None:
+        """Put off the next checksum. The ranks take theirs together, so only one is charged."""
+        now, earliest = time.monotonic(), self._next_checksum_at
+        if seconds is None:
+            self._next_checksum_at = max(earliest, now + _RETRY_SECONDS)
+        elif rank == 0:
+            start = max(earliest, now - _CHECKSUM_CREDIT_SECONDS)
+            self._next_checksum_at = start + seconds / _CHECKSUM_SHARE
 
     def _verified_step(self) -> int:
         return min(status.verified_step for status in self._statuses)

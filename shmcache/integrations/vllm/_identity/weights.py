@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import secrets
 import time
 from collections import deque
@@ -25,9 +24,8 @@ from shmcache.integrations.vllm._messages import (
     Scope,
     WeightsStatus,
 )
+from shmcache.integrations.vllm._metrics import log_failure
 from shmcache.integrations.vllm._options import Options
-
-logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class WorkerIdentity:
@@ -64,15 +62,20 @@ class WorkerIdentity:
         except Exception as error:
             raise _internals.Uncached(f"its weights cannot be checked ({error})") from error
         self._status = self._reported = WeightsStatus(self._original, is_original=True)
-        self._query = IdentityQuery()
+        self._query, self._is_starting = IdentityQuery(), True
         #: The samples whose outcome is not in `_status` yet, each with its step.
         self._samples: deque[tuple[int, Sample]] = deque()
         #: Jobs of this generation or an earlier one were planned for other weights.
         self._void_generation = -1
 
     def end_start_up(self) -> None:
-        """vLLM has warmed the model up, in which some kernels rearrange their weights."""
-        if not self._query.step and not self._live.sample().matches():
+        """vLLM has warmed the model up, in which some kernels rearrange their weights.
+
+        Only the first call counts. vLLM repeats its handshake on waking, perhaps after an update.
+        """
+        was_starting, self._is_starting = self._is_starting, False
+        is_untouched = was_starting and _internals.weight_loads() == self._loads_seen
+        if is_untouched and not self._live.sample().matches():
             self._original = self._own_checksum = self._live.checksum()
             self._status = self._reported = WeightsStatus(self._original, is_original=True)
 
@@ -105,9 +108,9 @@ class WorkerIdentity:
                 self._samples.append((query.step, self._live.sample()))
             self._collect_samples(wait=query.is_awaited)
         except Exception:  # Weights that cannot be read are not known to be unchanged.
-            logger.exception("shmcache: the weights could not be checked")
+            log_failure("a check of the weights")
             self._note_change()
-            self._status = self._status._replace(checksums=query.checksums)
+            self._status = self._status._replace(checksums=query.checksums, seconds=None)
 
     def allows(self, scope: Scope) -> bool:
         """Whether the weights are those that a job was planned for, but for `pending_samples`."""

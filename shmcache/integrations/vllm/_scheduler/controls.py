@@ -29,6 +29,8 @@ class HandOver(NamedTuple):
     pool: str  # The pool's id is text, since a proxy's JSON may round so large a number.
     namespace: str
     chunks: int
+    #: Where its tail ends, or 0 if it has none.
+    tokens: int
 
 
 @dataclass
@@ -79,8 +81,9 @@ def _finish_reason(value: object) -> str:
 
 
 def _hand_over(value: object) -> HandOver:
-    fields = [value.get(name) for name in HandOver._fields] if isinstance(value, dict) else []
-    if [type(field) for field in fields] != [str, str, int]:
+    given = {"tokens": 0} | value if isinstance(value, dict) else {}
+    fields = [given.get(name) for name in HandOver._fields]
+    if [type(field) for field in fields] != [str, str, int, int]:
         raise ValueError("it must be what the prefill engine returned")
     return HandOver._make(fields)
 

@@ -77,19 +77,32 @@ class Jobs:
     def add_load(self, state: RequestState, prefix: Prefix, hit: Hit) -> None:
         """Plan the load of a request whose blocks vLLM has just allocated."""
         request, layout = state.request, self._layout
-        end, rows = -(-hit.end_tokens // layout.chunk_tokens), {}
+        size, rows, tail_rows = layout.chunk_tokens, {}, {}
+        # vLLM may take less than was offered.
+        tail = hit.tail if hit.tail and hit.end_tokens > hit.tail.tokens // size * size else None
+        end = tail.tokens // size if tail else -(-hit.end_tokens // size)
         for index, group in layout.groups.items():
             group.prepare_load(request)
-            some = group.rows_to_load(self._blocks.ids(request, index), hit.local_tokens, end)
-            if some.chunks:
+            ids = self._blocks.ids(request, index)
+            if (some := group.rows_to_load(ids, hit.local_tokens, end)).chunks:
                 rows[index] = some
-        # vLLM may take less than was offered, and then need a window or state that was not stored.
-        whole = hit.end_tokens == layout.hit_tokens(request, min(end, prefix.loadable_chunks()))
-        partial = any(
-            g.checkpointed or g.stored_blocks < g.chunk_blocks for g in layout.groups.values()
-        )
-        pool_epoch = prefix.pool_epoch() if whole or not partial else None
-        job = Job(request.request_id, prefix.scope, pool_epoch, prefix.digests.get(0, end), rows)
+            if tail:
+                tail_rows[index] = group.tail_to_load(ids, hit.local_tokens, end, hit.end_tokens)
+        if tail:
+            is_whole = hit.end_tokens == min(tail.tokens, request.num_tokens - 1)
+            any_part_serves = all(group.keeps_blocks for group in layout.groups.values())
+        else:
+            is_whole = hit.end_tokens == layout.hit_tokens(
+                request, min(end, prefix.loadable_chunks())
+            )
+            any_part_serves = all(
+                not group.checkpointed and group.stored_blocks == group.chunk_blocks
+                for group in layout.groups.values()
+            )
+        # Part of a hit may need a window or a state that was not stored.
+        pool_epoch = prefix.pool_epoch() if is_whole or any_part_serves else None
+        digests = prefix.digests.get(0, end) + ([tail.digest] if tail else [])
+        job = Job(request.request_id, prefix.scope, pool_epoch, digests, rows, tail=tail_rows)
         job.number = next(self._numbers)
         self._loads[job.number] = load = Load(job, state, prefix, hit)
         self._unsent_loads.append(job)
@@ -195,8 +208,8 @@ class Jobs:
         return ended
 
     def _hold(self, transfer: Transfer) -> None:
-        rows = transfer.job.rows.values()
-        transfer.held = [block for some in rows for block in some.blocks if block != SKIP]
+        blocks = (block for _, rows in transfer.job.all_rows for block in rows.blocks)
+        transfer.held = [block for block in dict.fromkeys(blocks) if block != SKIP]
         self._blocks.hold(transfer.held)
 
     def _drop(self, save: Save, reason: str) -> None:

@@ -5,6 +5,7 @@ A hit needs every shard group. Positions count chunks unless their names say oth
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from vllm.v1.request import Request
 from shmcache._client.engine import EngineClient, PoolEpoch, Usage
 from shmcache.integrations._common.connection import Connection
 from shmcache.integrations.vllm._groups import Layout, ShardGroup
-from shmcache.integrations.vllm._keys import Digests
+from shmcache.integrations.vllm._keys import Digests, Tail
 from shmcache.integrations.vllm._messages import Scope
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ T = TypeVar("T")
 KEYS_AHEAD = 32
 #: Chunks are kept for this long for a load to come, which then pins them itself.
 LEASE_SECONDS = 2.0
+#: A model with no attention has no chain that says where a tail is. It is sought for this far.
+_TAIL_SEARCH_TOKENS = 4096
 
 
 class Prefix:
@@ -40,6 +43,8 @@ class Prefix:
         self.chain = 0
         #: The leading chunks that could be loaded then, which also needs the other groups' windows.
         self.hit = 0
+        #: The longest tail beyond those that could be loaded at the last `search_tail`.
+        self.tail: Tail | None = None
 
     def attempt(self, work: Callable[[EngineClient], T], miss: T) -> T:
         """Return `work(client)`, or `miss` if the engine has left the scope's namespace."""
@@ -74,12 +79,39 @@ class Prefix:
             if (first := groups[part.group].first_needed(hit, tokens)) < hit
         }
 
+    def tail_keys(self, tail: Tail) -> dict[ShardGroup, list[bytes]]:
+        """What a hit that ends with this tail needs beyond the chains: its windows, and itself."""
+        layout, keys = self.layout, {}
+        chunk = tail.tokens // layout.chunk_tokens
+        for part in layout.chunk_bytes:
+            group = layout.groups[part.group]
+            first = (
+                group.first_block(min(tail.tokens, self.request.num_tokens - 1))
+                // group.chunk_blocks
+            )
+            window = [] if group.chained or group.checkpointed else self.digests.get(first, chunk)
+            keys[part] = part.keys([*window, tail.digest])
+        return keys
+
     # Searching
 
     def search(self, end: int) -> None:
         """Set `chain` and `hit`, to at most `end`."""
         self.chain = self.find_chain(end, self.chain)
         self.hit = self.usable(self.chain)
+
+    def search_tail(self, most_tokens: int) -> None:
+        """Set `tail`, to one that serves at most so many tokens. Call `search` first."""
+        request, layout, size = self.request, self.layout, self.layout.chunk_tokens
+        if most_tokens >= request.num_tokens - 1:
+            most_tokens = request.num_tokens - (not layout.can_give_back(request.num_tokens))
+        most_tokens, chunks = min(most_tokens, layout.longest_tail(request)), [self.chain]
+        if not layout.chained:
+            chunks = list(
+                range(self.hit, min(self.chain, self.hit + _TAIL_SEARCH_TOKENS // size) + 1)
+            )
+        tails = (self._find_tail(chunk, most_tokens) for chunk in reversed(chunks))
+        self.tail = next(filter(None, tails), None)
 
     def find_chain(self, end: int, known: int = 0) -> int:
         """How many leading chunks, up to `end`, are in every chained shard group.
@@ -137,15 +169,35 @@ class Prefix:
 
         return self.attempt(work, 0)
 
-    def end_lease(self, age: float) -> None:
-        """End the lease that `mark` took on the hit so many seconds ago."""
+    def mark_tail(self, tail: Tail, *, lease: bool) -> None:
+        def work(client: EngineClient) -> None:
+            for keys in self.tail_keys(tail).values():
+                client.mark(keys, lease=LEASE_SECONDS if lease else 0.0)
+
+        self.attempt(work, None)
+
+    def end_lease(self, age: float, tail: Tail | None) -> None:
+        """End the leases that were taken on the hit so many seconds ago."""
 
         def work(client: EngineClient) -> None:
-            for keys in (self.chains(self.chain) | self.windows(self.hit)).values():
+            leased = self.chains(self.chain) | self.windows(self.hit)
+            for keys in (*leased.values(), *(self.tail_keys(tail).values() if tail else ())):
                 client.end_lease(keys, within=LEASE_SECONDS - age + 0.01)  # The pool rounds times.
 
         if age < LEASE_SECONDS:
             self.attempt(work, None)
+
+    def _find_tail(self, chunk: int, most_tokens: int) -> Tail | None:
+        """One shard group is asked for every length, and the others only for what that one has."""
+        digests, part = self.digests.tails(chunk, most_tokens), next(iter(self.layout.chunk_bytes))
+        while keys := part.keys(digests):
+            if not (count := self.attempt(operator.methodcaller("find_last", keys), 0)):
+                break
+            tail = Tail(chunk * self.layout.chunk_tokens + count, digests[count - 1])
+            if all(self._find(some) == len(some) for some in self.tail_keys(tail).values()):
+                return tail
+            digests = digests[: count - 1]
+        return None
 
     def _find(self, keys: list[bytes]) -> int:
         return self.attempt(lambda client: client.find(keys), 0)

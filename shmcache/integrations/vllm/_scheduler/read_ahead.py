@@ -147,10 +147,12 @@ class ReadAhead:
 
     def _reserve(self, read: Read, now: float) -> bool:
         prefix, layout = read.prefix, read.prefix.layout
-        nbytes = layout.bytes_per_chunk(layout.chained) * read.end
-        windows = prefix.windows(read.end).items()
-        nbytes += sum(layout.chunk_bytes[part] * len(keys) for part, keys in windows)
+        chunk_bytes, windows = layout.bytes_per_chunk(layout.chained), prefix.windows(read.end)
+        nbytes = sum(layout.chunk_bytes[part] * len(keys) for part, keys in windows.items())
         room = prefix.attempt(EngineClient.read_ahead_bytes, 0)
+        if chunk_bytes:  # A longer chain would leave no room for its windows, nor for saves.
+            read.end = max(0, min(read.end, (room - nbytes) // chunk_bytes))
+        nbytes += chunk_bytes * read.end
         if self._reserved and self._reserved + nbytes > room:
             return False
         self._reserved += nbytes
@@ -161,6 +163,8 @@ class ReadAhead:
 
     def _stages(self, read: Read) -> Iterator[None]:
         prefix = read.prefix
+        if read.end <= read.has_chunks:
+            return
         yield from self._fetch(read, prefix.chains(read.end))
         end = prefix.find_chain(read.end)
         # The windows that a hit needs are known only once the chain has ended.

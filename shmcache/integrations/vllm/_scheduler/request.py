@@ -15,6 +15,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from shmcache._client.engine import EngineClient
 from shmcache.integrations.vllm._identity.scheduler import Access, RequestIdentity
+from shmcache.integrations.vllm._keys import Tail
 from shmcache.integrations.vllm._scheduler.controls import RequestControls
 from shmcache.integrations.vllm._scheduler.prefix import Prefix
 from shmcache.integrations.vllm._scheduler.read_ahead import Read
@@ -48,6 +49,8 @@ class Hit:
     access: Access = Access.NONE
     #: What a load would add to those.
     tokens: int = 0
+    #: The tail with which that load would end.
+    tail: Tail | None = None
     #: The tokens that the request itself did not allow to be loaded.
     skipped_tokens: int = 0
     #: The tokens of a hit that was too short to be worth a load.
@@ -102,7 +105,7 @@ class RequestState:
     #: Until this time its saves count against vLLM's limit on running requests.
     keeps_place_until: float = 0.0
 
-    def awaits_hand_over(self) -> bool:
+    def awaits_hand_over(self, has_tokens: int, most_tokens: int) -> bool:
         """Whether a prefill engine is still saving what this request is to decode from."""
         hand_over, prefix, now = self.controls.hand_over, self.prefix, time.monotonic()
         if hand_over is None or prefix is None or hand_over.namespace != prefix.scope.namespace:
@@ -111,7 +114,8 @@ class RequestState:
             return False
         if not self.hand_over_deadline or prefix.chain > self.hand_over_progress:
             self.hand_over_deadline, self.hand_over_progress = now + HAND_OVER_SECONDS, prefix.chain
-        return prefix.hit < hand_over.chunks and now < self.hand_over_deadline
+        coming = max(hand_over.chunks * prefix.layout.chunk_tokens, hand_over.tokens)
+        return has_tokens < min(coming, most_tokens) and now < self.hand_over_deadline
 
     def count(self, client: EngineClient, hit: Hit, served_tokens: int) -> None:
         """Count the request as vLLM does: once, and only the tokens that its own cache missed."""

@@ -13,12 +13,18 @@ attention KV. So a request of a hybrid model saves a checkpoint at three kinds o
 
 vLLM ends a step and offers the state at `Request.shared_prefix_boundary`, so that field is moved
 from each wanted position to the next.
+
+A request also leaves a tail, so that the next turn resumes at the very token where it stopped:
+
+1. At its end. A state's position is in doubt once drafts have been verified, so then there is none.
+2. Near its prompt's end, if vLLM offers a state there, since a template may strip the answer.
+3. Just before its prompt's last token, and nowhere else, if a decode engine will take over.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from vllm.v1.request import Request, RequestStatus
 
@@ -26,11 +32,15 @@ from shmcache._client.engine import Usage
 from shmcache._transfer import SKIP
 from shmcache.integrations.vllm._groups import Layout, Rows
 from shmcache.integrations.vllm._internals import EngineBlocks, OfferedState
+from shmcache.integrations.vllm._keys import Tail
 from shmcache.integrations.vllm._messages import Job
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._scheduler.prefix import KEYS_AHEAD, Prefix
 
 _ATTENTION_PER_PERIODIC_STATE = 4
+#: In a full pool a tail takes the place of a whole chunk. With no state, only a long chain is
+#: likely enough to come back for that to pay.
+_CHAIN_FOR_TAIL_IN_FULL_POOL = 16
 
 
 class SavePlan:
@@ -41,6 +51,7 @@ class SavePlan:
         start_tokens: The tokens that vLLM's own cache and our load supply.
         unreported_tokens: How many more vLLM's cache may supply without telling a connector.
         stops: The positions, in tokens, at which checkpoints are wanted.
+        hand_over_tokens: Where the tail for a decode engine is to end, or 0.
         may_defer: Whether the chains may wait for the request's end.
     """
 
@@ -54,6 +65,7 @@ class SavePlan:
         start_tokens: int,
         unreported_tokens: int,
         stops: list[int],
+        hand_over_tokens: int,
         may_defer: bool,
     ) -> None:
         self.prefix, self._request, self._layout = prefix, prefix.request, prefix.layout
@@ -74,15 +86,32 @@ class SavePlan:
         #: Whether chunks of the chains are waiting for the request's end.
         self._deferred = False
         self._has_stepped = False
+        self._hand_over_tokens, self._last_in_prompt = (
+            hand_over_tokens,
+            _last_in_prompt(prefix, blocks, most_tokens),
+        )
+        #: The request's longest tail that is in the pool or on its way there.
+        self.tail = prefix.tail
+        #: The tail that an earlier turn left. It is discarded once this one has saved more.
+        self._outgrown = None if self._repeats_prompt(prefix.tail) else prefix.tail
+        #: The ends of the tails whose attention KV waits with the chains.
+        self._deferred_tails: list[int] = []
+        #: Whether some step has verified drafts.
+        self.has_drafted = False
         #: The identity's number for the last step that computed for the request.
         self.last_step = 0
         #: How many of its saves the workers have yet to report.
         self.in_flight = 0
 
-    def vouches(self) -> bool:
-        """False if another connector supplied KV before the first step, since no key covers it."""
+    def has_own_kv(self) -> bool:
+        """False if another connector supplied KV before the first step."""
         most = self._start_tokens + self._unreported_tokens
         return self._has_stepped or bool(self._request.num_computed_tokens <= most)
+
+    def needs_copy_of_states(self) -> bool:
+        """Whether the step that is being planned overwrites the states that a hand-over needs."""
+        tokens = self._request.num_computed_tokens
+        return self._has_stepped and self._is_new_tail(tokens) and tokens == self._hand_over_tokens
 
     def step(self, tokens: int, states: Sequence[OfferedState], *, at_risk: bool) -> list[Job]:
         """The saves that follow a step which computes `tokens` more, and leaves `states`.
@@ -99,8 +128,14 @@ class SavePlan:
                     self._blocks.state_at(request, g, begin) for g in self._layout.checkpointed
                 ]
                 states = [*states, *local]
-        if states or end >= (self.planned + 1) * self._chunk or (at_risk and self._deferred):
-            jobs = self._jobs(end, states, Usage.ENDED if at_risk else self.usage)
+        tail = self._tail_in_prompt(end, states) if states or self._hand_over_tokens else 0
+        if (
+            states
+            or tail
+            or end >= (self.planned + 1) * self._chunk
+            or (at_risk and self._deferred)
+        ):
+            jobs = self._jobs(end, states, Usage.ENDED if at_risk else self.usage, tail)
         if self._stops:
             self._stops = _steer(request, self._stops, end)
         return jobs
@@ -108,6 +143,8 @@ class SavePlan:
     def mark_ended(self, finish_reason: str | None, *, hand_over: bool) -> int:
         """Tell the pool that the request has ended. Returns how much of its chain was marked."""
         if hand_over:
+            if self.tail:
+                self.prefix.mark_tail(self.tail, lease=True)
             return self.prefix.mark(self.planned, self.planned, lease=True)
         if self.usage is Usage.PLAIN:
             return 0
@@ -129,8 +166,9 @@ class SavePlan:
                 self._next_chunk[index] = min(present, self._next_chunk[index])
         # With asynchronous scheduling or drafts, a step is planned before its tokens are known.
         computed = request.num_computed_tokens - request.num_in_flight_tokens
+        end, states = self._end(computed)
         before = dict(self._next_chunk)
-        jobs = self._jobs(computed, (), Usage.ended(finish_reason))
+        jobs = self._jobs(max(computed, end), states, Usage.ended(finish_reason), end)
         return jobs, any(self._next_chunk[index] > before[index] + 1 for index in self._kept)
 
     def fell_short(self, job: Job, chunk: int) -> None:
@@ -139,18 +177,63 @@ class SavePlan:
             self._next_chunk[index] = min(self._next_chunk[index], chunk)
         self._deferred |= job.usage is Usage.IN_USE
 
+    def _end(self, computed_tokens: int) -> tuple[int, list[OfferedState]]:
+        """The position at which the next turn can resume, and the states there. 0 means none."""
+        request, prefix, layout = self._request, self.prefix, self._layout
+        most = min(self._most_tokens, prefix.digests.known_tokens(), layout.longest_tail(request))
+        if self._hand_over_tokens:
+            return 0, []
+        if layout.checkpointed:
+            # A step that is still in flight has moved the states on, by tokens that may be known.
+            if self.has_drafted or (tokens := request.num_computed_tokens) > most:
+                return 0, []
+            return tokens, [self._blocks.state_at(request, g, tokens) for g in layout.checkpointed]
+        # The last token ends the turn, and the next prompt may spell that in another way.
+        tokens = min(computed_tokens, request.num_tokens - 1, most)
+        chunks, unsaved = (
+            tokens // self._chunk,
+            tokens // self._chunk - min(self._next_chunk.values()),
+        )
+        pays = chunks >= _CHAIN_FOR_TAIL_IN_FULL_POOL or prefix.has_room(max(0, unsaved) + 1)
+        return tokens if pays else 0, []
+
+    def _tail_in_prompt(self, computed_tokens: int, states: Sequence[OfferedState]) -> int:
+        """The end of the tail that this step makes it possible to save, or 0."""
+        request, layout, offered = self._request, self._layout, {at for _, _, at in states}
+        if tokens := self._hand_over_tokens:
+            is_ready = tokens in offered if layout.checkpointed else tokens <= computed_tokens
+            return tokens if is_ready and self._is_new_tail(tokens) else 0
+        known = self.prefix.digests.known_tokens()
+        most = min(
+            request.num_prompt_tokens, self._most_tokens, known, layout.longest_tail(request)
+        )
+        least = self._blocks.last_kept_state(request)
+        return max(
+            (at for at in offered if least <= at <= most and self._is_new_tail(at)), default=0
+        )
+
+    def _repeats_prompt(self, tail: Tail | None) -> bool:
+        """Whether an equal prompt has left this tail, which the next equal one will want too."""
+        ends = [self._request.num_prompt_tokens]
+        if self._layout.checkpointed:
+            ends.append(self._blocks.last_kept_state(self._request))
+        return tail is not None and tail.tokens in ends
+
+    def _is_new_tail(self, tokens: int) -> bool:
+        return tokens % self._chunk > 0 and (self.tail is None or tokens > self.tail.tokens)
+
     def _jobs(
-        self, computed_tokens: int, states: Sequence[OfferedState], usage: Usage
+        self, computed_tokens: int, states: Sequence[OfferedState], usage: Usage, resume: int
     ) -> list[Job]:
+        """`resume` is a position, in tokens, at which a later request should be able to resume."""
         request, prefix, layout = self._request, self.prefix, self._layout
         most = min(computed_tokens, self._most_tokens) // self._chunk
         end, checkpoints = min(most, prefix.digests.known(), layout.shareable_chunks(request)), []
         if layout.checkpointed:
-            checkpoints = self._checkpoints(states, end)
-            # Attention KV beyond the deepest checkpoint could never be part of a hit.
-            end = min(
-                end, max(self._deepest_checkpoint, _last_in_prompt(prefix, self._most_tokens))
-            )
+            checkpoints = self._checkpoints(states, end, resume)
+            if self.has_drafted or not layout.tails:
+                # No state will follow, and attention KV alone could never be part of a hit.
+                end = min(end, max(self._deepest_checkpoint, self._last_in_prompt))
         new, self.planned = end - self.planned, max(self.planned, end)
         if self.pool_epoch is None:
             self._counters.drop(prefix.attempt(lambda client: "stale", "no_pool"), max(0, new))
@@ -165,16 +248,57 @@ class SavePlan:
             if not waits and (first := self._next_chunk[index]) < end:
                 rows[index] = group.rows_to_save(self._blocks.ids(request, index), first, end)
                 self._next_chunk[index] = end
-        jobs = [self._job(rows, usage), *(self._job(rows, Usage.PLAIN) for rows in checkpoints)]
-        return [job for job in jobs if job]
+        planned = [self._job(rows, usage), *(self._job(rows, Usage.PLAIN) for rows in checkpoints)]
+        jobs = [job for job in (*planned, *self._tail_jobs(resume, states)) if job]
+        self._note_outgrown(jobs)
+        return jobs
 
-    def _checkpoints(self, states: Sequence[OfferedState], end: int) -> list[dict[int, Rows]]:
+    def _tail_jobs(self, tokens: int, states: Sequence[OfferedState]) -> Iterator[Job | None]:
+        """The tail that ends at `tokens`, if it is new, and any that waited for the chains."""
+        if self._is_new_tail(tokens):
+            groups = [i for i in self._layout.groups if not (self._deferred and i in self._kept)]
+            if job := self._tail_job(tokens, groups, states):
+                self.tail = Tail(tokens, job.digests[-1])
+                self._deferred_tails += [tokens] if self._deferred else []
+                yield job
+        while self._deferred_tails and not self._deferred:
+            yield self._tail_job(self._deferred_tails.pop(), self._kept, ())
+
+    def _tail_job(
+        self, tokens: int, groups: Sequence[int], states: Sequence[OfferedState]
+    ) -> Job | None:
+        request, prefix, chunk, rows = self._request, self.prefix, tokens // self._chunk, {}
+        state_blocks = {group: block for group, block, at in states if at == tokens}
+        for index in groups:
+            if not (group := self._layout.groups[index]).checkpointed:
+                row = group.tail_to_save(self._blocks.ids(request, index), tokens)
+            elif (block := state_blocks.get(index, SKIP)) != SKIP:
+                row = Rows(chunk, chunk + 1, [block], chained=False)
+            else:
+                row = None
+            if row is None:
+                return None
+            rows[index] = row
+        digests = [*prefix.digests.get(0, chunk), prefix.digests.tail(tokens).digest]
+        return Job(request.request_id, prefix.scope, self.pool_epoch, digests, {}, tail=rows)
+
+    def _note_outgrown(self, jobs: Sequence[Job]) -> None:
+        """The last of these jobs discards the earlier turn's tail, if they lead further."""
+        if (old := self._outgrown) is None or not jobs or self._deferred:
+            return
+        chunks = self._deepest_checkpoint if self._layout.checkpointed else self.planned
+        if self.tail != old or chunks * self._chunk > old.tokens:
+            jobs[-1].outgrown, self._outgrown = old.digest, None
+
+    def _checkpoints(
+        self, states: Sequence[OfferedState], end: int, resume: int
+    ) -> list[dict[int, Rows]]:
         """The offered states up to `end` that are worth saving, as each group's one row."""
         layout, accepted = self._layout, []
-        last, period = _last_in_prompt(self.prefix, self._most_tokens), _period(layout)
+        last, period = self._last_in_prompt, _period(layout)
         for tokens in sorted({tokens for _, _, tokens in states if tokens % self._chunk == 0}):
             position = tokens // self._chunk
-            wanted = position == last or tokens in self._stops
+            wanted = position == last or tokens == resume or tokens in self._stops
             due = wanted or position - self._deepest_checkpoint >= period
             rows = {
                 group: Rows(position - 1, position, [block], chained=False)
@@ -196,18 +320,20 @@ class SavePlan:
         return Job(request.request_id, prefix.scope, self.pool_epoch, digests, rows, usage)
 
 
-def choose_stops(prefix: Prefix, hit_tokens: int, most_tokens: int) -> list[int]:
+def choose_stops(
+    prefix: Prefix, blocks: EngineBlocks, hit_tokens: int, most_tokens: int
+) -> list[int]:
     """The positions, in tokens, at which a hybrid's request should leave checkpoints.
 
     Call this at a lookup, since vLLM then sizes the first step.
     """
     request, layout = prefix.request, prefix.layout
-    last = _last_in_prompt(prefix, most_tokens) * layout.chunk_tokens
+    last = _last_in_prompt(prefix, blocks, most_tokens) * layout.chunk_tokens
     stops = {request.shared_prefix_boundary, last}
     if layout.chained:
         stops.add(min(prefix.chain * layout.chunk_tokens, last))
     # vLLM keeps this state unasked, and some kernels export it without ending the step.
-    stops.discard((request.num_prompt_tokens - 1) // layout.block_tokens * layout.block_tokens)
+    stops.discard(blocks.last_kept_state(request) // layout.block_tokens * layout.block_tokens)
     return _steer(request, sorted(stops), hit_tokens)
 
 
@@ -218,8 +344,8 @@ def _steer(request: Request, stops: list[int], computed_tokens: int) -> list[int
     return ahead
 
 
-def _last_in_prompt(prefix: Prefix, most_tokens: int) -> int:
-    tokens = min(int(prefix.request.num_prompt_tokens) - 1, most_tokens)
+def _last_in_prompt(prefix: Prefix, blocks: EngineBlocks, most_tokens: int) -> int:
+    tokens = max(0, min(blocks.last_kept_state(prefix.request), most_tokens))
     return min(tokens // prefix.layout.chunk_tokens, prefix.digests.known())
 
 

@@ -11,7 +11,7 @@ Three rules keep it safe.
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -43,11 +43,17 @@ from shmcache.integrations.vllm._scheduler.trace import TraceRecorder, finish_re
 #: A waiting request gives a save this long to end, before it takes the save's place or blocks.
 SAVE_GRACE_SECONDS = 0.25
 
+#: A GPU computes about so many more tokens in the time of a step, which a load would sit out.
+_STEP_TOKENS = 256
+
 _SOURCES = {"disk": CacheHitSource.DISK, "remote": CacheHitSource.EXTERNAL_UNSPECIFIED}
 
 
 class Scheduler:
-    """`manager` is vLLM's `KVCacheManager`."""
+    """`manager` is vLLM's `KVCacheManager`, and `encoded_media` lists its encoder cache.
+
+    `siblings_keep_own_kv` says that other connectors can supply only what this engine computed.
+    """
 
     def __init__(
         self,
@@ -57,7 +63,11 @@ class Scheduler:
         manager: Any,
         ranks: Ranks,
         counters: Counters,
+        *,
+        encoded_media: Callable[[], Collection[str] | None],
+        siblings_keep_own_kv: bool,
     ) -> None:
+        self._siblings_keep_own_kv = siblings_keep_own_kv
         self._options, self._ranks, self._counters = options, ranks, counters
         self._role = config.kv_transfer_config
         self._lookahead = config.num_prefill_lookahead_tokens
@@ -65,7 +75,12 @@ class Scheduler:
         chunk = choose_chunk_tokens(groups, options.chunk_tokens)
         self._blocks = blocks = EngineBlocks(manager)
         self.layout = layout = Layout(
-            groups, blocks.group_managers, ranks.block_bytes, chunk, whole_chunks=ranks.whole_chunks
+            groups,
+            blocks.group_managers,
+            ranks.block_bytes,
+            chunk,
+            whole_chunks=ranks.whole_chunks,
+            tails=ranks.tails,
         )
         # vLLM tells a connector its own hit in whole blocks, though it may take part of one more.
         unit = config.cache_config.prefix_match_unit or layout.block_tokens
@@ -74,7 +89,7 @@ class Scheduler:
         self._jobs = Jobs(layout, blocks, len(ranks.handshakes), counters)
         self._admission = Admission(config, layout, blocks, self.requests)
         self._read_ahead = ReadAhead(options.prefetch_timeout, chunk, config.max_concurrent_batches)
-        self._stale = StaleBlocks(blocks)
+        self._stale = StaleBlocks(blocks, encoded_media)
         self._trace = None
         if options.trace_dir:
             self._trace = TraceRecorder(options.trace_dir, chunk, options.trace_size)
@@ -116,13 +131,10 @@ class Scheduler:
             return 0
         if reading or self._should_wait(state, hit := self._look_up(state, local_tokens)):
             return None
-        is_trivial = 0 < hit.tokens < self.layout.block_tokens
-        if is_trivial and (state.leaders or self.requests.running()):
-            # In a busy engine, even the shortest load would make the request sit out a step.
-            hit.tokens, hit.trivial_tokens = 0, hit.tokens
-        if self.layout.checkpointed and state.prefix and self._is_saved(state, hit):
-            most_tokens = state.controls.max_offload_tokens
-            hit.stops = choose_stops(state.prefix, hit.end_tokens, most_tokens)
+        if hit.tokens and self._is_quicker_to_compute(state, hit):
+            hit.tokens, hit.trivial_tokens, hit.tail = 0, hit.tokens, None
+        if self.layout.checkpointed:
+            self._steer_steps(state, hit)
         self._waiting_needs_room = self._admission.check(request, hit)
         state.hit = hit
         return hit.tokens
@@ -150,7 +162,43 @@ class Scheduler:
             hit.tokens = max(0, layout.hit_tokens(request, chunks) - local_tokens)
             unloaded = request.num_tokens - max(local_tokens, allowed * layout.chunk_tokens)
             hit.skipped_tokens = unloaded if allowed < end else 0
+            prefix.search_tail(self._allowed_tokens(state, hit))
+            if (
+                prefix.tail
+                and (tokens := min(prefix.tail.tokens, request.num_tokens - 1)) > hit.end_tokens
+            ):
+                hit.tokens, hit.tail = tokens - local_tokens, prefix.tail
         return hit
+
+    def _is_quicker_to_compute(self, state: RequestState, hit: Hit) -> bool:
+        """In a busy engine, even the shortest load would make the request sit out a step."""
+        size, in_chunks = self.layout.chunk_tokens, hit.tokens
+        if hit.tail:
+            in_chunks = hit.tail.tokens // size * size - hit.local_tokens
+        if in_chunks >= self.layout.block_tokens or hit.tokens >= min(size, _STEP_TOKENS):
+            return False
+        is_busy = state.leaders or self.requests.running()
+        return bool(is_busy) and state.controls.hand_over is None
+
+    def _steer_steps(self, state: RequestState, hit: Hit) -> None:
+        """Choose where a hybrid's prefill ends its steps. vLLM sizes the first after the lookup."""
+        block, prefix, ends = self.layout.block_tokens, state.prefix, []
+        if hit.tail:  # A step that ran past this edge would leave a wrong state for it.
+            ends.append(-(-hit.end_tokens // block) * block)
+        if prefix and self._is_saved(state, hit):
+            most_tokens = state.controls.max_offload_tokens
+            hit.stops = choose_stops(prefix, self._blocks, hit.end_tokens, most_tokens)
+            if tokens := self._hand_over_tokens(state, prefix):
+                ends += [tokens // block * block, tokens]
+        _internals.end_steps_at(state.request, (e for e in ends if e < state.request.num_tokens))
+
+    def _hand_over_tokens(self, state: RequestState, prefix: Prefix) -> int:
+        """The end of the tail from which a decode engine will go on, or 0 if it needs none."""
+        request, controls = state.request, state.controls
+        tokens = request.num_prompt_tokens - max(1, self._lookahead)
+        most = min(controls.max_offload_tokens, self.layout.longest_tail(request))
+        is_tail = 0 < tokens <= most and tokens % self.layout.chunk_tokens
+        return int(tokens) if controls.do_remote_decode and is_tail else 0
 
     def _should_wait(self, state: RequestState, hit: Hit) -> bool:
         """Whether the workers, another load, a prefill engine or a tier may lengthen the hit."""
@@ -161,12 +209,11 @@ class Scheduler:
             return False
         if self._jobs.will_lengthen(state, prefix, hit):
             return True
-        end = min(prefix.loadable_chunks(), state.limit, self._allowed_chunks(state, hit))
-        if self.layout.hit_tokens(state.request, end) <= hit.end_tokens:
-            return False
-        if state.awaits_hand_over():
+        most_tokens = min(self._allowed_tokens(state, hit), state.request.num_tokens - 1)
+        if state.awaits_hand_over(hit.end_tokens, most_tokens):
             return True
-        if state.read is not None:
+        end = min(prefix.loadable_chunks(), state.limit, self._allowed_chunks(state, hit))
+        if state.read is not None or self.layout.hit_tokens(state.request, end) <= hit.end_tokens:
             return False
         has_chunks = hit.end_tokens // self.layout.chunk_tokens
         state.read = self._read_ahead.start(prefix, has_chunks, end, state.controls.kv_load_tiers)
@@ -174,11 +221,15 @@ class Scheduler:
             self.requests.move(state, Phase.READING)
         return state.read is not None
 
+    def _allowed_tokens(self, state: RequestState, hit: Hit) -> int:
+        limit = state.limit * self.layout.chunk_tokens
+        return min(limit, hit.local_tokens + state.controls.max_load_tokens)
+
     def _allowed_chunks(self, state: RequestState, hit: Hit) -> int:
         return (hit.local_tokens + state.controls.max_load_tokens) // self.layout.chunk_tokens
 
     def _is_saved(self, state: RequestState, hit: Hit) -> bool:
-        wanted = state.controls.max_offload_tokens >= self.layout.chunk_tokens
+        wanted = state.controls.max_offload_tokens > 0
         return bool(self._role.is_kv_producer and wanted and Access.SAVE in hit.access)
 
     # To LOADING or RUNNING: vLLM has allocated blocks, for the first time or again after a load
@@ -197,7 +248,7 @@ class Scheduler:
         if prefix is not None and hit.access:
             if self._is_saved(state, hit):
                 state.saves = self._plan_saves(state, prefix, hit, load_tokens)
-            self._mark(state, prefix, lease=load_tokens > 0)
+            self._mark(state, prefix, hit, lease=load_tokens > 0)
             self.events.notice(prefix)
         if prefix is not None and load_tokens:
             hit.tokens = load_tokens
@@ -226,17 +277,23 @@ class Scheduler:
             start_tokens=hit.local_tokens + loaded,
             unreported_tokens=self._unreported_tokens,
             stops=hit.stops,
+            hand_over_tokens=self._hand_over_tokens(state, prefix),
             may_defer=self._role.is_kv_consumer and not awaited,
         )
 
-    def _mark(self, state: RequestState, prefix: Prefix, *, lease: bool) -> None:
+    def _mark(self, state: RequestState, prefix: Prefix, hit: Hit, *, lease: bool) -> None:
         """Mark the prefix as used, even if the engine's own cache served it."""
         allowed = state.controls.max_offload_tokens // self.layout.chunk_tokens
         end = min(self.layout.shareable_chunks(state.request), allowed)
         if prefix.has_room(end - prefix.chain):
             end = min(end, prefix.hit + KEYS_AHEAD)
         usage = state.saves.usage if state.saves else Usage.PLAIN
-        prefix.mark(max(end, prefix.hit), prefix.hit, lease=lease, usage=usage)
+        # A checkpoint in an earlier chunk than the tail has been outgrown, and is left to age.
+        windows = 0 if hit.tail and prefix.hit < prefix.chain else prefix.hit
+        needed = hit.tail.tokens // self.layout.chunk_tokens if hit.tail else prefix.hit
+        prefix.mark(max(end, needed), windows, lease=lease, usage=usage)
+        if hit.tail:
+            prefix.mark_tail(hit.tail, lease=lease)
 
     def _settle(self, state: RequestState, hit: Hit, served_tokens: int) -> None:
         """The request's hit is final."""
@@ -261,21 +318,41 @@ class Scheduler:
         if self._waiting_needs_room:
             self._waiting_needs_room = False
             self._jobs.make_room(older_than=SAVE_GRACE_SECONDS)
-        at_risk, is_hybrid = self._admission.near_preemption(), bool(self.layout.checkpointed)
+        at_risk = self._admission.near_preemption()
         for request_id, tokens in output.num_scheduled_tokens.items():
             if (state := self.requests.get(request_id)) is None or (saves := state.saves) is None:
                 continue
-            if not saves.vouches():
+            if not saves.has_own_kv() and not self._trusts_siblings(state.request):
                 state.saves = None
                 continue
             saves.last_step = self.identity.step
-            states = self._blocks.offered_states(output, state.request) if is_hybrid else ()
-            if jobs := saves.step(tokens, states, at_risk=request_id in at_risk):
+            if self.layout.checkpointed:
+                self._save_hybrid(state, saves, output, at_risk=request_id in at_risk)
+            elif jobs := saves.step(tokens, (), at_risk=request_id in at_risk):
                 self._jobs.add_saves(state, saves, jobs)
         self._jobs.send(plan, self.identity.may_save)
         plan.identity = self.identity.query(computes=output.total_num_scheduled_tokens > 0)
         self.requests.forget_ended()
         return plan
+
+    def _trusts_siblings(self, request: Request) -> bool:
+        """Whether KV that another connector has supplied is known to fit the request's keys."""
+        is_plain = request.lora_request is None and not self.identity.has_ever_changed
+        return self._siblings_keep_own_kv and is_plain
+
+    def _save_hybrid(
+        self, state: RequestState, saves: SavePlan, output: SchedulerOutput, *, at_risk: bool
+    ) -> None:
+        request, blocks = state.request, self._blocks
+        saves.has_drafted |= request.request_id in output.scheduled_spec_decode_tokens
+        tokens = output.num_scheduled_tokens[request.request_id]
+        states = blocks.offered_states(output, request)
+        if saves.needs_copy_of_states():
+            with blocks.copied_states(output, request, self.layout.checkpointed) as copies:
+                jobs = saves.step(tokens, [*states, *copies], at_risk=at_risk)
+                self._jobs.add_saves(state, saves, jobs)
+        elif jobs := saves.step(tokens, states, at_risk=at_risk):
+            self._jobs.add_saves(state, saves, jobs)
 
     def update_connector_output(self, output: KVConnectorOutput) -> None:
         if (report := output.kv_connector_worker_meta) is not None:
@@ -305,7 +382,7 @@ class Scheduler:
 
     def _load_ended(self, load: Load) -> None:
         state = load.state
-        load.prefix.end_lease(age=time.monotonic() - load.began)
+        load.prefix.end_lease(time.monotonic() - load.began, load.hit.tail)
         if load.abandoned or load.stopped_at is not None:
             self._end_read(state)
             if not load.abandoned and state.phase is Phase.LOADING:
@@ -359,7 +436,11 @@ class Scheduler:
         if not hand_over or saves is None or saves.pool_epoch is None:
             return None
         pool, namespace = str(saves.pool_epoch.pool_id), saves.prefix.scope.namespace
-        return {HAND_OVER_KEY: HandOver(pool, namespace, saves.planned)._asdict()}
+        return {
+            HAND_OVER_KEY: HandOver(
+                pool, namespace, saves.planned, saves.tail.tokens if saves.tail else 0
+            )._asdict()
+        }
 
     # The engine's life
 

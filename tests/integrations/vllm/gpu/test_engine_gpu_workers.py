@@ -92,6 +92,6 @@ def test_a_nan_is_found_once_it_has_crossed_the_bus(workers, oracle):
 
 def test_a_write_to_the_weights_on_the_gpu_is_noticed_with_no_reset(workers):
     workers[1].generate([tokens := new_prompt(CHUNK + 5)], 1)
-    for seed, hit in ((1, 0), (None, CHUNK)):
+    for seed, hit in ((1, 0), (None, CHUNK + 4)):
         workers[0].call(_update, "write", seed)
         assert workers[0].generate([tokens], 1)[0].cached == hit

@@ -1,0 +1,223 @@
+"""A conversation resumes at the very token where it stopped, for every kind of group."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from simulated_groups import ChunkedLocal, Compressed, Full, PromptWindow, Ring, State, Window
+from simulated_traffic import assert_nothing_is_left
+from simulation import CHUNK, Shape
+from tiny_models import prompt
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.request import RequestStatus
+
+from shmcache.integrations.vllm._keys import Digests
+from shmcache.integrations.vllm._scheduler import saves
+
+HYBRID = Shape((Full(), State()), blocks=100)
+ATTENTION = {
+    "dense": Shape(blocks=100),
+    "MLA": Shape(mla=True, tp=2, blocks=100),
+    "context parallel": Shape(tp=2, dcp=2, blocks=100),
+    "long window": Shape((Full(), Window(21)), blocks=100),
+    "short window": Shape((Full(), Window(3)), blocks=100),
+    "only windows": Shape((Window(6),), blocks=100),
+    "chunked local": Shape((Full(), ChunkedLocal(16)), blocks=100),
+}
+SHAPES = ATTENTION | {
+    "hybrid": HYBRID,
+    "hybrid, window": Shape((Full(), Window(6), State()), tp=2, blocks=100),
+    "only state": Shape((State(),), blocks=100),
+}
+every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+
+
+def turn(sim, tokens, new_tokens=5, **extras):
+    """Returns the chat with its answer, and how many of the prompt's tokens were loaded."""
+    before = sim.counts["hit_tokens"]
+    assert sim.scheduler.reset_prefix_cache()
+    chat = sim.add(tokens, new_tokens, **extras)
+    sim.drain()
+    return chat, sim.counts["hit_tokens"] - before
+
+
+def converse(engines, **extras):
+    """Yields, for each later turn, how many tokens it computed that an engine had seen before."""
+    chat, _ = turn(engines[0], prompt(3, "hello"), 2, **extras)
+    for number in range(1, 12):
+        seen = len(chat)
+        chat, hit = turn(engines[number % 2], chat + prompt(number % 4 + 1, number), 5, **extras)
+        yield seen - hit
+
+
+@every_shape
+@pytest.mark.parametrize("async_scheduling", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("stops", [False, True], ids=["length", "stop token"])
+def test_a_chat_over_two_engines_computes_at_most_one_token_twice(
+    simulate, shape, async_scheduling, stops
+):
+    engines = [simulate(replace(shape, async_scheduling=async_scheduling)) for _ in range(2)]
+    assert max(converse(engines, stops=stops)) <= 1
+    for sim in engines:
+        assert_nothing_is_left(sim)
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True], ids=["sync", "async"])
+def test_with_drafts_attention_resumes_exactly_and_a_state_falls_back(simulate, async_scheduling):
+    settings = {"drafts": 3, "async_scheduling": async_scheduling}
+    dense = [simulate(Shape(blocks=100, **settings)) for _ in range(2)]
+    assert max(converse(dense, stops=True)) <= 1
+    hybrid = simulate(replace(HYBRID, **settings))
+    chat, _ = turn(hybrid, prompt(2 * CHUNK + 2, "drafts"), 13, stops=True)
+    assert turn(hybrid, [*chat, 1])[1] == 2 * CHUNK
+
+
+@every_shape
+@pytest.mark.parametrize("steps", [1, 2, 5])
+def test_an_aborted_request_leaves_only_what_is_right(simulate, shape, steps):
+    sim = simulate(replace(shape, async_scheduling=True))
+    chat = sim.add(prompt(5 * CHUNK + 3, "abort"), 20)
+    sim.steps(steps, release=9)
+    sim.scheduler.finish_requests("1", RequestStatus.FINISHED_ABORTED)
+    sim.drain()
+    assert turn(sim, chat)[1] >= 4 * CHUNK
+
+
+@every_shape
+def test_a_decode_engine_computes_only_the_last_token(simulate, shape):
+    prefill, decode = (simulate(replace(shape, async_scheduling=True)) for _ in range(2))
+    decode.add([1, 2], 200, params={"max_offload_tokens": 0})  # A busy engine loads it too.
+    for length in range(2 * CHUNK - 1, 3 * CHUNK + 3):
+        tokens, before = prompt(length, length), decode.counts["hit_tokens"]
+        prefill.add(tokens, params={"do_remote_decode": True})
+        while prefill.scheduler.requests:
+            prefill.step(release=0)
+        decode.add(tokens, 2, params=prefill.answers.popitem()[1])
+        decode.steps(3, release=9)
+        prefill.drain()
+        while len(decode.scheduler.requests) > 1:
+            decode.step(release=9)
+        assert decode.counts["hit_tokens"] - before == length - 1
+    assert_nothing_is_left(prefill)
+
+
+@pytest.mark.parametrize("shape", ATTENTION.values(), ids=ATTENTION)
+def test_a_repeated_prompt_gives_its_last_token_back_where_its_window_allows(simulate, shape):
+    sim, lengths = simulate(shape), range(2, 2 * CHUNK + 1)
+    tokens = [prompt(length, length) for length in lengths]
+    assert not any(map(sim.run, tokens))
+    missed = [len(one) - sim.run(one) for one in tokens]
+    assert missed.count(1) >= len(lengths) - (
+        0 if len(shape.groups) == 1 == shape.groups.count(Full()) else 3
+    )
+
+
+def test_a_state_near_the_prompts_end_serves_a_template_that_strips_the_answer(simulate):
+    sim, tokens = simulate(replace(HYBRID, block=8, match_unit=2)), prompt(2 * CHUNK + 7, "strip")
+    chat, _ = turn(sim, tokens, 12)
+    assert turn(sim, [*tokens, 0, 0], params={"max_offload_tokens": 0})[1] == len(tokens) - 1
+    assert turn(sim, [*chat, 0])[1] == len(chat) - 1
+
+
+@pytest.mark.parametrize("shape", [Shape(blocks=100), HYBRID], ids=["dense", "hybrid"])
+def test_answers_to_one_prompt_do_not_outgrow_its_tail(simulate, shape):
+    sim, tokens = simulate(shape), prompt(CHUNK + 5, "samples")
+    assert [sim.run(tokens, length) for length in (1, 9, 10)] == [0, CHUNK + 4, CHUNK + 4]
+
+
+@pytest.mark.parametrize("shape", [Shape(blocks=100), HYBRID], ids=["dense", "hybrid"])
+def test_an_outgrown_tail_gives_its_room_back(simulate, shape):
+    sim, chat, stored = simulate(shape), prompt(2 * CHUNK + 1, "grows"), []
+    for _ in range(3):
+        chat, _ = turn(sim, [*chat, 7], 1)
+        stored.append(sim.stats()["chunks"])
+    assert stored == [stored[0]] * 3
+    assert sim.stats()["stores"] == stored[0] + 2 * len(shape.groups)
+
+
+def test_a_tail_holds_only_its_own_blocks(simulate):
+    sim = simulate(Shape(blocks=100, width=64), {"chunk_tokens": 4 * CHUNK})
+    (nbytes,) = sim.side.layout.chunk_bytes.values()
+    for key in range(sim.stats()["capacity_bytes"] // nbytes):
+        sim.cache.put(str(key), b"\xee" * nbytes)
+    for key in range(4):
+        sim.cache.discard(str(key))
+    loads = []
+    sim.after_schedule = lambda plan: loads.extend(plan.loads)
+    assert [sim.run([1, 2, 3]) for _ in range(2)] == [0, 2]
+    (key,) = next(iter(sim.side.layout.chunk_bytes)).keys(loads[0].digests)
+    assert len(value := sim.cache.get(key)) == nbytes
+    assert b"\xee" * 8 not in value
+
+
+def test_a_full_pool_keeps_a_tail_only_for_a_long_chain(simulate, monkeypatch):
+    monkeypatch.setattr(saves, "_CHAIN_FOR_TAIL_IN_FULL_POOL", 3)
+    sim = simulate(Shape(blocks=100, width=2048))
+    (nbytes,) = sim.side.layout.chunk_bytes.values()
+    for key in range(2 * sim.stats()["capacity_bytes"] // nbytes):
+        sim.cache.put(str(key), np.zeros(nbytes, np.uint8))
+    for chunks, tail in ((2, 0), (3, 4)):
+        chat, _ = turn(sim, prompt(chunks * CHUNK + 3, chunks), 2)
+        assert turn(sim, [*chat, 1])[1] == chunks * CHUNK + tail
+
+
+def test_a_busy_engine_does_not_sit_out_a_step_for_a_tail_alone(simulate):
+    sim = simulate(Shape(blocks=100))
+    short, long = (turn(sim, prompt(length, length), 2)[0] for length in (6, CHUNK + 6))
+    assert sim.scheduler.reset_prefix_cache()
+    sim.add([1], 100)
+    sim.steps(2, release=9)
+    for chat in (short, long):
+        sim.add([*chat, 1])
+    sim.drain()
+    assert sim.counts["hit_tokens"] == len(long) - 1
+
+
+def image(name, offset):
+    place = PlaceholderRange(offset=offset, length=2)
+    return {"mm_features": [MultiModalFeatureSpec(None, "image", name, place)]}
+
+
+def test_a_tail_is_keyed_by_its_salt_and_by_the_media_within_it(simulate):
+    sim, tokens = simulate(Shape(blocks=100)), prompt(CHUNK + 6, "keys")
+
+    def digest(position, **extras):
+        sim.add(tokens, **extras)
+        (request,) = sim.scheduler.requests.values()
+        digests = Digests(request, CHUNK, 0, "")
+        sim.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        assert digests.tails(1, position)[-1] == digests.tail(position).digest
+        return digests.tail(position).digest
+
+    variants = [{}, {"cache_salt": "a"}, image("cat", CHUNK + 2), image("dog", CHUNK + 2)]
+    assert len({digest(CHUNK + 3, **extras) for extras in variants}) == 4
+    assert len({digest(CHUNK + 2, **extras) for extras in variants}) == 2
+
+
+def test_a_request_limits_its_tail_like_its_chunks(simulate):
+    sim, tokens = simulate(Shape(blocks=100)), prompt(2 * CHUNK + 5, "limits")
+    sim.run(tokens, params={"max_offload_tokens": CHUNK + 3})
+    limited = {"max_offload_tokens": 0, "max_load_tokens": CHUNK + 2}
+    assert (sim.run(tokens, params=limited), sim.run(tokens)) == (CHUNK, CHUNK + 3)
+
+
+def test_only_the_prompt_has_a_tail_where_an_answers_kv_depends_on_its_start(simulate):
+    sim, tokens = simulate(Shape((PromptWindow(8),), prefix_caching=False)), prompt(CHUNK + 3, 1)
+    chat, _ = turn(sim, tokens)
+    assert turn(sim, [*chat, 1])[1] == len(tokens)
+
+
+def test_compressed_kv_has_no_tails(simulate):
+    sim = simulate(Shape((Compressed(), Ring())))
+    chat, _ = turn(sim, prompt(CHUNK + 1, "compressed"))
+    assert (turn(sim, [*chat, 1])[1], sim.stats()["chunks"]) == (CHUNK, 2)
+
+
+@pytest.mark.parametrize("shape", [Shape(), HYBRID], ids=["dense", "hybrid"])
+def test_the_simulation_notices_a_tail_that_is_not_loaded(simulate, shape):
+    sim = simulate(shape)
+    chat, _ = turn(sim, prompt(CHUNK + 1, "control"))
+    sim.workers[0].memory.zero_()
+    sim.after_schedule = lambda plan: [load.tail.popitem() for load in plan.loads]
+    with pytest.raises(AssertionError, match="wrong KV"):
+        turn(sim, [*chat, 1])
