@@ -127,7 +127,7 @@ def test_answers_to_one_prompt_do_not_outgrow_its_tail(simulate, shape):
 
 @pytest.mark.parametrize("shape", [Shape(blocks=100), HYBRID], ids=["dense", "hybrid"])
 def test_an_outgrown_tail_gives_its_room_back(simulate, shape):
-    sim, chat, stored = simulate(shape), prompt(2 * CHUNK + 1, "grows"), []
+    sim, chat, stored = simulate(replace(shape, block=CHUNK)), prompt(2 * CHUNK + 1, "grows"), []
     for _ in range(3):
         chat, _ = turn(sim, [*chat, 7], 1)
         stored.append(sim.stats()["chunks"])
