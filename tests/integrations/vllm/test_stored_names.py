@@ -60,3 +60,10 @@ def test_an_engine_finds_its_kv_under_the_released_names(simulate, model, kind):
     if vllm.__version__ not in STORED:
         pytest.skip("needs a version of vLLM that has stored KV")
     assert names(simulate, model, kind) == STORED[vllm.__version__][kind]
+
+
+def test_a_tail_keeps_its_key(simulate):
+    sim, digests = simulate(), []
+    sim.after_schedule = lambda plan: digests.extend(j.digests[-1] for j in plan.saves if j.tail)
+    sim.run(range(CHUNK + 3), cache_salt="tenant")
+    assert digests[0].hex() == "fffe7461696c00017af70bec430fed8e60b3b34ce7ea6fa86bfc20dc"

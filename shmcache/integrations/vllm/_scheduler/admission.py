@@ -16,7 +16,7 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from shmcache.integrations.vllm._groups import Layout
-from shmcache.integrations.vllm._internals import EngineBlocks
+from shmcache.integrations.vllm._internals.blocks import EngineBlocks
 from shmcache.integrations.vllm._scheduler.request import Hit, Phase, Requests
 
 #: An engine is nearly full if its running requests would fill it within so many tokens each.

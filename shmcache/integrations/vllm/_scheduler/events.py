@@ -19,7 +19,7 @@ from shmcache._client.engine import EngineClient, PoolEpoch
 from shmcache.integrations._common.connection import Connection
 from shmcache.integrations.vllm import _internals
 from shmcache.integrations.vllm._groups import Layout
-from shmcache.integrations.vllm._internals import EngineBlocks
+from shmcache.integrations.vllm._internals.blocks import EngineBlocks
 from shmcache.integrations.vllm._scheduler.prefix import Prefix
 
 #: With 256 tokens in a chunk this covers eight million tokens, in about 40 MiB.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from shmcache._transfer import SKIP
 from shmcache.integrations.vllm._groups import Layout
-from shmcache.integrations.vllm._internals import EngineBlocks
+from shmcache.integrations.vllm._internals.blocks import EngineBlocks
 from shmcache.integrations.vllm._messages import ConnectorMetadata, Job, Scope, WorkerMetadata
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._scheduler.prefix import Prefix

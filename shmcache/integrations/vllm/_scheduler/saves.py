@@ -31,7 +31,7 @@ from vllm.v1.request import Request, RequestStatus
 from shmcache._client.engine import Usage
 from shmcache._transfer import SKIP
 from shmcache.integrations.vllm._groups import Layout, Rows
-from shmcache.integrations.vllm._internals import EngineBlocks, OfferedState
+from shmcache.integrations.vllm._internals.blocks import EngineBlocks, OfferedState
 from shmcache.integrations.vllm._keys import Tail
 from shmcache.integrations.vllm._messages import Job
 from shmcache.integrations.vllm._metrics import Counters

@@ -21,11 +21,10 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from shmcache._client.engine import Usage
-from shmcache.integrations.vllm import _internals
 from shmcache.integrations.vllm._groups import Layout, choose_chunk_tokens
 from shmcache.integrations.vllm._identity.scheduler import Access, SchedulerIdentity
-from shmcache.integrations.vllm._internals import CacheGroup, EngineBlocks
-from shmcache.integrations.vllm._keys import Digests
+from shmcache.integrations.vllm._internals import CacheGroup
+from shmcache.integrations.vllm._internals.blocks import EngineBlocks, end_steps_at
 from shmcache.integrations.vllm._messages import ConnectorMetadata, Ranks
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
@@ -33,6 +32,7 @@ from shmcache.integrations.vllm._scheduler.admission import Admission
 from shmcache.integrations.vllm._scheduler.controls import HAND_OVER_KEY, HandOver
 from shmcache.integrations.vllm._scheduler.events import KVEvents
 from shmcache.integrations.vllm._scheduler.jobs import Jobs, Load, Save
+from shmcache.integrations.vllm._scheduler.lookup import Lookup
 from shmcache.integrations.vllm._scheduler.prefix import KEYS_AHEAD, Prefix
 from shmcache.integrations.vllm._scheduler.read_ahead import ReadAhead
 from shmcache.integrations.vllm._scheduler.request import Hit, Phase, Requests, RequestState
@@ -42,9 +42,6 @@ from shmcache.integrations.vllm._scheduler.trace import TraceRecorder, finish_re
 
 #: A waiting request gives a save this long to end, before it takes the save's place or blocks.
 SAVE_GRACE_SECONDS = 0.25
-
-#: A GPU computes about so many more tokens in the time of a step, which a load would sit out.
-_STEP_TOKENS = 256
 
 _SOURCES = {"disk": CacheHitSource.DISK, "remote": CacheHitSource.EXTERNAL_UNSPECIFIED}
 
@@ -96,6 +93,9 @@ class Scheduler:
         # This connects to the pool, and so comes after all that may refuse the engine.
         self.identity = SchedulerIdentity(config, options, ranks, chunk)
         self.connection = self.identity.connection
+        self._lookup = Lookup(
+            config, layout, self.identity, self.requests, self._jobs, self._read_ahead
+        )
         self.events = KVEvents(blocks, self.connection, layout, loads=self._role.is_kv_consumer)
         self._plan = ConnectorMetadata(roles=ranks.roles(self.connection.pool))
         self._waiting_needs_room = False
@@ -111,7 +111,8 @@ class Scheduler:
 
     def may_load_async(self, request: Request) -> bool:
         """Whether the pool now has more of the request than vLLM's own cache."""
-        return self._look_up(self.requests.of(request), self._blocks.local_hit(request)).tokens > 0
+        local_tokens = self._blocks.local_hit(request)
+        return self._lookup.find(self.requests.of(request), local_tokens).tokens > 0
 
     def get_num_new_matched_tokens(
         self, request: Request, local_tokens: int, *, for_sibling: bool
@@ -129,56 +130,17 @@ class Scheduler:
         if for_sibling:  # Another connector will load it, and must not be held up.
             state.hit = Hit(local_tokens)
             return 0
-        if reading or self._should_wait(state, hit := self._look_up(state, local_tokens)):
+        if reading or self._lookup.should_wait(
+            state, hit := self._lookup.find(state, local_tokens)
+        ):
             return None
-        if hit.tokens and self._is_quicker_to_compute(state, hit):
+        if hit.tokens and self._lookup.is_quicker_to_compute(state, hit):
             hit.tokens, hit.trivial_tokens, hit.tail = 0, hit.tokens, None
         if self.layout.checkpointed:
             self._steer_steps(state, hit)
         self._waiting_needs_room = self._admission.check(request, hit)
         state.hit = hit
         return hit.tokens
-
-    def _look_up(self, state: RequestState, local_tokens: int) -> Hit:
-        """What the pool holds for the request now. Nothing in the pool is changed."""
-        request, layout = state.request, self.layout
-        others = (other.identity for other in self.requests)
-        loading = (other.identity for other in self.requests.in_phase(Phase.LOADING))
-        access, scope = self.identity.resolve(
-            request, state.identity, local_tokens, others, loading
-        )
-        if not self._role.is_kv_consumer or _internals.reads_no_cache(request):
-            access &= ~Access.LOAD
-        hit = Hit(local_tokens, access, skipped_tokens=request.num_tokens - local_tokens)
-        if scope is None:
-            return hit
-        if (prefix := state.prefix) is None or prefix.scope != scope:
-            digests = Digests(request, layout.chunk_tokens, self._lookahead, scope.variant)
-            prefix = state.prefix = Prefix(request, scope, digests, layout, self.connection)
-        prefix.search(end := min(prefix.loadable_chunks(), state.limit))
-        if Access.LOAD in access:
-            allowed = self._allowed_chunks(state, hit)
-            chunks = prefix.hit if prefix.hit <= allowed else prefix.usable(allowed)
-            hit.tokens = max(0, layout.hit_tokens(request, chunks) - local_tokens)
-            unloaded = request.num_tokens - max(local_tokens, allowed * layout.chunk_tokens)
-            hit.skipped_tokens = unloaded if allowed < end else 0
-            prefix.search_tail(self._allowed_tokens(state, hit))
-            if (
-                prefix.tail
-                and (tokens := min(prefix.tail.tokens, request.num_tokens - 1)) > hit.end_tokens
-            ):
-                hit.tokens, hit.tail = tokens - local_tokens, prefix.tail
-        return hit
-
-    def _is_quicker_to_compute(self, state: RequestState, hit: Hit) -> bool:
-        """In a busy engine, even the shortest load would make the request sit out a step."""
-        size, in_chunks = self.layout.chunk_tokens, hit.tokens
-        if hit.tail:
-            in_chunks = hit.tail.tokens // size * size - hit.local_tokens
-        if in_chunks >= self.layout.block_tokens or hit.tokens >= min(size, _STEP_TOKENS):
-            return False
-        is_busy = state.leaders or self.requests.running()
-        return bool(is_busy) and state.controls.hand_over is None
 
     def _steer_steps(self, state: RequestState, hit: Hit) -> None:
         """Choose where a hybrid's prefill ends its steps. vLLM sizes the first after the lookup."""
@@ -190,7 +152,7 @@ class Scheduler:
             hit.stops = choose_stops(prefix, self._blocks, hit.end_tokens, most_tokens)
             if tokens := self._hand_over_tokens(state, prefix):
                 ends += [tokens // block * block, tokens]
-        _internals.end_steps_at(state.request, (e for e in ends if e < state.request.num_tokens))
+        end_steps_at(state.request, (e for e in ends if e < state.request.num_tokens))
 
     def _hand_over_tokens(self, state: RequestState, prefix: Prefix) -> int:
         """The end of the tail from which a decode engine will go on, or 0 if it needs none."""
@@ -199,34 +161,6 @@ class Scheduler:
         most = min(controls.max_offload_tokens, self.layout.longest_tail(request))
         is_tail = 0 < tokens <= most and tokens % self.layout.chunk_tokens
         return int(tokens) if controls.do_remote_decode and is_tail else 0
-
-    def _should_wait(self, state: RequestState, hit: Hit) -> bool:
-        """Whether the workers, another load, a prefill engine or a tier may lengthen the hit."""
-        if Access.PENDING in hit.access:
-            self.identity.check_weights()
-            return True
-        if Access.LOAD not in hit.access or (prefix := state.prefix) is None:
-            return False
-        if self._jobs.will_lengthen(state, prefix, hit):
-            return True
-        most_tokens = min(self._allowed_tokens(state, hit), state.request.num_tokens - 1)
-        if state.awaits_hand_over(hit.end_tokens, most_tokens):
-            return True
-        end = min(prefix.loadable_chunks(), state.limit, self._allowed_chunks(state, hit))
-        if state.read is not None or self.layout.hit_tokens(state.request, end) <= hit.end_tokens:
-            return False
-        has_chunks = hit.end_tokens // self.layout.chunk_tokens
-        state.read = self._read_ahead.start(prefix, has_chunks, end, state.controls.kv_load_tiers)
-        if state.read is not None:
-            self.requests.move(state, Phase.READING)
-        return state.read is not None
-
-    def _allowed_tokens(self, state: RequestState, hit: Hit) -> int:
-        limit = state.limit * self.layout.chunk_tokens
-        return min(limit, hit.local_tokens + state.controls.max_load_tokens)
-
-    def _allowed_chunks(self, state: RequestState, hit: Hit) -> int:
-        return (hit.local_tokens + state.controls.max_load_tokens) // self.layout.chunk_tokens
 
     def _is_saved(self, state: RequestState, hit: Hit) -> bool:
         wanted = state.controls.max_offload_tokens > 0

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from shmcache.integrations.vllm._internals import EngineBlocks
+from shmcache.integrations.vllm._internals.blocks import EngineBlocks
 from shmcache.integrations.vllm._scheduler.request import Phase, RequestState
 
 
