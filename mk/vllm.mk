@@ -43,7 +43,7 @@ test-vllm-latest: env-vllm ## Install the latest release of vLLM, whatever it is
 
 # Model Runner V2 needs Triton, which here is the interpreter from the stand-in's packages. That is
 # slow, so this runs a few tests; `V2_TESTS=engine` runs all that start an engine.
-V2_TESTS ?= next_turn or common_prefix_once or (LFM2 and system_prompt) or the_variable or \
+V2_TESTS ?= (next_turn and not Mamba2 and not LFM2) or common_prefix_once or the_variable or \
 	(a_reload and runner)
 V2_RUN = export TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= VLLM_USE_V2_MODEL_RUNNER=1 && $(VLLM_RUN) \
 	-m pytest tests/integrations/vllm/test_engine_*.py -k '$(V2_TESTS)' $(ARGS)

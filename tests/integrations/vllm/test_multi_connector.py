@@ -4,14 +4,13 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from simulated_groups import SINCE_0_35
 from simulated_traffic import assert_nothing_is_left, drive
 from simulation import CHUNK, Shape, ours
 from tiny_models import prompt
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from shmcache.integrations.vllm import _plugin
+from shmcache.integrations.vllm import _internals, _plugin
 
 TOKENS = prompt(4 * CHUNK + 1, "siblings")
 ALL = 4 * CHUNK
@@ -174,7 +173,7 @@ def test_random_traffic_reads_no_wrong_kv(beside):
 
 
 def test_loading_under_an_outer_role_that_does_not_load_is_refused(beside):
-    if SINCE_0_35:  # The children's roles now decide the engine's.
+    if _internals.version() >= (0, 34):  # The children's roles now decide the engine's.
         assert beside(role="kv_producer").run(TOKENS) == 0
         return
     with pytest.raises(ValueError, match="MultiConnector whose kv_role"):
