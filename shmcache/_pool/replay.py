@@ -14,7 +14,13 @@ from shmcache._pool.mapping import Pool
 from shmcache._pool.native import NULL, error_for, ffi, lib, require_count
 
 #: A shmc_replay_event.
-EVENT = np.dtype([("start", np.uint64), ("length", np.uint32), ("usage", np.uint32)])
+EVENT = np.dtype(
+    [("start", np.uint64)]
+    + [(name, np.uint32) for name in ("length", "usage", "prompt", "tail", "resumed")],
+    align=True,
+)
+#: A shmc_replay_tail.
+TAIL = np.dtype([("depth", np.uint32), ("tokens", np.uint32)])
 #: The requests of a trace must have fewer blocks than this in all.
 MAX_BLOCKS = 2**31
 
@@ -32,6 +38,8 @@ class Traffic(NamedTuple):
     blocks: npt.NDArray[np.uint32]
     unique_blocks: int
     events: npt.NDArray[np.void]
+    #: The first is not used.
+    tails: npt.NDArray[np.void]
 
 
 def number_blocks(
@@ -49,8 +57,10 @@ def number_blocks(
     return blocks, _result(unique)
 
 
-def pool_hits(traffic: Traffic, client: Any) -> int:
-    return _run(lib.shmc_replay_pool, traffic, client)
+def pool_hits(traffic: Traffic, client: Any) -> tuple[int, int]:
+    """The blocks that hit, and the tokens of the tails that did."""
+    tail_tokens = ffi.new("uint64_t *")
+    return _run(lib.shmc_replay_pool, traffic, client, tail_tokens), tail_tokens[0]
 
 
 def lru_hits(traffic: Traffic, capacity: int) -> int:
@@ -65,11 +75,12 @@ def optimum_hits(traffic: Traffic, capacity: int) -> int:
     return _run(lib.shmc_replay_optimum, traffic, capacity)
 
 
-def _run(function: Any, traffic: Traffic, cache: Any) -> int:
+def _run(function: Any, traffic: Traffic, *cache: Any) -> int:
     blocks = ffi.from_buffer("uint32_t[]", traffic.blocks)
     events = ffi.from_buffer("shmc_replay_event[]", np.ascontiguousarray(traffic.events))
-    trace = ffi.new("shmc_trace *", (blocks, traffic.unique_blocks, events, len(events)))
-    return _result(function(trace, cache))
+    tails = ffi.from_buffer("shmc_replay_tail[]", traffic.tails)
+    trace = ffi.new("shmc_trace *", (blocks, traffic.unique_blocks, events, len(events), tails))
+    return _result(function(trace, *cache))
 
 
 def _result(count: int) -> int:

@@ -152,6 +152,7 @@ def _policies(trace: Trace, workers: int) -> dict[str, str]:
     private = {"private": f"{workers} private"} if workers > 1 else {}
     return {
         "shmcache": "shmcache",
+        **({"with_tails": "with tails"} if trace.tails else {}),
         "lru": "LRU",
         **timed,
         "arc": "ARC",

@@ -61,8 +61,8 @@ int64_t shmc_replay_arc(const shmc_trace *trace, uint32_t capacity) {
     int64_t hits = 0;
     for (size_t i = 0; i < trace->event_count; i++) {
         const uint32_t *request = trace->blocks + trace->events[i].start;
-        uint32_t length = trace->events[i].length;
-        for (uint32_t depth = 0; depth < length && holds(&cache, &blocks[request[depth]]); depth++)
+        uint32_t length = trace->events[i].length, prompt = trace->events[i].prompt;
+        for (uint32_t depth = 0; depth < prompt && holds(&cache, &blocks[request[depth]]); depth++)
             hits++;
         while (length--)
             use(&cache, &blocks[request[length]]);

@@ -59,7 +59,7 @@ int64_t shmc_replay_lru(const shmc_trace *trace, uint32_t capacity) {
         while (event.usage < SHMC_ENDED && found < event.length &&
                cache.blocks[request[found]].node.list)
             found++;
-        hits += found;
+        hits += found < event.prompt ? found : event.prompt;
         bool has_room = cache.order.length + (event.length - found) <= capacity;
         uint32_t stored = event.usage != SHMC_IN_USE || has_room ? event.length : found;
         store(&cache, request, stored);

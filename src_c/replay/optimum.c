@@ -112,7 +112,7 @@ static int64_t simulate(belady *cache, const shmc_trace *trace, uint32_t capacit
         uint32_t found = 0, stored = MIN(event.length, capacity);
         while (found < stored && cache->is_cached[request[found]])
             found++;
-        hits += found;
+        hits += MIN(found, event.prompt);
         for (cached += stored - found; cached > capacity; cached--)
             evict(cache);
         for (uint32_t depth = event.length; depth;)

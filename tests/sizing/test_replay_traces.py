@@ -9,6 +9,7 @@ import pytest
 
 from shmcache._pool.prefix_usage import Usage
 from shmcache._sizing.replay.rows import TraceError
+from shmcache._sizing.replay.run import Outcome, replay
 from shmcache._sizing.replay.trace import read_trace, read_traces
 
 LINES = [
@@ -40,7 +41,7 @@ def read_rows(*files, **options):
 
 def requests(trace):
     blocks = trace.instant.blocks.tolist()
-    return [blocks[start : start + length] for start, length, _ in trace.instant.events.tolist()]
+    return [blocks[start : start + length] for start, length, *_ in trace.instant.events.tolist()]
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -220,3 +221,77 @@ def test_turns_of_a_session_share_one_list_of_blocks():
 def test_turns_whose_timestamps_run_backwards_keep_their_history():
     rows = [turn("a", [1], timestamp=9), turn("a", [2], timestamp=0), turn("a", [3], timestamp=5)]
     assert requests(read_rows(rows)) == [[0, 1], [0, 1, 2], [0]]
+
+
+def recorded(second, ids, extra=0, answer=(), tail=0):
+    """A request of one second, whose prompt has `extra` tokens after its blocks of 10."""
+    return {
+        "timestamp": 2000 * second,
+        "duration_ms": 1000,
+        "block_tokens": 10,
+        "input_length": 10 * len(ids) + extra,
+        "hash_ids": list(ids),
+        "output_hash_ids": list(answer),
+        "tail_tokens": tail,
+    }
+
+
+def reused_tokens(rows, room):
+    trace = read_rows(rows)
+    (outcome,) = replay(trace, [room])
+    return round(outcome.with_tails * trace.tokens)
+
+
+def test_an_answers_blocks_hit_in_the_next_turn_under_every_policy():
+    trace = read_rows([recorded(0, [0], 5, answer=[1, 2]), recorded(1, [0, 1, 2, 3])])
+    assert replay(trace, [100]) == [Outcome(100, *[3 / 5] * 5)]
+
+
+def test_an_answer_that_was_given_before_is_no_hit():
+    trace = read_rows([recorded(second, [0], 5, answer=[1, 2]) for second in range(2)])
+    assert replay(trace, [100]) == [Outcome(100, *[1 / 2] * 5)]
+
+
+@pytest.mark.parametrize(
+    ("later", "tokens"),
+    [
+        ([recorded(1, [0, 1, 2])], 24),
+        ([recorded(1, [0, 1], 6, tail=7), recorded(2, [0, 1], 9)], 24 + 27),
+        ([recorded(1, [0, 1], 3)], 20),
+        ([recorded(1, [0, 8, 9])], 10),
+        ([recorded(1, [0, 1, 2]), recorded(2, [0, 1, 3])], 24 + 20),
+        ([recorded(1, [0], 2, tail=3), recorded(2, [0, 5])], 10 + 10),
+    ],
+    ids=["next turn", "short turns", "too short", "stripped", "second branch", "shared parent"],
+)
+def test_a_tail_serves_only_its_conversations_next_turn(later, tokens):
+    assert reused_tokens([recorded(0, [0], 5, answer=[1], tail=4), *later], 100) == tokens
+
+
+def test_a_prompt_with_no_full_block_still_leaves_its_answer():
+    assert reused_tokens([recorded(0, [], 5, answer=[0], tail=4), recorded(1, [0, 1])], 100) == 14
+
+
+@pytest.mark.parametrize(("blocks", "tail"), [(15, 0), (16, 4)])
+def test_a_full_pool_takes_a_tail_only_after_a_long_chain(blocks, tail):
+    rows = [recorded(0, range(100, 140)), recorded(1, range(blocks), 4, tail=4)]
+    rows[1]["duration_ms"] = None  # The pool may decline a request that has ended, but not this.
+    assert reused_tokens([*rows, recorded(2, range(blocks + 1))], 40) == 10 * blocks + tail
+
+
+def test_an_outgrown_tail_gives_its_room_back():
+    rows = [recorded(n, range(n + 1), 4, tail=4) for n in range(10)]
+    assert reused_tokens(rows, 12) == reused_tokens(rows, 100) == sum(range(14, 104, 10))
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"),
+    [
+        ({"tail_tokens": 10}, "tail_tokens is 10, but must be less than 10"),
+        ({"tail_tokens": -1}, "tail_tokens must be a whole number"),
+        ({"output_hash_ids": [None]}, "output_hash_ids must be a list"),
+    ],
+)
+def test_a_wrong_answer_or_tail_is_an_error_that_names_it(field, cause):
+    with pytest.raises(TraceError, match=f"line 1: {cause}"):
+        read_rows([recorded(0, [0]) | field])

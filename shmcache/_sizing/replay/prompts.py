@@ -32,16 +32,21 @@ class Conversation:
 
 
 class Prompt(NamedTuple):
-    """A request's full blocks, which are all that an engine stores."""
+    """What an engine stores of a request: its full blocks, and perhaps a tail."""
 
     conversation: Conversation
-    #: The request has this many of the conversation's first blocks.
+    #: The prompt has this many of the conversation's first blocks.
     blocks: int
     arrival_ms: float | None = None
     duration_ms: float | None = None
     finish_reason: str | None = None
     #: Whether it was put together from a session's rows, which files often list session by session.
     in_session: bool = False
+    #: The prompt's length.
+    tokens: int = 0
+    #: The blocks after the prompt's that its answer filled, and the tokens computed after those.
+    output_blocks: int = 0
+    tail_tokens: int = 0
 
 
 class PromptBuilder:
@@ -76,8 +81,9 @@ class PromptBuilder:
                 warnings.add(row.line, "duration_ms is ignored without a timestamp")
             try:
                 self._add_input(conversation, row, warnings)
-                blocks = conversation.tokens // self._block_tokens
-                self._count(blocks)
+                blocks = (tokens := conversation.tokens) // self._block_tokens
+                output = (0, 0) if is_delta else self._add_output(conversation, blocks, row)
+                self._count(blocks + output[0])
                 if is_delta and row.context_mode != "deltas_with_responses":
                     self._add(
                         conversation, int(row.output_length or 0), array("q"), "output_length"
@@ -86,7 +92,8 @@ class PromptBuilder:
                 raise TraceError(f"{warnings.name}, line {row.line}: {error}") from None
             duration = None if arrival is None else row.duration_ms
             conversation.end_ms = None if arrival is None else arrival + (duration or 0)
-            yield Prompt(conversation, blocks, arrival, duration, row.finish_reason, is_delta)
+            reason = row.finish_reason
+            yield Prompt(conversation, blocks, arrival, duration, reason, is_delta, tokens, *output)
 
     def _add_input(self, conversation: Conversation, row: Row, warnings: Warnings) -> None:
         size, ids = self._block_tokens, row.ids or array("q")
@@ -106,6 +113,17 @@ class PromptBuilder:
                 f"if a block is not {size} tokens, give its size with --block-tokens",
             )
         self._add(conversation, tokens, ids[: tokens // size], "input_length")
+
+    def _add_output(self, conversation: Conversation, blocks: int, row: Row) -> tuple[int, int]:
+        """Name the answer's blocks. Returns their number, and the tokens of the tail."""
+        if (tail := row.tail_tokens or 0) >= (limit := min(self._block_tokens, _MOST_TOKENS)):
+            raise ValueError(
+                f"tail_tokens is {tail:,}, but must be less than {limit:,}; "
+                "give the trace's block size with --block-tokens"
+            )
+        if row.output_ids:
+            conversation.named[blocks] = row.output_ids
+        return len(row.output_ids or ()), tail
 
     def _add(self, conversation: Conversation, tokens: int, ids: array[int], source: str) -> None:
         """Add tokens, whose first blocks have these ids. `source` is the field that counts them."""

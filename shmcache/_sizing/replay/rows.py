@@ -36,6 +36,8 @@ class Row:
 
     line: int
     ids: array[int] | None
+    output_ids: array[int] | None
+    tail_tokens: int | None
     input_length: int | None
     output_length: float | None
     block_tokens: int | None
@@ -126,9 +128,12 @@ def _parse(fields: Any, line: int, warnings: Warnings) -> Row:
         return None
 
     ids, session_id = fields.get("hash_ids"), fields.get("session_id")
+    output_ids = fields.get("output_hash_ids")
     return Row(
         line=line,
-        ids=None if ids is None else _pack_ids(ids),
+        ids=None if ids is None else _pack_ids(ids, "hash_ids"),
+        output_ids=None if output_ids is None else _pack_ids(output_ids, "output_hash_ids"),
+        tail_tokens=_tokens(fields, "tail_tokens", 0),
         input_length=_tokens(fields, "input_length", 0),
         output_length=None if session_id is None else number("output_length"),
         block_tokens=_tokens(fields, "block_tokens", 1),
@@ -149,20 +154,20 @@ def _tokens(fields: dict[str, Any], name: str, lowest: int) -> int | None:
     return int(value)
 
 
-def _pack_ids(ids: object) -> array[int]:
+def _pack_ids(ids: object, name: str) -> array[int]:
     """Each id as 64 bits. Those that are not such an integer already are hashed."""
     if not isinstance(ids, list):
-        raise ValueError("hash_ids must be a list of integers or strings")
+        raise ValueError(f"{name} must be a list of integers or strings")
     types = set(map(type, ids))
     if types == {str}:
         return array("q", map(hash, ids))
     try:
-        return array("q", ids if types == {int} else map(_pack_id, ids))
+        return array("q", ids if types == {int} else (_pack_id(id_, name) for id_ in ids))
     except OverflowError:
-        return array("q", map(_pack_id, ids))
+        return array("q", (_pack_id(id_, name) for id_ in ids))
 
 
-def _pack_id(id_: object) -> int:
+def _pack_id(id_: object, name: str) -> int:
     if type(id_) is int:
         return id_ if -(2**63) <= id_ < 2**63 else hash(hex(id_))
     if type(id_) is str:
@@ -170,4 +175,4 @@ def _pack_id(id_: object) -> int:
     # A data frame writes 7 as 7.0. Above 2**53 that has lost digits, and two ids may have merged.
     if type(id_) is float and id_.is_integer() and abs(id_) < 2**53:
         return int(id_)
-    raise ValueError("hash_ids must be a list of integers or strings")
+    raise ValueError(f"{name} must be a list of integers or strings")

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from shmcache._pool.prefix_usage import Usage
-from shmcache._pool.replay import EVENT, Traffic, number_blocks
+from shmcache._pool.replay import EVENT, TAIL, Traffic, number_blocks
 from shmcache._sizing.replay.prompts import Conversation, Prompt, PromptBuilder, SessionRows
 from shmcache._sizing.replay.rows import Row, TraceError, Warnings, read_rows
 
@@ -29,6 +29,8 @@ class Trace:
     timed_requests: npt.NDArray[np.intp]
     block_tokens: int = DEFAULT_BLOCK_TOKENS
     warnings: tuple[str, ...] = ()
+    #: The tokens of the prompts, those after their last full blocks included.
+    tokens: int = 0
 
     @classmethod
     def of(cls, prompts: Iterable[Iterable[Hashable]]) -> Trace:
@@ -44,11 +46,15 @@ class Trace:
 
     @property
     def blocks(self) -> int:
-        return int(self.instant.events["length"].sum())
+        return int(self.instant.events["prompt"].sum())
 
     @property
     def unique_blocks(self) -> int:
         return self.instant.unique_blocks
+
+    @property
+    def tails(self) -> int:
+        return len(self.instant.tails) - 1
 
     @property
     def has_durations(self) -> bool:
@@ -75,13 +81,14 @@ def read_traces(
     builder, prompts = PromptBuilder(size, session_rows), list[Prompt]()
     for rows, warnings in tables:
         start = len(prompts)
-        prompts += (prompt for prompt in builder.prompts(rows, warnings) if prompt.blocks)
+        built = builder.prompts(rows, warnings)
+        prompts += (p for p in built if p.blocks or p.output_blocks or p.tail_tokens)
         if len(files) > 1 and start < len(prompts) and prompts[-1].arrival_ms is None:
             warnings.add(
                 rows[0].line, "with no timestamp to merge it by, it follows the file before"
             )
         rows.clear()
-    if not prompts:
+    if not any(prompt.blocks for prompt in prompts):
         names = ", ".join(name for _, name in files)
         raise TraceError(f"there is no request with a full block of {size} tokens in {names}")
     # A plain trace is in order of arrival already, whatever its timestamps say.
@@ -121,21 +128,60 @@ def _build(prompts: Sequence[Prompt], block_tokens: int, warnings: tuple[str, ..
     ids, starts = _list_ids(prompts)
     arrivals = np.zeros(len(prompts), EVENT)
     arrivals["start"] = [starts[prompt.conversation] for prompt in prompts]
-    arrivals["length"] = [prompt.blocks for prompt in prompts]
+    arrivals["prompt"] = [prompt.blocks for prompt in prompts]
+    arrivals["length"] = [prompt.blocks + prompt.output_blocks for prompt in prompts]
     blocks, unique = number_blocks(ids, arrivals)
+    tails = _link_tails(prompts, arrivals, blocks, block_tokens)
 
     requests, usages = _schedule(prompts)
     events = arrivals[requests]
     events["usage"] = usages
-    instant, timed = Traffic(blocks, unique, arrivals), Traffic(blocks, unique, events)
-    return Trace(instant, timed, requests, block_tokens, warnings)
+    running = events["usage"] == Usage.IN_USE
+    events["length"][running] = events["prompt"][running]
+    instant, timed = (Traffic(blocks, unique, some, tails) for some in (arrivals, events))
+    tokens = sum(prompt.tokens for prompt in prompts)
+    return Trace(instant, timed, requests, block_tokens, warnings, tokens)
+
+
+def _link_tails(
+    prompts: Sequence[Prompt],
+    arrivals: npt.NDArray[np.void],
+    blocks: npt.NDArray[np.uint32],
+    block_tokens: int,
+) -> npt.NDArray[np.void]:
+    """List the tails, and write into `arrivals` which one each request leaves and resumes from.
+
+    A trace cannot say which prompt holds a tail without an id for every token. So a tail goes to
+    the first prompt that is long enough, and has no known block after the tail's parent. That is
+    the next turn only if the parent is the conversation's own, so other tails never hit.
+    """
+    tails, seen = [(0, 0)], 0
+    by_parent: dict[int, int] = {}
+    if not any(prompt.tail_tokens for prompt in prompts):
+        return np.array(tails, TAIL)
+    for prompt, event in zip(prompts, arrivals, strict=True):
+        numbers = blocks[event["start"] :][: event["length"]]
+        # Blocks are numbered in order of first use, so the known ones are those below `seen`.
+        known = int(np.searchsorted(numbers, seen))
+        if (depth := min(known, prompt.blocks)) and (parent := numbers[depth - 1]) in by_parent:
+            _, tail_tokens = tails[by_parent[parent]]
+            if prompt.tokens > depth * block_tokens + tail_tokens:
+                event["resumed"] = by_parent.pop(parent)
+        if prompt.tail_tokens:
+            event["tail"] = len(tails)
+            if known < len(numbers) or event["resumed"]:
+                by_parent[numbers[-1]] = len(tails)
+            tails.append((len(numbers), prompt.tail_tokens))
+        seen += len(numbers) - known
+    return np.array(tails, TAIL)
 
 
 def _list_ids(prompts: Sequence[Prompt]) -> tuple[npt.NDArray[np.int64], dict[Conversation, int]]:
-    """The ids of every conversation's longest prompt, and where in that list each one starts."""
+    """The ids of every conversation's longest request, and where in that list each one starts."""
     lengths: dict[Conversation, int] = {}
     for prompt in prompts:
-        lengths[prompt.conversation] = max(prompt.blocks, lengths.get(prompt.conversation, 0))
+        length = prompt.blocks + prompt.output_blocks
+        lengths[prompt.conversation] = max(length, lengths.get(prompt.conversation, 0))
     starts = dict(zip(lengths, itertools.accumulate(lengths.values(), initial=0), strict=False))
     ids = np.arange(sum(lengths.values()), dtype=np.int64)
     ids += -(2**63)  # A block that no row names keeps this id, which is its own.

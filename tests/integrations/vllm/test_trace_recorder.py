@@ -4,8 +4,12 @@ import json
 import threading
 
 import pytest
+from simulation import CHUNK
 from support import eventually
+from tiny_models import prompt
 
+from shmcache._sizing.replay.run import replay
+from shmcache._sizing.replay.trace import read_trace
 from shmcache.integrations.vllm._scheduler import trace
 from shmcache.integrations.vllm._scheduler.trace import RecordedRequest, TraceRecorder
 
@@ -68,3 +72,33 @@ def test_a_folder_that_cannot_be_used_is_an_error_at_once(tmp_path, name, folder
     (tmp_path / name).write_text("something else")
     with pytest.raises(ValueError, match=f"a trace cannot be recorded in .*{name}"):
         TraceRecorder(str(tmp_path / folder), 256, 1 << 30)
+
+
+def test_replay_predicts_what_the_connector_reuses_of_answers_and_tails(simulate, tmp_path):
+    sim = simulate(options={"trace_dir": str(tmp_path)})
+    tokens, ends = prompt(2 * CHUNK + 3, "first"), []
+    for turn, answer in enumerate([2 * CHUNK, 1, 3, CHUNK, 1]):
+        assert sim.scheduler.reset_prefix_cache()
+        whole = sim.add(tokens, answer)
+        sim.drain()
+        ends.append(len(whole) - 1)
+        tokens = whole + prompt(2, turn)
+    reused = sum(ends[:-1])
+    assert sim.counts["hit_tokens"] == reused
+    sim.close()
+    (path,) = tmp_path.glob("*.jsonl")
+    with path.open("rb") as file:
+        recorded = read_trace(file, path.name)
+    assert round(replay(recorded, [100])[0].with_tails * recorded.tokens) == reused
+
+
+def test_a_row_has_no_more_of_an_answer_than_may_be_saved(simulate, tmp_path):
+    sim = simulate(options={"trace_dir": str(tmp_path)})
+    for most in 0, 2 * CHUNK + 1:
+        sim.run(prompt(CHUNK + 3, "first"), 3 * CHUNK, params={"max_offload_tokens": most})
+    sim.run(prompt(CHUNK + 3, "first"), 3 * CHUNK)
+    sim.close()
+    (path,) = tmp_path.glob("*.jsonl")
+    rows = list(map(json.loads, path.read_text().splitlines()))
+    ends = [(len(row.get("output_hash_ids", ())), row.get("tail_tokens")) for row in rows]
+    assert ends == [(0, None), (1, 1), (3, 2)]

@@ -361,7 +361,8 @@ class Scheduler:
         reason = state.controls.finish_reason or finish_reason(request, self._tool_call_ends)
         state.finish_reason, hand_over = reason, state.controls.do_remote_decode
         if self._trace and state.prefix:
-            self._trace.record_request(state.prefix, state.began, reason)
+            most_tokens = state.controls.max_offload_tokens
+            self._trace.record_request(state.prefix, state.began, reason, most_tokens)
         if (saves := state.saves) is not None:
             jobs, is_long = saves.finish(reason, saves.mark_ended(reason, hand_over=hand_over))
             self._jobs.add_saves(state, saves, jobs)

@@ -71,6 +71,10 @@ class RecordedRequest(NamedTuple):
     namespace: str
     #: One digest for each full chunk of the prompt.
     digests: Sequence[bytes]
+    #: One for each further chunk that the answer filled.
+    output_digests: Sequence[bytes] = ()
+    #: The tokens that were computed after the last full chunk, if they may be saved.
+    tail_tokens: int = 0
 
 
 class TraceRecorder:
@@ -100,13 +104,27 @@ class TraceRecorder:
     def recording(self) -> bool:
         return self._thread.is_alive()
 
-    def record_request(self, prefix: Prefix, began: float, reason: str | None) -> None:
-        """Queue the row of a request that has just ended."""
-        if self.recording:
-            tokens, seconds = prefix.request.num_prompt_tokens, time.time() - began
-            digests = prefix.digests.get(0, tokens // self._chunk_tokens)
-            namespace = prefix.scope.namespace
-            self.record(RecordedRequest(began, seconds, reason, tokens, namespace, digests))
+    def record_request(
+        self, prefix: Prefix, began: float, reason: str | None, most_tokens: int
+    ) -> None:
+        """Queue the row of a request that has just ended, and lets `most_tokens` be saved.
+
+        The row says what a pool with room would get, so that it can be replayed at any size.
+        """
+        if not self.recording:
+            return
+        request, layout, size = prefix.request, prefix.layout, self._chunk_tokens
+        tokens, namespace = request.num_prompt_tokens, prefix.scope.namespace
+        computed = request.num_computed_tokens - request.num_in_flight_tokens
+        end = min(computed, request.num_tokens - 1, most_tokens, prefix.digests.known_tokens())
+        end = min(end, layout.shareable_tokens(request))
+        digests = prefix.digests.get(0, tokens // size)
+        output = prefix.digests.get(len(digests), end // size)
+        has_tail = len(digests) * size < end <= layout.longest_tail(request)
+        tail, seconds = end % size if has_tail else 0, time.time() - began
+        self.record(
+            RecordedRequest(began, seconds, reason, tokens, namespace, digests, output, tail)
+        )
 
     def record(self, request: RecordedRequest) -> None:
         """Queue one row. It never waits."""
@@ -153,6 +171,10 @@ class TraceRecorder:
             "input_length": request.prompt_tokens,
             "hash_ids": list(map(hash_id, request.digests)),
         }
+        if request.output_digests:
+            row["output_hash_ids"] = list(map(hash_id, request.output_digests))
+        if request.tail_tokens:
+            row["tail_tokens"] = request.tail_tokens
         return json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
 
