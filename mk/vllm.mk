@@ -70,4 +70,5 @@ bench-vllm-traffic: env-vllm ## Compare steps, preemptions and peak KV with no c
 	@$(VLLM_RUN) bench/integrations/vllm_traffic.py
 
 bench-vllm-agents: env-vllm ## Compare the connector's hits on agent traffic with what `replay` predicts
-	@$(VLLM_RUN) bench/integrations/vllm_agents.py $(ARGS)
+	@export PYTHONPATH=$(CURDIR):$(CURDIR)/tests/integrations/vllm && \
+		$(VLLM_RUN) -m bench.integrations.vllm_agents $(ARGS)

@@ -61,7 +61,7 @@ def conversation(rng, unused_ids, system_prompt):
 
 
 def rows(requests, seed=0, conversations=CONVERSATIONS):
-    """The requests in order of arrival. When a conversation ends, a new one takes its place."""
+    """The requests in order of arrival. When a conversation ends, a new one takes its seat."""
     rng, unused_ids = random.Random(seed), itertools.count()
     blocks = SYSTEM_PROMPT_TOKENS // BLOCK_TOKENS
     system_prompts = [list(itertools.islice(unused_ids, blocks)) for _ in range(4)]
@@ -75,7 +75,7 @@ def rows(requests, seed=0, conversations=CONVERSATIONS):
         now, seat, turns = due[0]
         row, gap = next(turns)
         heapq.heapreplace(due, (now + gap, seat, turns))
-        yield {"timestamp": round(1000 * now), **row}
+        yield {"timestamp": round(1000 * now), "seat": seat, **row}
 
 
 if __name__ == "__main__":

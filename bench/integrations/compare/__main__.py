@@ -9,7 +9,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,8 +52,8 @@ COLUMNS = "one engine", "after its restart", "two, round-robin", "two, sticky"
 
 
 class Benchmark:
-    def __init__(self, model: str, traffic: Traffic) -> None:
-        self._model, self._traffic = model, traffic
+    def __init__(self, model: str, traffic: Traffic, *, no_model: bool) -> None:
+        self._model, self._traffic, self._no_model = model, traffic, no_model
         #: The first answer to each prompt. By default it is that of an engine with no connector.
         self._expected: dict[tuple[int, ...], Result] = {}
 
@@ -80,9 +80,17 @@ class Benchmark:
 
     @contextmanager
     def _start(self, setup: Setup, count: int) -> Iterator[list[Engine]]:
-        arguments = ENGINE | {"kv_transfer_config": setup.transfer, "use_tqdm_on_load": False}
         with ExitStack() as stack:
-            yield [stack.enter_context(Engine(self._model, **arguments)) for _ in range(count)]
+            yield [stack.enter_context(closing(self._engine(setup))) for _ in range(count)]
+
+    def _engine(self, setup: Setup) -> Engine:
+        if self._no_model:
+            # This imports vLLM, which real engines do only in their own processes.
+            from bench.integrations.compare.no_model import SimulatedEngine
+
+            return SimulatedEngine(self._model, setup.transfer)
+        arguments = ENGINE | {"kv_transfer_config": setup.transfer, "use_tqdm_on_load": False}
+        return Engine(self._model, **arguments)
 
 
 def print_row(*cells: str) -> None:
@@ -111,7 +119,10 @@ def main() -> None:
     parser.add_argument("--mib", nargs="+", type=int, default=MEMORY_MIB, help="total host memory")
     parser.add_argument("--requests", type=positive, default=160, help="counted after the warm-up")
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS, help="one run for each")
+    parser.add_argument("--no-model", action="store_true", help="run only vLLM's scheduler")
     arguments = parser.parse_args()
+    if arguments.no_model and not all(name.startswith("shmcache") for name in arguments.systems):
+        parser.error("--no-model needs --systems shmcache, since the others need real workers")
     if min(arguments.mib) < 24:
         parser.error("--mib must be 24 or more, so that each tier holds the longest prompt")
     os.environ.update(QUIET)
@@ -120,7 +131,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder, "llama"))
         benchmarks = [
-            Benchmark(model, chats.generate(arguments.requests, seed)) for seed in arguments.seeds
+            Benchmark(model, chats.generate(arguments.requests, seed), no_model=arguments.no_model)
+            for seed in arguments.seeds
         ]
         print_row("cache", "MiB", *COLUMNS)
         print_row(*["---"] * (2 + len(COLUMNS)))
