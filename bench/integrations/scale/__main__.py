@@ -63,7 +63,7 @@ def main():
     if arguments.agent_requests:
         workloads["agents"] = traffic.agents(count, count * arguments.agent_requests)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the memory is given back
-    # The collector would take a third of the time, so it runs only between runs.
+    # The collector would walk every engine's blocks again and again, so it runs only between runs.
     gc.disable()
     gc.freeze()
 

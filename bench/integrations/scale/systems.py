@@ -80,7 +80,7 @@ def _private(connector, worker, model, count, tokens, **settings):
 def _create_pool(name, room):
     """Beside chunks as small as these the index is large, so it comes on top of `room`.
 
-    A pool's size is a multiple of 2 MiB, which with the default sizes adds up to 1% to its room.
+    A pool's size is a multiple of 2 MiB, so at the default sizes its room is off by up to 2%.
     """
     size = room + (4 << 20)
     for _ in range(4):  # The index grows with the pool, so each try comes closer.
