@@ -45,7 +45,11 @@ class RemoteClient:
 
     def close(self) -> None:
         for address in list(self._connections):
-            self._disconnect(address)
+            self.disconnect(address)
+
+    def disconnect(self, node: Address) -> None:
+        if node in self._connections:
+            self._connections.pop(node)[0].close()
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
         """Sends each node its commands as one pipeline, and follows redirects.
@@ -100,10 +104,10 @@ class RemoteClient:
         failures = self._topology.failures[node]
         connection, failures_then = self._connections.get(node, (None, 0))
         if connection is None or failures_then != failures or not connection.is_reusable():
-            self._disconnect(node)
+            self.disconnect(node)
             for departed in self._connections.keys() - self._topology.primaries:
                 if self._connections[departed][0].is_reusable():
-                    self._disconnect(departed)
+                    self.disconnect(departed)
             connection = self._topology.connect(node)
             self._connections[node] = connection, failures
         return connection
@@ -115,7 +119,7 @@ class RemoteClient:
             yield
         except OSError as error:
             assert node is not None
-            self._disconnect(node)
+            self.disconnect(node)
             self._topology.note_failure(node, error)
             raise Unreachable(f"{self._topology.describe(node)} is down") from None
 
@@ -161,10 +165,6 @@ class RemoteClient:
             return None
         self._asked[key] = Route(target, asking=reply.code == "ASK")
         return self._asked[key]
-
-    def _disconnect(self, node: Address) -> None:
-        if node in self._connections:
-            self._connections.pop(node)[0].close()
 
 
 def require_serving(reply: Any) -> Any:

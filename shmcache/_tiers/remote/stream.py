@@ -48,6 +48,11 @@ class ValueStream:
             raise BadRecord("a frame is missing")
         raise Redirected(str(reply)) if reply.code in REDIRECTS else self._client.failure(reply)
 
+    def disconnect(self) -> None:
+        """Gives up the connections, whose replies may be out of step with their commands."""
+        for node in filter(None, self._connections):
+            self._client.disconnect(node)
+
     def _ask(self) -> None:
         batches: dict[Address | None, list[Command]] = {}
         for command, nbytes in self._requests:

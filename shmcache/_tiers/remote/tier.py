@@ -50,6 +50,10 @@ class TableChanged(Exception):
     """The server's table of clears is not the one that this node last read."""
 
 
+class _ReadAgain(Exception):
+    """A record's frames were bad, but a surplus reply among them would look the same."""
+
+
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.codec = codec.Codec()
@@ -181,9 +185,12 @@ class RemoteTier:
         if owed := self.owed_removals:  # The server may still have these chunks, which are deleted.
             keys = list(itertools.takewhile(lambda key: keyspace.name(key) not in owed, keys))
         loaded: list[Header] = []
+        suspects: set[str] = set()  # The records whose frames have been bad once.
         for _ in range(_READ_ATTEMPTS):
             try:
-                return self._read(keyspace, keys[len(loaded) :], reserve, loaded)
+                return self._read(keyspace, keys[len(loaded) :], reserve, loaded, suspects)
+            except _ReadAgain:
+                continue
             except Redirected:
                 continue  # Reading the headers again finds where the records are now.
             except Unreachable:
@@ -191,7 +198,12 @@ class RemoteTier:
         return None
 
     def _read(
-        self, keyspace: Keyspace, keys: Sequence[bytes], reserve: Reserve, loaded: list[Header]
+        self,
+        keyspace: Keyspace,
+        keys: Sequence[bytes],
+        reserve: Reserve,
+        loaded: list[Header],
+        suspects: set[str],
     ) -> None:
         snapshot = self._require_snapshot()
         names = [self._name(snapshot, keyspace, key) for key in keys]
@@ -222,6 +234,10 @@ class RemoteTier:
                 loaded.append(header)
                 position += 1
         except BadRecord as error:
+            if names[position] not in suspects:
+                suspects.add(names[position])
+                values.disconnect()
+                raise _ReadAgain from None
             damage = str(error)
         if damage:
             self._remove_damaged(names[position], raw_headers[position], damage)

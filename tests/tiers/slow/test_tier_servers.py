@@ -1,6 +1,7 @@
 """Servers as they are really set up: protected, unable to save, old, managed or behind a proxy."""
 
 import contextlib
+import re
 import shutil
 import socket
 import ssl
@@ -28,6 +29,7 @@ class Proxy:
 
     def __init__(self, server, source="127.0.0.1"):
         self.surplus = b""  # This is sent once, ahead of the next replies.
+        self.ahead_of_frames = b""  # This is sent once, when a record's first frame is asked for.
         self._target, self._source = ("127.0.0.1", server.port), (source, 0)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -64,6 +66,9 @@ class Proxy:
     def _pass_commands(self, client, server):
         with contextlib.suppress(OSError):
             while commands := client.recv(1 << 20):
+                if self.ahead_of_frames and re.search(rb"HGET\r\n.*\n.*\n\$1\r\n0\r", commands):
+                    surplus, self.ahead_of_frames = self.ahead_of_frames, b""
+                    client.sendall(surplus)
                 server.sendall(commands)
         with contextlib.suppress(OSError):
             server.shutdown(socket.SHUT_RDWR)
@@ -195,6 +200,19 @@ def test_surplus_reply_is_never_taken_for_an_answer(serve, cleanup, surplus, mom
         proxy.surplus = surplus + b"\r\n"
         assert all(isinstance(reply, TierError) for reply in client.run(commands))
     assert client.run(commands) == answers
+
+
+@pytest.mark.parametrize("surplus", [b"$-1", b"$3\r\nold"])
+@pytest.mark.parametrize("length", [1, 4])
+def test_surplus_reply_among_frames_costs_no_record(boot, serve, cleanup, surplus, length):
+    proxy, prompt = Proxy(server := serve()), prefix(1, length)
+    cleanup.callback(proxy.close)
+    boot(remote=server.url).store(*prompt)
+    reader = boot(remote=proxy.url)
+    proxy.ahead_of_frames = surplus + b"\r\n"
+    assert reader.fetch(*prompt) == length
+    assert not proxy.ahead_of_frames
+    assert len(server.records()) == length
 
 
 def test_tier_works_on_after_surplus_replies(boot, serve, cleanup):
