@@ -7,10 +7,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from shmcache._pool.copy_threads import usable_cpus
 from shmcache._pool.tier.area import MAX_FOLDERS_BYTES
 from shmcache._tiers.compression import Mode
+from shmcache._tiers.disk.first_calls import ask_each, has_worked, no_answer_from
 from shmcache._tiers.disk.store import max_records
 from shmcache._tiers.remote.url import RemoteUrl
 from shmcache._util.procfs import mount_of
@@ -28,6 +30,11 @@ _SENDERS = 3, 16
 _DISK_BYTES, _DRIVE_THREAD_BYTES = 16 * MIB, 3 * MIB
 _REMOTE_BYTES, _SENDER_BYTES = 110 * MIB, 6 * MIB
 INDEX_BYTES_PER_RECORD = 200  # A row for the record, and one for its parent if that is absent.
+
+
+class _Place(NamedTuple):
+    real_path: str
+    is_in_memory: bool
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,8 @@ class TierConfig:
     cores: int = field(default_factory=usable_cpus)
     url: RemoteUrl | None = field(default=None, init=False)
     drives: dict[Path, int] = field(default_factory=dict, init=False)
+    # This lacks the drives that did not answer.
+    _places: dict[Path, _Place] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         names = [self.disk] if isinstance(self.disk, str) else list(self.disk or ())
@@ -65,14 +74,30 @@ class TierConfig:
                 "Give it a unit, as in 500GiB."
             )
         self.drives.update(zip(_folders(names), itertools.cycle(sizes)))
+        self._places.update(_places_of(list(self.drives)))
         if self.remote is not None:
             object.__setattr__(self, "url", RemoteUrl.parse(self.remote))
 
     def check(self) -> None:
-        """Raises `ShmCacheError` if no drive can be used. Changes nothing, and is quick."""
-        problems = list(filter(None, map(problem_with, self.drives)))
-        if problems and len(problems) == len(self.drives):
-            raise ShmCacheError(problems[0])
+        """Raises `ShmCacheError` if no drive can be used. Changes nothing."""
+        answers = ask_each(self._places, self.check_drive)
+        if self.drives and not any(map(has_worked, answers.values())):
+            first = next(iter(self.drives))
+            if first in answers and answers[first].done():
+                answers[first].result()
+            raise ShmCacheError(no_answer_from(first))
+
+    def check_drive(self, folder: Path) -> None:
+        """Raises `ShmCacheError` if a quick look shows that `folder` cannot be used."""
+        if folder not in self._places:
+            raise ShmCacheError(no_answer_from(folder))
+        existing = _nearest(folder)
+        if not (os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)):
+            cause = "writable" if os.path.isdir(existing) else "a directory"
+            raise ShmCacheError(
+                f"cannot use {folder} as the disk tier: {existing} is not {cause}. "
+                "Give --disk a directory that this user can write to."
+            )
 
     @property
     def drive_threads(self) -> int:
@@ -91,29 +116,15 @@ class TierConfig:
         for folder, size in self.drives.items():
             total += 2 * self.drive_threads * _DRIVE_THREAD_BYTES
             total += max_records(size) * INDEX_BYTES_PER_RECORD
-            total += size if _is_in_memory(folder) else 0
+            total += size if folder in self._places and self._places[folder].is_in_memory else 0
         return total
-
-
-def problem_with(folder: Path) -> str | None:
-    """Why `folder` cannot be a drive of the disk tier, as far as a quick look can tell."""
-    existing = _nearest(folder)
-    if os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK):
-        return None
-    cause = "writable" if os.path.isdir(existing) else "a directory"
-    return (
-        f"cannot use {folder} as the disk tier: {existing} is not {cause}. "
-        "Give --disk a directory that this user can write to."
-    )
 
 
 def _folders(names: Sequence[str]) -> list[Path]:
     if any(not name.strip() or "\0" in name or "\n" in name for name in names):
         raise ValueError("--disk must name a directory.")
     folders = [Path(os.path.expanduser(name)).absolute() for name in names]
-    for one, other in itertools.combinations(folders, 2):
-        if os.path.realpath(one) == os.path.realpath(other):
-            raise ValueError(f"--disk names the directory {other} twice. Give each drive once.")
+    _refuse_repeats(folders)
     if sum(len(os.fsencode(folder)) + 1 for folder in folders) > MAX_FOLDERS_BYTES:
         raise ValueError(f"the paths of --disk must have under {MAX_FOLDERS_BYTES} bytes in all.")
     return folders
@@ -128,6 +139,19 @@ def _nearest(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if os.path.exists(path))
 
 
-def _is_in_memory(folder: Path) -> bool:
+def _places_of(folders: Sequence[Path]) -> dict[Path, _Place]:
+    answers = ask_each(folders, _place_of).items()
+    places = {folder: answer.result() for folder, answer in answers if has_worked(answer)}
+    _refuse_repeats([Path(place.real_path) for place in places.values()])
+    return places
+
+
+def _place_of(folder: Path) -> _Place:
     mount = mount_of(str(_nearest(folder)))
-    return mount is not None and mount.kind in ("tmpfs", "ramfs")
+    return _Place(os.path.realpath(folder), mount is not None and mount.kind in ("tmpfs", "ramfs"))
+
+
+def _refuse_repeats(folders: Sequence[Path]) -> None:
+    for one, other in itertools.combinations(folders, 2):
+        if one == other:
+            raise ValueError(f"--disk names the directory {other} twice. Give each drive once.")

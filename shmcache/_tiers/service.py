@@ -9,16 +9,19 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 
 from shmcache._pool.mapping import Pool
 from shmcache._pool.tier.area import DISK, REMOTE, TierArea
 from shmcache._pool.tier.chunks import Chunks
 from shmcache._tiers.base import Tier
 from shmcache._tiers.compression import Compression
-from shmcache._tiers.config import TierConfig, problem_with
+from shmcache._tiers.config import TierConfig
 from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.disk.drive import Drive
+from shmcache._tiers.disk.first_calls import ask_each, no_answer_from
 from shmcache._tiers.disk.folder import DiskFolder, FolderInUse
 from shmcache._tiers.disk.tier import DiskTier
 from shmcache._tiers.hits import Hits
@@ -111,13 +114,13 @@ class TierService:
         """A drive that cannot be opened is left out, unless that leaves none."""
         config, counters = self._config, TierCounters(self._area, DISK)
         drives, problems = [], []
-        for path, size in config.drives.items():
+        for path, opening in ask_each(config.drives, self._open_folder).items():
+            if not opening.done():
+                opening.add_done_callback(_close_unused)
+                problems.append(ShmCacheError(no_answer_from(path)))
+                continue
             try:
-                if problem := problem_with(path):
-                    raise ShmCacheError(problem)
-                drive = Drive(DiskFolder(path), size, config.drive_threads, counters)
-            except FolderInUse:
-                raise
+                drive = Drive(opening.result(), config.drives[path], config.drive_threads, counters)
             except ShmCacheError as error:
                 problems.append(error)
                 continue
@@ -125,12 +128,19 @@ class TierService:
             drives.append(drive)
             if drive.folder.was_damaged:
                 counters.fail(f"{path}/marks is lost or damaged; starting empty")
+        for problem in problems:
+            if isinstance(problem, FolderInUse):
+                raise problem
         if problems and not drives:
             raise problems[0]
         for error_of_drive in problems:
             log.error("disk tier: going on without one drive: %s", error_of_drive)
             counters.add("errors", 1)
         return DiskTier(drives, config.drive_threads, counters) if drives else None
+
+    def _open_folder(self, path: Path) -> DiskFolder:
+        self._config.check_drive(path)
+        return DiskFolder(path)
 
     def _start_drives(self, disk: DiskTier) -> None:
         began = time.monotonic()
@@ -266,6 +276,11 @@ class TierService:
 
     def _out_of_time(self) -> bool:
         return time.monotonic() >= self._write_until
+
+
+def _close_unused(opening: Future[DiskFolder]) -> None:
+    if opening.exception() is None:
+        opening.result().close()
 
 
 def _attempt(step: Step, counters: TierCounters) -> bool | None:

@@ -1,6 +1,7 @@
 """Several drives share the prompts, and one that fails costs only its own chunks."""
 
 import errno
+import functools
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ from tier_nodes import KIB, MIB, DaemonNode, prefix, records
 from tier_servers import eventually
 
 import shmcache
-from shmcache._tiers.disk import drive
+from shmcache._tiers.disk import drive, first_calls
 
 PROMPTS = [prefix(seed, 5, 8 * KIB) for seed in range(12)]
 LATER = [prefix(seed, 5, 8 * KIB) for seed in range(12, 18)]
@@ -98,6 +99,56 @@ def test_drive_that_has_failed_at_the_start_costs_only_its_prompts(
     for prompt in LATER:
         node.store(*prompt)
     assert found(node.reboot(), LATER) == [5] * 6
+
+
+@pytest.fixture
+def hang(monkeypatch, cleanup):
+    """Makes some functions of `os` wait for a folder, until the event that it returns is set."""
+    monkeypatch.setattr(first_calls, "_STALL_SECONDS", 1.0)
+    go = threading.Event()
+    cleanup.callback(go.set)
+
+    def hang(folder, *calls):
+        def call(real, path, *rest, **options):
+            if str(path).startswith(str(folder)):
+                go.wait(60)
+            return real(path, *rest, **options)
+
+        for name in calls:
+            monkeypatch.setattr(os, name, functools.partial(call, getattr(os, name)))
+        return go
+
+    return hang
+
+
+@pytest.mark.parametrize("calls", [["stat", "lstat", "open"], ["listdir"]])
+def test_drive_that_hangs_at_the_start_costs_only_its_prompts(
+    node, boot, drives, hang, caplog, calls
+):
+    node.power_off()
+    go = hang(drives[0], *calls)
+    without = boot(disk=drives)
+    assert without.config.memory_bytes
+    assert found(without) == [0] * 4 + [5] * 8
+    assert f"{drives[0]} as the disk tier: the drive does not answer" in caplog.text
+    go.set()
+    eventually(lambda: all(t.name != "shmcache-disk-open" for t in threading.enumerate()))
+    assert found(boot(disk=drives[0])) == [0] * 8 + [5] * 4
+
+
+def test_only_drive_is_given_longer_to_open(boot, drives, hang):
+    threading.Timer(1.5, hang(drives[0], "listdir").set).start()
+    node = boot(disk=drives[0])
+    node.store(*PROMPTS[0])
+    assert len(records(drives[0])) == 5
+
+
+@pytest.mark.parametrize("call", ["stat", "listdir"])
+def test_start_is_refused_if_the_only_drive_hangs(boot, drives, hang, monkeypatch, call):
+    monkeypatch.setattr(first_calls, "_LONGEST_SECONDS", 0.5)
+    hang(drives[0], call)
+    with pytest.raises(shmcache.ShmCacheError, match="the drive does not answer"):
+        boot(disk=drives[0])
 
 
 def test_start_is_refused_if_no_drive_works_or_another_daemon_has_one(node, boot, drives, tmp_path):

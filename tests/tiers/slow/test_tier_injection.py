@@ -22,6 +22,8 @@ TIER_CODE = str(PACKAGE / "_tiers"), str(PACKAGE / "_pool" / "tier")
 # These are the outermost guard of each thread. Giving up a lock cannot fail either.
 GUARDS = ("_loop", "_attempt", "_close")
 INFALLIBLE = ("__exit__", "release")
+# The first is a client's. The second is a part of the start, which an exception rightly ends.
+OTHER_THREADS = ("shmcache-prefetch", "shmcache-disk-open")
 
 
 class Injected(Exception):
@@ -64,7 +66,7 @@ class Injector:
         if event == "call" and "weakref" in frame.f_code.co_filename:
             return
         place = code.co_filename, caller.f_lineno, name
-        in_daemon = threading.current_thread().name != "shmcache-prefetch"
+        in_daemon = threading.current_thread().name not in OTHER_THREADS
         if in_daemon and place not in self.tried and self._armed.acquire(blocking=False):
             self.tried.add(place)
             self.fired = place
