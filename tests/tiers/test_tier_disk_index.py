@@ -141,6 +141,19 @@ def test_index_file_that_a_kill_left_behind_is_corrected(node, tmp_path):
     assert node.tier("disk")["errors"] == 0
 
 
+def test_writes_wait_for_the_listing_if_the_index_file_is_far_behind(node, tmp_path, no_listing):
+    """The release leaves the file as it is, however much it writes, so the size is not known."""
+    (path,) = tmp_path.glob("index-*")
+    an_hour_ago = path.stat().st_mtime - 3600
+    os.utime(path, (an_hour_ago, an_hour_ago))
+    with no_listing():
+        assert found(node.boot(), range(4)) == [30] * 4
+        node.cache.put_prefix(*prefix(4, 30, KIB))
+        assert not node._running._disk.writable
+    node.drain()
+    assert found(node.reboot(), [4]) == [30]
+
+
 def swap_pages(path):
     raw = path.read_bytes()
     path.write_bytes(raw[:4096] + raw[8192:12288] + raw[4096:8192] + raw[12288:])

@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 _OVERHEAD_PER_RECORD = 384
 _SHORTAGE_SECONDS = 2.0
 _SAVE_SECONDS = 5.0
+# An index file that is this much older than the directory may lack any number of records.
+_STALE_SECONDS = 60.0
 # Work on the whole index is done in slices, so that no read or write waits long for its lock.
 _ROWS_PER_SLICE, _PAUSE_SECONDS = 8192, 0.001
 _FILES_PER_STEP = 2048
@@ -348,14 +350,15 @@ class DiskStore:
         self.loaded.set()
 
     def _read_index_file(self) -> bool:
-        """Whether the file was there, and whole."""
+        """Whether the file was there, whole and recent. Version 0.2 does not update it."""
         try:
             for rows in index_file.read_rows(self._folder.index):
                 self._add_found(rows, unconfirmed=True)
                 self._note_progress()
+            lag = self._folder.records.stat().st_mtime - self._folder.index.stat().st_mtime
         except (OSError, BadRecord):
             return False
-        return True
+        return lag < _STALE_SECONDS
 
     def _list(self) -> Iterator[bool]:
         """Any error but a missing file is raised, since it says nothing against the record."""
