@@ -245,12 +245,13 @@ class TierService:
         return not stopping
 
     def _tend(self, disk: DiskTier, drive: Drive) -> bool:
+        stopping = self._stopping.is_set()  # One more step must follow the stop's beginning.
         if disk.tend(drive):
             # A stop waits for the removal of cleared files, but not for the listing.
             return drive.store.listed.is_set() and not self._out_of_time()
         if not self._stopping.is_set():
             drive.store.has_work.wait(_KEEPER_SECONDS)
-        return False
+        return not stopping
 
     def _keep_clears(self) -> None:
         clears, sync = self._clears, self._sync

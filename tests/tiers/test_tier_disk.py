@@ -54,6 +54,14 @@ def test_file_that_is_reused_keeps_nothing_of_the_evicted_chunk(boot, tmp_path, 
     assert node.reboot().fetch(["new"], [kind(1, nbytes)]) == 1
 
 
+def test_evicted_file_that_cannot_be_reused_is_removed(boot, tmp_path, failing):
+    node = boot(disk=tmp_path, disk_size=8 * MIB)
+    node.store(["old"], [noise(0, 7 * MIB)])
+    with failing(os, "rename", errno.ENOSPC, lambda old, new: new.endswith(".new")):
+        node.store(["new"], [noise(1, MIB)])
+        assert [path.stat().st_size for path in records(tmp_path)] == [MIB + 4 * KIB]
+
+
 def test_prefix_larger_than_the_disk_keeps_its_head(boot, tmp_path):
     node = boot(disk=tmp_path, disk_size=2 * MIB)
     keys, values = prefix(1, 100)

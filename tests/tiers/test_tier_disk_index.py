@@ -216,6 +216,19 @@ def test_writes_go_on_while_cleared_files_are_removed(node, tmp_path, monkeypatc
     assert found(node.reboot(), range(5)) == [0, 0, 0, 0, 30]
 
 
+def test_stop_removes_the_files_of_a_clear_that_came_just_before(node, tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "_KEEPER_SECONDS", 60)
+    (drive,) = node.boot()._running._disk.drives
+    assert drive.store.listed.wait(60)
+    # As on a busy machine, the thread that removes files gets to run only once the stop has begun.
+    stopping, is_waiting = node._running._stopping, threading.Event()
+    monkeypatch.setattr(drive.store.has_work, "wait", lambda _: is_waiting.set() or stopping.wait())
+    eventually(lambda: drive.store.has_work.set() or is_waiting.is_set())
+    node.cache.clear()
+    node.stop()
+    assert not records(tmp_path)
+
+
 def test_index_shrinks_with_a_size_that_allows_far_fewer_records(node, boot, tmp_path):
     (folder,), rng = tmp_path.glob("records-*"), random.Random(0)
     for _ in range(9000):

@@ -224,9 +224,11 @@ class DiskStore:
         """
         for victim in victims[1:]:
             self.unlink(victim.file_name)
-        with contextlib.suppress(FileNotFoundError):
-            for victim in victims[:1]:
+        for victim in victims[:1]:
+            try:
                 os.rename(self.path_of(victim.file_name), self.path_of(temporary))
+            except OSError:  # A full file system may have no room for the new name.
+                self.unlink(victim.file_name)
 
     def publish(self, record: Stored, temporary: str, size: int) -> bool:
         """Gives a reserved record's file its name. False if the record was cancelled meanwhile."""
@@ -310,6 +312,7 @@ class DiskStore:
         for start in range(0, self._index.row_count, _ROWS_PER_SLICE):
             with self._lock:
                 self._index.condemn_cleared(start, _ROWS_PER_SLICE, stamp_of)
+            self._note_progress()
             time.sleep(_PAUSE_SECONDS)  # The lock is not fair, so others would never get it.
         self._purged = stamp_of
 
