@@ -107,6 +107,21 @@ class PagedCases:
         assert all(map(torch.equal, target.layers(), expected))
         assert torch.equal(target.buffers[1].cpu()[:, 40:], padding)
 
+    @pytest.mark.parametrize("layout", ["LBNHC", "LHBNC"])
+    def test_pinned_chunks_are_loaded_after_a_clear(self, cache, place, layout):
+        source, target = engine_in(layout, "cpu"), engine_in(layout, *place)
+        expected = after_copying(source, SOURCE.ravel(), target, TARGET.ravel())
+        source.save(cache, KEYS, SOURCE)
+        pins = [cache.pin(key) for key in KEYS]
+        cache.clear()
+        with pytest.raises(ValueError, match="do not fit"):
+            target.copier.load_pinned(as_engine(cache), 0, pins, TARGET[:, :2])
+        after = target.copier.record_event()
+        target.copier.load_pinned(as_engine(cache), 0, pins, TARGET, after=after)
+        for pin in pins:
+            pin.release()
+        assert all(map(torch.equal, target.layers(), expected))
+
     def test_a_skipped_block_is_written_nowhere(self, cache, place):
         source, target = engine_in("LBNHC", *place), engine_in("LBNHC", *place)
         expected = after_copying(source, [7, 0, 5], target, [6, 10, 1])

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from shmcache import Pin
 from shmcache._client.engine import EngineClient, Usage
 from shmcache._device.budget import budget_of
 from shmcache._device.driver import DeviceError
@@ -117,6 +118,27 @@ class Copier:
         if len(keys) != len(table):
             raise ValueError(f"there are {len(keys)} keys but {len(table)} rows of blocks")
         return transfer.load(cache, keys, table, Control(after, cancelled))
+
+    def load_pinned(
+        self,
+        cache: EngineClient,
+        index: int,
+        pins: Sequence[Pin],
+        table: BlockTable,
+        *,
+        after: Any = None,
+    ) -> None:
+        """Like `load`, from chunks that the caller has pinned, and which may have lost their keys.
+
+        The blocks are good only if each pin's release then succeeds.
+        """
+        transfer = self._transfers[index]
+        transfer.kv.check(table, lowest=0)
+        if [len(pin.data) for pin in pins] != [table.shape[1] * transfer.kv.block_bytes] * len(
+            table
+        ):
+            raise ValueError(f"{len(pins)} chunks do not fit {table.shape} blocks")
+        transfer.load_pinned(cache, [pin._address for pin in pins], table, Control(after))
 
     def save(
         self,

@@ -80,6 +80,15 @@ class DeviceTransfer:
             for pin in pins[loaded:]:
                 try_release(pin)
 
+    def load_pinned(
+        self, cache: EngineClient, chunks: Sequence[int], table: BlockTable, control: Control
+    ) -> None:
+        stream, size = self._load_stream, chunks_per_batch(table.shape[1] * self.kv.block_bytes)
+        with self._queueing(cache, stream, control) as memory:
+            for first in range(0, len(chunks), size):
+                batch = slice(first, first + size)
+                self._move(stream, memory, chunks[batch], table[batch], save=False)
+
     def save(
         self, cache: EngineClient, chains: Sequence[Chain], control: Control
     ) -> tuple[list[int], int, bool]:

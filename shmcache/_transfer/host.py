@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Sequence
 
@@ -42,6 +43,16 @@ class HostTransfer:
             batch = slice(first, first + size)
             loaded += cache.get_prefix(keys[batch], self._spans(table[batch]))
         return loaded
+
+    def load_pinned(
+        self, cache: EngineClient, chunks: Sequence[int], table: BlockTable, control: Control
+    ) -> None:
+        lengths = np.tile(self._lengths, table.shape[1]).tolist()
+        for source, blocks in zip(chunks, table, strict=True):
+            targets = (self._addresses + blocks[:, None] * self._steps).ravel().tolist()
+            for target, length in zip(targets, lengths, strict=True):
+                ctypes.memmove(target, source, length)
+                source += length
 
     def save(
         self, cache: EngineClient, chains: Sequence[Chain], control: Control
