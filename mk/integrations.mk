@@ -30,9 +30,13 @@ test-lmcache: setup env-lmcache
 		$(PEER_PYTHON) -m pytest tests/integrations/lmcache $(ARGS)
 
 # SGLang compiles its page hash at first use, which needs g++ and OpenSSL's headers (libssl-dev).
+# Its servers listen on every address and leave files in /dev/shm, so they run in a sandbox.
 test-sglang: setup env-sglang
-	$(PEER_ENV) PYTHONPATH=$(PEER_PATH):$(CACHE)/sglang PATH="$(CACHE)/sglang/bin:$$PATH" \
+	$(PEER_ENV) PATH="$(CACHE)/sglang/bin:$$PATH" \
+		PYTHONPATH=$(PEER_PATH):$(CURDIR)/tests/integrations/sglang:$(CACHE)/sglang \
 		SGLANG_CACHE_DIR=$(CACHE)/sglang/built TORCH_EXTENSIONS_DIR=$(CACHE)/sglang/built \
+		unshare -rnp --kill-child --mount-proc \
+		sh -c 'ip link set lo up && mount -t tmpfs shm /dev/shm && "$$@"' - \
 		$(PEER_PYTHON) -m pytest tests/integrations/sglang $(ARGS)
 
 test-aibrix: setup env-lmcache

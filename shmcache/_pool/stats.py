@@ -73,7 +73,7 @@ class ClientStats:
 class TokenStats:
     """The prompt tokens that engines' own caches missed, and what became of them.
 
-    The pool's hit ratio is `served / missed_by_engines`. The vLLM connector reports these figures.
+    The pool's hit ratio is `served / missed_by_engines`. vLLM and SGLang report these figures.
 
     Attributes:
         missed_by_engines: The sum of the other six.

@@ -17,7 +17,7 @@ RUN_BY = {
         "integrations/lmcache/test_lmcache_plugin.py": 1,
     },
     "engines/routers.md": {"integrations/routers/test_routing.py": 2},
-    "engines/sglang.md": {"integrations/sglang/sglang_server.py": 1},
+    "engines/sglang.md": {"integrations/sglang/whole_servers.py": 2},
     "engines/transformers.md": {"integrations/transformers/test_prompt_cache.py": 1},
     "engines/vllm.md": {"docs/engines/test_first_steps.py": 1},
     "operating/deploy.md": {"deploy/test_deploy_page.py": 3},

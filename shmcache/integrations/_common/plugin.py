@@ -85,23 +85,28 @@ def connect(
     `identity` holds all else that decides the stored bytes, the format's version included. It must
     not mention `model`, since equal weights share under any name.
     """
-
-    def namespace(wait: float = 0.0) -> Namespace | None:
-        try:
-            if (content := weights.content(wait)) is None:
-                return None
-        except UnknownWeights as reason:
-            logger.warning("shmcache: %s", warning := private_warning(reason))
-            private = {**identity, "weights": f"private:{secrets.token_hex(16)}"}
-            return namespace_of(engine, model, private, {WARNING: warning})
-        facts, copies = {**identity, "weights": content}, copies_remark([(weights.copy, content)])
-        return Namespace(f"{engine}/weights/{digest(facts)}", copies | _fields(model, facts))
-
-    first = namespace(weights.start_up_wait())
+    first = namespace_when_hashed(engine, model, identity, weights, weights.start_up_wait())
     connection = Connection(options.get("pool"), engine, first, size=options.get("size"))
     if first is None:
-        weights.when_known(lambda: connection.use(namespace()))
+        weights.when_known(
+            lambda: connection.use(namespace_when_hashed(engine, model, identity, weights))
+        )
     return connection
+
+
+def namespace_when_hashed(
+    engine: str, model: str, identity: Mapping[str, Any], weights: Weights, wait: float = 0.0
+) -> Namespace | None:
+    """Return None if the weights are still being hashed, and a private one if they are unknown."""
+    try:
+        if (content := weights.content(wait)) is None:
+            return None
+    except UnknownWeights as reason:
+        logger.warning("shmcache: %s", warning := private_warning(reason))
+        private = {**identity, "weights": f"private:{secrets.token_hex(16)}"}
+        return namespace_of(engine, model, private, {WARNING: warning})
+    facts, copies = {**identity, "weights": content}, copies_remark([(weights.copy, content)])
+    return Namespace(f"{engine}/weights/{digest(facts)}", copies | _fields(model, facts))
 
 
 def namespace_of(

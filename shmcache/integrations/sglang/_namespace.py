@@ -2,171 +2,185 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import threading
-import time
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import sglang
-from sglang.srt import runtime_context
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 
+from shmcache._client.engine import EngineClient
 from shmcache._util.procfs import process_start
 from shmcache.integrations._common import plugin
-from shmcache.integrations._common.connection import Connection
-from shmcache.integrations._common.options import PREFIX, read_options
-from shmcache.integrations._common.settings import digest
-from shmcache.integrations._common.weights import Weights, identify_weights, in_background
-from shmcache.integrations.sglang import _settings
+from shmcache.integrations._common.connection import Connection, Namespace, logger
+from shmcache.integrations._common.files import UnknownWeights
+from shmcache.integrations._common.settings import digest, plain
+from shmcache.integrations._common.weights import (
+    Weights,
+    identify_weights,
+    in_background,
+    named_weights,
+)
+from shmcache.integrations.sglang import _internals, _scheduler, _settings
+from shmcache.integrations.sglang._internals import Admitted, Launch
+from shmcache.integrations.sglang._scheduler import ORIGINAL
+
+T = TypeVar("T")
 
 PARSERS = plugin.PARSERS
 
 _FORMAT_VERSION = 1
-# The scheduler sends no work while it loads weights, but what it sent before may run this late.
-_LATE_CALL_NANOSECONDS = 5 * 10**9
-_LOADED_FROM_ELSEWHERE = ("dummy", "remote", "remote_instance")
-_UNNAMED = Weights.unknown("it was given new weights without a new weight_version")
-
-
-class _Loaded(NamedTuple):
-    """What SGLang records of the weights in this process."""
-
-    path: str
-    #: How often they were replaced from files. The path alone may stay the same.
-    reloads: int
-    version: str
 
 
 class ServerNamespace:
-    """Gives the connection for the weights that the server has now. Threads may share it."""
+    """The place in the pool for the KV of the weights that the server has now.
 
-    def __init__(self, config: HiCacheStorageConfig) -> None:
-        self._config = config
-        where = "--hicache-storage-backend-extra-config"
-        self._options = read_options(config.extra_config, PARSERS, where=where, prefix=PREFIX)
+    The original weights have the namespace of their files. All others share a second one, and
+    their keys name them, since a namespace for each update would crowd the pool's table.
+
+    Args:
+        options: The parsed `PARSERS`.
+        pages: What else decides the bytes of a chunk, given the name under which it is served.
+        on_attach: Is called with each new client of the pool.
+    """
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        pages: Callable[[str], Mapping[str, Any]],
+        on_attach: Callable[[EngineClient], None] = lambda client: None,
+    ) -> None:
+        pool, size = options.get("pool"), options.get("size")
+        self.connection = Connection(pool, "sglang", size=size, on_attach=on_attach)
+        #: What keeps this rank's pages of KV apart from all others in the namespace.
+        self.kv_prefix = ""
+        #: This is None outside a scheduler, where there are no weights that could change.
+        self.followed: _scheduler.Followed | None = None
+        self._weights: str | None = None
+        self._namespaces: dict[bool, Namespace | None] = {}
         self._lock = threading.Lock()
-        self._seen_at = time.time_ns()
-        self._loaded = _loaded()
-        self._settings = _settings.changed_settings() if self._loaded else {}
-        # A backend can be attached to a server that read its files long ago.
-        self._weights = self._identify_model(process_start())
-        if self._loaded and self._loaded.reloads:
-            launch = runtime_context.get_server_args()
-            if self._name_would_cover_new_weights(
-                _Loaded(launch.model_path, 0, launch.weight_version)
-            ):
-                self._weights = _UNNAMED
-        self._other_files = _identify_other_files(self._settings) if self._loaded else {}
-        self._connection = self._connect()
+        try:
+            _internals.check(scheduling=False)
+            if _internals.is_in_scheduler():
+                self.followed = _scheduler.follow()
+            self._name_namespaces(options, pages)
+        except Exception as error:  # A miss is always safe.
+            reason = _scheduler.explain(error)
+            logger.warning("shmcache: this server runs without the pool, because %s", reason)
+            return
+        if self.followed:
+            self.followed.backends.append(self)
+        self.use_weights(self.followed.shared_as if self.followed else ORIGINAL)
 
-    def connection(self) -> Connection:
+    @property
+    def is_sharing(self) -> bool:
+        return self._weights is not None
+
+    def attempt(
+        self,
+        prefix: str,
+        hashes: Sequence[str],
+        work: Callable[[EngineClient, list[bytes]], T],
+        miss: T,
+    ) -> T:
+        """Return `work(client, keys)` for the pages with these hashes, or else `miss`."""
+        if (weights := self._weights) is None:
+            return miss
+        keys = [f"{weights}{prefix}{one}".encode() for one in hashes]
+        return self.connection.attempt(lambda client: work(client, keys), miss)
+
+    def use_weights(self, name: str | None) -> None:
         with self._lock:
-            now, before, self._loaded = time.time_ns(), self._loaded, _loaded()
-            if self._loaded != before:
-                self._connection.close()  # From here on it misses, even if the next steps fail.
-                self._weights = self._updated_weights(before)
-                self._connection = self._connect()
-            self._seen_at = now
-            return self._connection
+            self._weights = None
+            if name is not None:
+                self.connection.use(self._namespaces.get(name == ORIGINAL))
+            self._weights = name
+
+    def count(self, request: Admitted) -> None:
+        """Count the request as the vLLM connector does: only what the server's caches missed."""
+        page, reached = request.page_size, request.local + request.served
+        possible = max(reached, (request.tokens - 1) // page * page)
+        hashes = (
+            request.page_hashes()[reached // page : possible // page] if possible > reached else []
+        )
+        evicted = self.attempt(self.kv_prefix, hashes, EngineClient.find_evicted, 0)
+
+        def report(client: EngineClient) -> None:
+            missed = request.tokens - request.local
+            client.report_request(
+                missed=missed,
+                served=request.served,
+                evicted=evicted * page,
+                too_short=request.tokens - possible,
+                skipped=0 if self.is_sharing else missed,
+            )
+            client.report_lookup(hits=request.served // page, misses=len(hashes), evicted=evicted)
+
+        self.connection.attempt(report, None)
 
     def close(self) -> None:
-        self._connection.close()
+        if self.followed and self in self.followed.backends:
+            self.followed.backends.remove(self)
+        self.connection.close()
 
-    def _updated_weights(self, before: _Loaded | None) -> Weights:
-        if before and self._loaded:
-            if self._name_would_cover_new_weights(before):
-                return _UNNAMED
-            if self._loaded.reloads == before.reloads and self._weights is not _UNNAMED:
-                return self._weights
-        return self._identify_model(self._seen_at - _LATE_CALL_NANOSECONDS)
-
-    def _name_would_cover_new_weights(self, before: _Loaded) -> bool:
-        """Return whether the operator's name for the old weights would stand for the new too."""
-        now = self._loaded
-        if now is None or now.version != before.version:
-            return False
-        if self._options.get("weights_id"):
-            return True
-        return bool(self._options.get("weights_version")) and now.path == before.path
-
-    def _model_path(self) -> str:
-        # SGLang's `model_name` is the served name, which two different models may share.
-        return self._loaded.path if self._loaded else self._config.model_name or ""
-
-    def _identify_model(self, loaded_after: int | None) -> Weights:
-        model = runtime_context.get_model() if self._loaded else None
-        reason = ""
-        if model and (
-            model.load_format in _LOADED_FROM_ELSEWHERE or model.weight_cache_mode != "off"
-        ):
-            reason = "it did not read its weights from the model's files"
-        return plugin.model_weights(
-            self._options,
-            self._model_path(),
-            loaded_after=loaded_after,
-            revision=model and model.revision,
-            cache_dir=model and model.download_dir,
-            unknown_because=reason,
+    def _name_namespaces(
+        self, options: Mapping[str, Any], pages: Callable[[str], Mapping[str, Any]]
+    ) -> None:
+        launch, settings = _internals.launch(), _settings.changed_settings()
+        others = _identify_other_files(launch, settings)
+        identity = {"format": _FORMAT_VERSION, "sglang": sglang.__version__}
+        identity |= {k: _without_secrets(v) for k, v in settings.items() if k not in others}
+        identity |= pages(launch.served_name)
+        elsewhere = "it did not read its weights from the model's files"
+        files = plugin.model_weights(
+            options,
+            launch.model_path,
+            loaded_after=process_start(),
+            revision=launch.revision,
+            cache_dir=launch.download_dir,
+            unknown_because="" if launch.reads_model_files else elsewhere,
         )
+        original = identity | {"weight_version": launch.weight_version}
+        self._name(True, launch, original, _combine(files, others))
+        if self.followed:
+            config = digest(plain(_internals.model_config(self.followed.scheduler)))
+            updated = identity | {"config": config, "version": options.get("weights_version")}
+            self._name(False, launch, updated, _combine(named_weights("updated"), others))
 
-    def _connect(self) -> Connection:
-        common = {
-            "format": _FORMAT_VERSION,
-            "sglang": sglang.__version__,
-            # The pointer and the tensor calls order a page's bytes differently.
-            "pointers": bool((self._config.extra_config or {}).get("interface_v1")),
-        }
-        settings = {
-            name: _without_secrets(value)
-            for name, value in self._settings.items()
-            if name not in self._other_files
-        }
-        version = self._loaded and self._loaded.version
-        # SGLang appends the page format and the logical KV dtype to the served name.
-        served = runtime_context.get_serving().served_model_name if self._loaded else None
-        settings["pages"] = (self._config.model_name or "").removeprefix(served or "")
-        identity = {**common, "weight_version": version, **settings}
-        weights = _combine(self._weights, self._other_files)
-        return plugin.connect("sglang", self._model_path(), identity, weights, self._options)
+    def _name(
+        self, is_original: bool, launch: Launch, identity: Mapping[str, Any], weights: Weights
+    ) -> None:
+        def name() -> None:
+            namespace = plugin.namespace_when_hashed("sglang", launch.model_path, identity, weights)
+            with self._lock:
+                self._namespaces[is_original] = namespace
+                if self._weights is not None and is_original == (self._weights == ORIGINAL):
+                    self.connection.use(namespace)
 
-
-def _loaded() -> _Loaded | None:
-    """Return None outside a server."""
-    try:
-        version = runtime_context.get_serving().weight_version
-    except ValueError:
-        return None
-    changes = runtime_context.get_context().overrides_log()
-    reloads = sum("model_path" in fields for _, fields in changes)
-    return _Loaded(runtime_context.get_model().model_path, reloads, version)
+        with contextlib.suppress(UnknownWeights):
+            weights.content(weights.start_up_wait())
+        weights.when_known(name)
 
 
-def _identify_other_files(settings: Mapping[str, Any]) -> dict[str, Weights]:
+def _identify_other_files(launch: Launch, settings: Mapping[str, Any]) -> dict[str, Weights]:
     """Identify the adapters, the draft model, and every other file that a setting names.
 
     SGLang's keys name an adapter from `--lora-paths` by its name and path, and cannot be told from
     the base model's keys, so the content of the adapters has to be part of the namespace. One that
     is loaded later gets a random id, and so shares with nobody.
     """
-    started, spec = process_start(), runtime_context.get_spec()
+    started = process_start()
     found = {
         name: identify_weights(path, loaded_after=started, needs_weights=False)
         for name, path in settings.items()
         if name.lower().endswith(("_path", "_file")) and isinstance(path, str)
     }
-    for adapter in runtime_context.get_lora().lora_paths or ():
-        # Before SGLang has parsed them, they are strings of the form path or name=path.
-        name = getattr(adapter, "lora_id", str(adapter))
-        path = getattr(adapter, "lora_path", name.split("=", 1)[-1])
+    for name, path in launch.adapters.items():
         found[f"adapter {name}"] = identify_weights(path, loaded_after=started, adapter=True)
-    # A draft without a checkpoint of its own is part of the model's.
-    if spec.speculative_draft_model_path not in (None, runtime_context.get_model().model_path):
-        found["draft"] = identify_weights(
-            spec.speculative_draft_model_path,
-            revision=spec.speculative_draft_model_revision,
-            loaded_after=started,
-        )
+    if launch.draft:
+        path, revision = launch.draft
+        found["draft"] = identify_weights(path, revision=revision, loaded_after=started)
     return found
 
 

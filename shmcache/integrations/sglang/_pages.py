@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName, l3_page_span
-from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName
 
 from shmcache import Spans
+from shmcache._transfer.finite import is_finite
 from shmcache.integrations._common.settings import digest
+from shmcache.integrations.sglang import _internals
 
 # The attributes of a host pool that decide what a page's bytes mean. Each kind has some of them.
 _GEOMETRY = (
@@ -25,8 +26,8 @@ def key_prefix(config: HiCacheStorageConfig, pool: str, host: Any) -> str:
     """Return what keeps this rank's pages of one host pool apart from all others."""
     # Every tensor-parallel rank holds the same MLA latent, but its own heads of the rest.
     shared = config.is_rank_replicated and pool != PoolName.MAMBA
-    if pool in (PoolName.DRAFT, PoolName.DRAFT_SWA) and isinstance(host, MHATokenToKVPoolHost):
-        shared = False
+    if shared and pool in (PoolName.DRAFT, PoolName.DRAFT_SWA):
+        shared = not isinstance(host, _internals.get("MHATokenToKVPoolHost"))
     ranks = {
         "tp": None if shared else (config.tp_rank, config.tp_size),
         "pp": (config.pp_rank, config.pp_size),
@@ -49,9 +50,11 @@ class Pages:
         self._host = host
         self._direct: list[Any] | None = []
         self._starts: list[int] = []
+        self._count = count
+        self._runs: list[list[tuple[int, int]]] = []
         if not count:
             return
-        span = l3_page_span(host)
+        span = _internals.get("l3_page_span")(host)
         if len(host_indices) != count * span:
             raise ValueError(
                 f"{count} pages of {span} tokens do not match {len(host_indices)} host indices"
@@ -65,6 +68,7 @@ class Pages:
             self._direct = [bytearray(1) for _ in range(count)]
         else:
             addresses, lengths = (np.array(column, np.int64).reshape(count, -1) for column in runs)
+            self._runs = np.stack((addresses, lengths), axis=-1).tolist()
             self._direct = [
                 Spans(*page, owner=host) for page in zip(addresses, lengths, strict=True)
             ]
@@ -74,6 +78,15 @@ class Pages:
             return self._direct
         pages = (self._host.get_data_page(start, flat=True) for start in self._starts)
         return [page.contiguous().view(torch.uint8) for page in pages]
+
+    def count_finite(self) -> int:
+        """How many leading pages have no NaN or infinity, as far as the pool's dtype tells."""
+        # A Mamba pool's page has numbers of two types.
+        dtype = None if hasattr(self._host, "conv_dtype") else getattr(self._host, "dtype", None)
+        for count, runs in enumerate(self._runs):
+            if not all(is_finite(address, nbytes, dtype) for address, nbytes in runs):
+                return count
+        return self._count
 
     def destinations(self) -> list[Any]:
         if self._direct is not None:

@@ -6,17 +6,11 @@ KV by more than the order of floating-point operations, which differs from batch
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
 from typing import Any
-
-import msgspec
-from sglang.srt import runtime_context
-from sglang.srt.arg_groups.arg_utils import namespace_of
-from sglang.srt.environ import EnvField, envs
 
 from shmcache._util.text import matches_any
 from shmcache.integrations._common.settings import plain, set_variables
+from shmcache.integrations.sglang import _internals
 
 #: For each of SGLang's groups of arguments, patterns for the names that do not count.
 _IGNORED = {
@@ -82,35 +76,18 @@ _IGNORED_VARIABLES = """
 
 def changed_settings() -> dict[str, Any]:
     """Return the arguments and variables that may change KV and are not at their defaults."""
-    context = runtime_context.get_context()
-    values = {name: (context.config_leaf(name), default) for name, default in _arguments()}
-    changed = {name: value for name, (value, default) in values.items() if value != default}
-    return {name: plain(value) for name, value in (changed | _changed_variables()).items()}
-
-
-def _arguments() -> Iterator[tuple[str, Any]]:
-    """Yield the name and the default of each argument that counts."""
-    kind: Any = type(runtime_context.get_server_args())
-    groups = namespace_of(kind)
-    for field in _fields(kind):
-        group = groups.get(field.name)
-        if group and not _matches(field.name, f"_* {_IGNORED.get(group, '')}"):
-            has_factory = field.default_factory is not msgspec.NODEFAULT
-            yield field.name, field.default_factory() if has_factory else field.default
-
-
-@functools.cache
-def _fields(kind: type) -> Any:
-    return msgspec.structs.fields(kind)  # This resolves hundreds of annotations, which is slow.
-
-
-def _changed_variables() -> dict[str, str]:
-    declared = {name: f for name, f in vars(type(envs)).items() if isinstance(f, EnvField)}
-    return {
+    changed = {
+        name: value
+        for group, name, read, default in _internals.arguments()
+        if not _matches(name, f"_* {_IGNORED.get(group, '')}") and (value := read()) != default
+    }
+    declared = _internals.variables()
+    changed |= {
         name: text
         for name, text in set_variables(declared, ()).items()
         if not _matches(name, _IGNORED_VARIABLES) and declared[name].get() != declared[name].default
     }
+    return {name: plain(value) for name, value in changed.items()}
 
 
 def _matches(name: str, patterns: str) -> bool:

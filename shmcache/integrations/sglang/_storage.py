@@ -6,8 +6,11 @@ indexer), which use the `_v2` calls.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import Any, TypeVar
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import (
@@ -20,9 +23,15 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 
-from shmcache import Cache
-from shmcache.integrations.sglang._namespace import ServerNamespace
+from shmcache._client.engine import EngineClient
+from shmcache._transfer.finite import is_finite
+from shmcache.integrations._common.connection import logger
+from shmcache.integrations._common.options import PREFIX, read_options
+from shmcache.integrations.sglang import _internals
+from shmcache.integrations.sglang._namespace import PARSERS, ServerNamespace
 from shmcache.integrations.sglang._pages import Pages, key_prefix
+
+T = TypeVar("T")
 
 _TIER_WAIT_SECONDS = 1.0  # Lookups run on a thread of their own, and not on the scheduler's.
 
@@ -47,7 +56,18 @@ class ShmCacheStorage(HiCacheStorage):
         self._config = storage_config
         self.registered_pools: dict[str, Any] = {}
         self._prefixes = {str(PoolName.KV): key_prefix(storage_config, PoolName.KV, None)}
-        self._namespace = ServerNamespace(storage_config)
+        extra, where = storage_config.extra_config or {}, "--hicache-storage-backend-extra-config"
+
+        def pages(served_name: str) -> dict[str, Any]:
+            return {
+                # The pointer and the tensor calls order a page's bytes differently.
+                "pointers": bool(extra.get("interface_v1")),
+                # SGLang appends the page format and the logical KV dtype to the served name.
+                "pages": (storage_config.model_name or "").removeprefix(served_name),
+            }
+
+        options = read_options(extra, PARSERS, where=where, prefix=PREFIX)
+        self._namespace = ServerNamespace(options, pages)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         """Learn the geometry of the host pool for KV."""
@@ -60,10 +80,24 @@ class ShmCacheStorage(HiCacheStorage):
             raise ValueError("shmcache does not work with --enable-kv-cache-sharding; drop it")
         self.registered_pools[str(host_pool_name)] = host_pool
         self._prefixes[str(host_pool_name)] = key_prefix(self._config, host_pool_name, host_pool)
+        self._namespace.kv_prefix = self._prefixes[str(PoolName.KV)]
+
+    def on_host_pools_registered(self) -> None:
+        """Warn if the buffer is too small, since SGLang drops a hit that does not fit in it."""
+        if (followed := self._namespace.followed) is None:
+            return
+        with contextlib.suppress(AttributeError):  # Another version may not say.
+            host, longest = self.mem_pool_host, _internals.longest_prompt(followed.scheduler)
+            if _internals.has_only_a_buffer() and host.size < longest:
+                logger.warning(
+                    "shmcache: HiCache's buffer holds %d tokens, so a longer hit is lost whole. "
+                    "For prompts of up to %d tokens, set --hicache-size %d.",
+                    *(host.size, longest, math.ceil(longest * host.size_per_token / 1e9)),
+                )
 
     def clear(self) -> None:
         """Empty this model's namespace, for every server that shares it."""
-        self._namespace.connection().clear("sglang cleared its cache")
+        self._namespace.connection.clear("sglang cleared its cache")
 
     def close(self) -> None:
         """Detach from the pool. What was stored stays there."""
@@ -117,7 +151,7 @@ class ShmCacheStorage(HiCacheStorage):
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> list[bool]:
         """Store consecutive pages of KV from `host_indices`. Return which the pool took."""
-        pages = self._pages(PoolName.KV, keys, host_indices).values()
+        pages = self._finite_pages(PoolName.KV, keys, host_indices)
         return self._store(PoolName.KV, keys, pages, extra_info)
 
     def batch_get_v2(
@@ -137,13 +171,13 @@ class ShmCacheStorage(HiCacheStorage):
         results: dict[str, list[bool]] = {}
         for transfer in transfers:
             pool, keys = transfer.name, transfer.keys or []
-            pages = self._pages(pool, keys, transfer.host_indices).values()
+            pages = self._finite_pages(pool, keys, transfer.host_indices)
             done = results.setdefault(pool, [])
             if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
                 done += self._store(pool, keys, pages, extra_info)
             else:  # Such a page is of use without those before it, so it has no parent.
-                for key, page in zip(keys, pages, strict=True):
-                    done += self._store(pool, [key], [page])
+                for index, key in enumerate(keys):
+                    done += self._store(pool, [key], pages[index : index + 1])
         return results
 
     # SGLang uses the next four calls without `interface_v1`, and then adds a copy of its own.
@@ -155,14 +189,14 @@ class ShmCacheStorage(HiCacheStorage):
         if target_location is not None:
             return self.batch_get([key], [target_location])[0]
 
-        def copy(cache: Cache) -> torch.Tensor | None:
+        def copy(cache: EngineClient, keys: list[bytes]) -> torch.Tensor | None:
             try:
-                with cache.pin(self._keys(PoolName.KV, [key])[0]) as pin:
+                with cache.pin(keys[0]) as pin:
                     return pin.tensor().clone()
             except KeyError:
                 return None
 
-        return self._namespace.connection().attempt(copy, None)
+        return self._attempt(PoolName.KV, [key], copy, None)
 
     def batch_get(
         self,
@@ -190,17 +224,22 @@ class ShmCacheStorage(HiCacheStorage):
         target_sizes: Any = None,
     ) -> bool:
         """Store the tensors of consecutive pages, and return whether the pool took them all."""
-        return all(self._store(PoolName.KV, keys, values))
+        pages = [page.contiguous() for page in values]
+        finite = [is_finite(page.data_ptr(), page.nbytes, page.dtype) for page in pages]
+        return all(self._store(PoolName.KV, keys, pages[: [*finite, False].index(False)]))
 
     def _count(self, pool: str, keys: Sequence[str]) -> int:
-        return self._namespace.connection().lookup(self._keys(pool, keys), wait=_TIER_WAIT_SECONDS)
+        def count(cache: EngineClient, chain: list[bytes]) -> int:
+            futures.wait([cache.prefetch(chain)], _TIER_WAIT_SECONDS)
+            return cache.mark(chain)  # A request is counted once, when its hit is final.
+
+        return self._attempt(pool, keys, count, 0)
 
     def _window_ends(self, pool: str, keys: Sequence[str], window: int) -> list[int]:
         """Return the prefix lengths whose last `window` pages are all present."""
         self._count(pool, keys[-window:])  # The longest is worth bringing from a lower tier.
-        chain = self._keys(pool, keys)
-        present = self._namespace.connection().attempt(
-            lambda cache: [key in cache for key in chain], [False] * len(chain)
+        present = self._attempt(
+            pool, keys, lambda cache, chain: [key in cache for key in chain], list[bool]()
         )
         ends, run = [], 0
         for length, here in enumerate(present, 1):
@@ -210,7 +249,9 @@ class ShmCacheStorage(HiCacheStorage):
         return ends
 
     def _load_pages(self, pool: str, keys: Sequence[str], host_indices: torch.Tensor) -> list[bool]:
-        pages = self._pages(pool, keys, host_indices)
+        if not self._namespace.is_sharing:
+            return [False] * len(keys)
+        pages = Pages(self.registered_pools[str(pool)], len(keys), host_indices)
         destinations = pages.destinations()
         loaded = self._load(pool, keys, destinations)
         pages.finish_load(destinations[:loaded])
@@ -218,8 +259,7 @@ class ShmCacheStorage(HiCacheStorage):
 
     def _load(self, pool: str, keys: Sequence[str], destinations: Sequence[Any]) -> int:
         """Return how many leading pages were loaded."""
-        chain, connection = self._keys(pool, keys), self._namespace.connection()
-        return connection.attempt(lambda cache: cache.get_prefix(chain, destinations), 0)
+        return self._attempt(pool, keys, lambda c, chain: c.get_prefix(chain, destinations), 0)
 
     def _store(
         self,
@@ -228,21 +268,31 @@ class ShmCacheStorage(HiCacheStorage):
         pages: Sequence[Any],
         extra_info: HiCacheStorageExtraInfo | None = None,
     ) -> list[bool]:
+        """Store the pages, of which there are fewer than keys if one was not finite."""
         before = extra_info.prefix_keys[-1:] if extra_info and extra_info.prefix_keys else []
 
-        def store(cache: Cache) -> int:
+        def store(cache: EngineClient, chain: list[bytes]) -> int:
+            if len(pages) < len(keys):
+                self._namespace.connection.warn_not_finite()
             # A server that holds the head itself asks for the tail alone, so a tail whose head
             # was evicted is still worth keeping.
-            head = [key for key in self._keys(pool, before) if key in cache]
-            chain = head + self._keys(pool, keys)
-            return cache.put_prefix(chain, pages, start=len(head)) - len(head)
+            head = [key for key in chain[: len(before)] if key in cache]
+            return cache.put_prefix(head + chain[len(before) :], pages, start=len(head)) - len(head)
 
-        stored = self._namespace.connection().attempt(store, 0)
+        stored = self._attempt(pool, [*before, *keys[: len(pages)]], store, 0)
         return [index < stored for index in range(len(keys))]
 
-    def _pages(self, pool: str, keys: Sequence[str], host_indices: torch.Tensor) -> Pages:
-        return Pages(self.registered_pools[str(pool)], len(keys), host_indices)
+    def _finite_pages(self, pool: str, keys: Sequence[str], indices: torch.Tensor) -> list[Any]:
+        if not self._namespace.is_sharing:
+            return []
+        pages = Pages(self.registered_pools[str(pool)], len(keys), indices)
+        return pages.values()[: pages.count_finite()]
 
-    def _keys(self, pool: str, keys: Sequence[str]) -> list[str]:
-        prefix = self._prefixes[str(pool)]
-        return [prefix + key for key in keys]
+    def _attempt(
+        self,
+        pool: str,
+        keys: Sequence[str],
+        work: Callable[[EngineClient, list[bytes]], T],
+        miss: T,
+    ) -> T:
+        return self._namespace.attempt(self._prefixes[str(pool)], keys, work, miss)

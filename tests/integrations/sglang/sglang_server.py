@@ -5,7 +5,6 @@ All of it is SGLang's own code but for three things: host memory is not register
 an empty stand-in.
 """
 
-import shlex
 import sys
 import threading
 from argparse import ArgumentParser
@@ -15,7 +14,7 @@ from unittest import mock
 
 import torch
 import transformers  # noqa: F401  (It must learn that torchvision is absent.)
-from pages import code_blocks
+from whole_servers import manual_flags
 
 for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.functional"):
     sys.modules.setdefault(name, mock.MagicMock())
@@ -42,10 +41,9 @@ Controller = assembler.HybridCacheController
 
 def manual_arguments():
     """The launch command in the manual, read by SGLang's own parser."""
-    words = shlex.split(code_blocks("engines/sglang.md", "sh")[0].replace("\\\n", ""))
     parser = ArgumentParser()
     ServerArgs.add_cli_args(parser)
-    return parser.parse_args(words[words.index("sglang.launch_server") + 1 :])
+    return parser.parse_args(["--model-path", "example/model", *manual_flags("hicache")])
 
 
 MANUAL = manual_arguments()
@@ -203,7 +201,7 @@ class Server:
         random = torch.Generator().manual_seed(seed)
         for index in indices[:: host.page_size]:
             page = host.get_dummy_flat_data_page()
-            page.view(torch.uint8).random_(generator=random)
+            page.view(torch.uint8).random_(0, 120, generator=random)  # These are finite.
             host.set_from_flat_data_page(int(index), page)
         return indices
 

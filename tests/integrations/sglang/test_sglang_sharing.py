@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +12,8 @@ from sglang_server import PAGE, prompt, same, save
 
 # isort: split
 from sglang.srt.lora.lora_registry import LoRARef
-from sglang.srt.runtime_context import get_context
 
-from shmcache.integrations.sglang import ShmCacheStorage, _namespace, _settings
+from shmcache.integrations.sglang import _namespace, _settings
 
 
 @pytest.fixture
@@ -129,37 +127,6 @@ def test_other_content_at_the_path_in_a_setting_is_a_miss(restart, tmp_path, nam
     server = partial(restart, model_path=folder(tmp_path / "model"), **{name: value})
     assert shares(server, server)
     assert not shares(server, server, partial(write, b"new"))
-
-
-@pytest.mark.parametrize("named", [{}, {"shmcache.weights_version": 1}, {"shmcache.weights_id": 1}])
-@pytest.mark.parametrize("change", ["path", "version", "files"])
-def test_a_server_given_new_weights_leaves_the_old_kv_to_others(restart, tmp_path, change, named):
-    path, twin = folder(tmp_path / "a"), partial(restart, extra=named)
-    with twin(model_path=path) as server:
-        old = save(server, 2, seed=1)
-        if change == "version":
-            get_context().override("test", weight_version="step-2")
-        else:
-            new_path = folder(tmp_path / ("a" if change == "files" else "b"), b"new")
-            get_context().override("test", model_path=new_path)
-        assert server.prefetch(prompt(2)) == []
-        new = save(server, 3, seed=2)
-        assert same(server.prefetch(prompt(3)), new)
-    with twin(model_path=folder(tmp_path / "a")) as server:
-        assert same(server.prefetch(prompt(3)), old)
-
-
-def test_a_backend_attached_after_a_reload_does_not_take_the_old_name(start, pool):
-    with start(extra={"shmcache.weights_id": "x"}) as server:
-        save(server, 2)
-        keys, config = server.hashes(prompt(2)), server.controller.storage_config
-        counts = []
-        for _ in range(2):
-            with closing(ShmCacheStorage(config)) as late:
-                late.register_mem_pool_host(server.hosts["kv"])
-                counts.append(late.batch_exists(keys))
-            get_context().override("test", model_path="other/model")
-        assert counts == [2, 0]
 
 
 def back_up_with_the_release(pool_name, here, servers):

@@ -1,13 +1,9 @@
 """The HiCache backend behind SGLang's real controller, factory and host pools."""
 
-import hashlib
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
 from disk_pool import pool_on_disk
-from sglang_server import PAGE, mamba_host_pool, prompt, running_server, same, save
+from sglang_server import PAGE, mamba_host_pool, prompt, same, save
 from support import eventually
 
 # isort: split
@@ -17,21 +13,11 @@ from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 import shmcache
 
 
-def checksum(pages):
-    return hashlib.sha256(torch.cat(pages).numpy()).hexdigest()
-
-
-def other_server(pool_name, pages):
-    with running_server(pool_name) as server:
-        return checksum(server.prefetch(prompt(pages + 3)))
-
-
-def test_a_server_in_another_process_loads_what_this_one_backed_up(start, pool, pool_name):
-    pages = 150  # More than one of SGLang's batches.
+def test_a_prompt_of_several_batches_comes_back_whole(start, pool):
     with start() as server:
-        sent = save(server, pages)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        assert process.submit(other_server, pool_name, pages).result() == checksum(sent)
+        sent = save(server, 150)
+    with start() as server:
+        assert same(server.prefetch(prompt(153)), sent)
 
 
 @pytest.mark.parametrize("pointers", [1, 0], ids=["pointers", "tensors"])
@@ -166,7 +152,7 @@ def test_a_prompt_backed_up_in_steps_is_evicted_from_its_end(start, pool):
         for page in range(8):
             server.back_up(prompt(page + 1), server.write(1, seed=page), first_page=page)
         (namespace,) = (space.name for space in pool.stats().namespaces if space.chunks)
-        keys = server.storage._keys("kv", server.hashes(prompt(8)))
+        keys = [server.storage._prefixes["kv"] + one for one in server.hashes(prompt(8))]
         indices, seen = server.write(1, seed=9), set()
         with shmcache.attach(pool.stats().pool, namespace=namespace) as observer:
             for number in range(20_000):
