@@ -77,8 +77,8 @@ def a_chunk_is_whole_when_it_is_committed(cache, engine, patch):
     expected, seen = chunks_of(engine.buffers), []
     commit = ReservedBatch.commit
 
-    def commit_and_read(batch):
-        reached = commit(batch)
+    def commit_and_read(batch, end):
+        reached = commit(batch, end)
         seen.extend(cache.get(KEYS[position]) for position in batch.positions)
         return reached
 

@@ -28,7 +28,6 @@ from shmcache._device.driver import DeviceError, Driver
 from shmcache._device.gpu import Gpu
 from shmcache._transfer import copier as copier_module
 from shmcache._transfer.copier import open_copier
-from shmcache._transfer.job import SaveResult
 from shmcache._transfer.pages import PagedKV
 
 
@@ -86,7 +85,7 @@ def test_no_batch_copy_is_tried_where_it_would_fault(cache, gpu, monkeypatch):
     layers, kv = kv_with(2, MIB // 4, blocks=12)
     copier = open_copier([kv])
     copier.prepare(cache, wait=True)
-    assert (copier.method, copier.save(cache, 0, KEYS, TABLE).copied) == SaveResult("kernel", 4)
+    assert (copier.method, copier.save(cache, 0, KEYS, TABLE).copied) == ("kernel", 4)
     assert [cache.get(key) for key in KEYS] == chunks_of(layers)
 
 
@@ -161,7 +160,7 @@ def test_the_check_covers_a_pool_that_is_not_registered_yet(cache, monkeypatch, 
     layers, kv = kv_with(2, MIB // 4, blocks=12)
     copier = open_copier([kv])
     monkeypatch.setattr(Driver, "copy_batch", refuse)  # The chosen method must not use it.
-    assert (copier.method, copier.save(cache, 0, KEYS, TABLE).copied) == SaveResult("kernel", 4)
+    assert (copier.method, copier.save(cache, 0, KEYS, TABLE).copied) == ("kernel", 4)
     assert [cache.get(key) for key in KEYS] == chunks_of(layers)
 
 

@@ -176,7 +176,7 @@ class _Gather:
         share = max(_LEAST_RUNS, _SAMPLED_RUNS // len(tensors))
         for tensor in tensors:
             # A mixture of experts stacks their matrices, and a trainer may update just one.
-            experts = len(tensor) if tensor.dim() == 3 else 1
+            experts = len(tensor) if tensor.dim() == 3 and min(tensor.shape) > 1 else 1
             runs = max(_RUNS_PER_EXPERT, share // experts) * experts
             last = sum(
                 (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)

@@ -282,6 +282,8 @@ class Layout:
         tails: bool,
     ) -> None:
         self.chunk_tokens, self.whole_chunks, self.tails = chunk_tokens, whole_chunks, tails
+        #: Tails end at a multiple of this.
+        self.tail_unit = 1
         #: vLLM's own prefix cache works in multiples of this many tokens.
         self.block_tokens = math.lcm(*(group.block_tokens for group in descriptions))
         self.groups = groups = {
@@ -314,6 +316,11 @@ class Layout:
         if not self.tails or request.prompt_embeds is not None:  # Those are too slow to hash.
             return 0
         return self.shareable_tokens(request)
+
+    def keep_old_kv_out_of_tails(self) -> None:
+        """From now on, the unused end of a block may hold KV that must not reach the pool."""
+        if not self.checkpointed:  # vLLM zeroes a hybrid's blocks before it uses them.
+            self.tail_unit = self.block_tokens
 
     def can_give_back(self, tokens: int) -> bool:
         """Whether the tail that ends here also serves a request that goes on one token earlier."""

@@ -72,11 +72,12 @@ def refuse_unasked_embeddings(config: VllmConfig, transfer: KVTransferConfig) ->
 
 def keep_only_own_kv(transfer: KVTransferConfig | None) -> bool:
     """Whether every other connector that loads is one of vLLM's private caches in host memory."""
+    loaders = (child for child in _children(transfer) if child.get("kv_role") != "kv_producer")
     return all(
-        child.get("kv_connector") in (NAME, "OffloadingConnector", "SimpleCPUOffloadConnector")
-        and not child.get("kv_connector_extra_config", {}).get("secondary_tiers")
-        for child in _children(transfer)
-        if child.get("kv_role") != "kv_producer"
+        _internals.offloads_to_own_memory(child.get("kv_connector_extra_config", {}))
+        if child.get("kv_connector") == "OffloadingConnector"
+        else child.get("kv_connector") in (NAME, "SimpleCPUOffloadConnector")
+        for child in loaders
     )
 
 

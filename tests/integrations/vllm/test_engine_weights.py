@@ -100,7 +100,7 @@ def _spoil_one_value(llm, layer, token):
     def install(model):
         def spoil(module, inputs, output):
             hook.remove()
-            output[token, 0] = float("nan")
+            output[..., token, 0] = float("nan")
 
         hook = model.model.layers[layer].mlp.register_forward_hook(spoil)
 

@@ -104,7 +104,7 @@ def test_a_remote_prefill_is_left_to_the_sibling_and_is_not_saved(beside):
     sim = beside()
     sim.run(TOKENS[: 2 * CHUNK + 1])
     assert sim.run(TOKENS, 20, params=dict(REMOTE)) == 0
-    assert sim.stats()["chunks"] == 3
+    assert sim.stats()["chunks"] == 2
 
 
 def test_kv_that_a_sibling_supplies_unannounced_is_not_saved(beside):
@@ -123,6 +123,13 @@ def test_kv_that_a_sibling_supplies_unannounced_is_not_saved(beside):
             {
                 "kv_connector": "OffloadingConnector",
                 "kv_connector_extra_config": {"secondary_tiers": [{}]},
+            },
+            False,
+        ),
+        (
+            {
+                "kv_connector": "OffloadingConnector",
+                "kv_connector_extra_config": {"spec_name": "Files"},
             },
             False,
         ),

@@ -16,11 +16,13 @@ GROUPS = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize(("most", "chunks"), [(0, 0), (CHUNK - 1, 1), (2 * CHUNK + 3, 3)])
-def test_max_offload_tokens_limits_what_is_saved(simulate, most, chunks):
+@pytest.mark.parametrize(
+    ("most", "chunks", "hit"), [(0, 0, 0), (7, 1, 4), (2 * CHUNK + 3, 2, 2 * CHUNK)]
+)
+def test_max_offload_tokens_limits_what_is_saved(simulate, most, chunks, hit):
     sim = simulate()
     sim.run(TOKENS, 20, params={"max_offload_tokens": most})
-    assert (sim.stats()["chunks"], sim.run(TOKENS)) == (chunks, most)
+    assert (sim.stats()["chunks"], sim.run(TOKENS)) == (chunks, hit)
 
 
 def test_a_hybrid_leaves_its_checkpoint_within_max_offload_tokens(simulate):

@@ -1,5 +1,6 @@
 """A conversation resumes at the very token where it stopped, for every kind of group."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from simulated_groups import ChunkedLocal, Compressed, Full, PromptWindow, Ring,
 from simulated_traffic import assert_nothing_is_left
 from simulation import CHUNK, Shape
 from tiny_models import prompt
+from vllm.config import VllmConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
@@ -135,6 +137,64 @@ def test_an_outgrown_tail_gives_its_room_back(simulate, shape):
     assert sim.stats()["stores"] == stored[0] + 2 * len(shape.groups)
 
 
+def test_a_regenerated_turn_hits_at_the_last_edge_that_an_answer_crossed(simulate):
+    sim, chat = simulate(replace(HYBRID, block=CHUNK)), prompt(CHUNK + 1, "agent")
+    for _ in range(4):
+        chat, _ = turn(sim, last := [*chat, 7, 7], CHUNK - 2)
+    assert turn(sim, last)[1] >= (len(last) - 1) // CHUNK * CHUNK
+
+
+def test_a_prompts_tail_is_found_when_only_the_attention_kv_of_an_answer_matches(simulate):
+    sim, tokens = simulate(replace(HYBRID, block=8, match_unit=2)), prompt(2 * CHUNK + 7, "stop")
+    chat, _ = turn(sim, tokens, 2 * CHUNK)
+    assert turn(sim, [*chat[: 3 * CHUNK + 2], 0, 0])[1] == len(tokens) - 1
+
+
+@pytest.mark.parametrize("shape", [Shape(blocks=100), HYBRID], ids=["dense", "hybrid"])
+def test_a_decode_engine_leaves_the_hand_over_for_the_next(simulate, shape):
+    prefill, decode, tokens = simulate(shape), simulate(shape), prompt(2 * CHUNK + 7, "rollouts")
+    prefill.run(tokens, params={"do_remote_decode": True})
+    params = prefill.answers.popitem()[1]
+    assert [decode.run(tokens, n, params=params) for n in (3, 4)] == [len(tokens) - 1] * 2
+
+
+def test_the_copy_of_a_hand_overs_state_takes_no_block_that_its_step_uses(simulate):
+    shape, rng = replace(HYBRID, block=CHUNK, match_unit=2), random.Random(1)
+    sim, reader = simulate(replace(shape, blocks=9, max_tokens=40)), simulate(shape)
+    for number in range(60):
+        prompts = [prompt(rng.randrange(3, 20), f"{number}.{i}") for i in range(4)]
+        for i, tokens in enumerate(prompts):
+            sim.add(tokens, params={"do_remote_decode": i % 2 == 0})
+        sim.drain()
+        for tokens in prompts:
+            reader.run(tokens)  # A layer fails if it reads another request's state.
+    assert reader.counts["hit_tokens"]
+
+
+def test_a_hand_over_announces_no_checkpoint_that_never_comes(simulate):
+    prefill = simulate(HYBRID)
+    prefill.run(prompt(3 * CHUNK, "edge"), params={"do_remote_decode": True})
+    assert prefill.answers.popitem()[1]["shmcache"]["chunks"] == 2
+
+
+def test_a_hybrid_whose_steps_cannot_end_near_its_prompts_end_has_no_tails(simulate, monkeypatch):
+    for name in ("num_prefill_lookahead_tokens", "num_hash_lookahead_tokens"):
+        monkeypatch.setattr(VllmConfig, name, property(lambda _: 3, lambda *_: None))
+    sim = simulate(HYBRID)
+    sim.run(prompt(3 * CHUNK + 1, "mtp"), params={"do_remote_decode": True})
+    assert (sim.counts["length"], sim.answers.popitem()[1]["shmcache"]["tokens"]) == (1, 0)
+
+
+def test_no_tail_carries_kv_that_a_request_kept_out_of_the_pool(simulate):
+    sim, saved = simulate(Shape(blocks=4, max_tokens=12)), []
+    sim.run(prompt(11, "secret"), params={"max_offload_tokens": 0})
+    secret = set(sim.workers[0].memory.flatten().tolist()) - {0}
+    sim.after_schedule = lambda plan: saved.extend(job.digests[-1] for job in plan.saves)
+    assert [sim.run(range(6)) for _ in range(2)] == [0, sim.shape.block]
+    (key,) = next(iter(sim.side.layout.chunk_bytes)).keys(saved)
+    assert secret.isdisjoint(np.frombuffer(sim.cache.get(key), np.int64).tolist())
+
+
 def test_a_tail_holds_only_its_own_blocks(simulate):
     sim = simulate(Shape(blocks=100, width=64), {"chunk_tokens": 4 * CHUNK})
     (nbytes,) = sim.side.layout.chunk_bytes.values()
@@ -196,9 +256,9 @@ def test_a_tail_is_keyed_by_its_salt_and_by_the_media_within_it(simulate):
 
 def test_a_request_limits_its_tail_like_its_chunks(simulate):
     sim, tokens = simulate(Shape(blocks=100)), prompt(2 * CHUNK + 5, "limits")
-    sim.run(tokens, params={"max_offload_tokens": CHUNK + 3})
+    sim.run(tokens, params={"max_offload_tokens": CHUNK + 7})
     limited = {"max_offload_tokens": 0, "max_load_tokens": CHUNK + 2}
-    assert (sim.run(tokens, params=limited), sim.run(tokens)) == (CHUNK, CHUNK + 3)
+    assert (sim.run(tokens, params=limited), sim.run(tokens)) == (CHUNK, CHUNK + 4)
 
 
 def test_only_the_prompt_has_a_tail_where_an_answers_kv_depends_on_its_start(simulate):

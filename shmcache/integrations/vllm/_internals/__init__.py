@@ -55,7 +55,7 @@ _NAMES = {
 _ATTRIBUTES = {
     "Request": """
         request_id status priority arrival_time all_token_ids output_token_ids num_tokens
-        num_prompt_tokens num_computed_tokens num_in_flight_tokens shared_prefix_boundary
+        max_tokens num_prompt_tokens num_computed_tokens num_in_flight_tokens shared_prefix_boundary
         block_hashes cache_salt lora_request mm_features prompt_embeds prompt_is_token_ids
         resumable session_id kv_transfer_params is_finished""",
     "Scheduler": "_mamba_block_aligned_split",
@@ -184,6 +184,18 @@ def enclosing_config() -> KVTransferConfig | None:
     """The settings of the MultiConnector that is making this one, which a child is not told."""
     parent = _outermost_caller(get("MultiConnector"))
     return parent._kv_transfer_config if parent else None
+
+
+def offloads_to_own_memory(settings: dict[str, Any]) -> bool:
+    """Whether an OffloadingConnector with these settings keeps KV only in its engine's memory."""
+    from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+    from vllm.v1.kv_offload.factory import OffloadingSpecFactory
+
+    try:
+        spec = OffloadingSpecFactory.get_spec_cls(settings)
+    except Exception:  # That connector will report its own mistake.
+        return False
+    return issubclass(spec, CPUOffloadingSpec) and not settings.get("secondary_tiers")
 
 
 def watch_encoder_cache() -> Callable[[], Collection[str] | None]:
@@ -376,9 +388,9 @@ def _cache_group(group: Any, whole: Any, dcp: int) -> CacheGroup:
 
 
 def state_is_exact(config: VllmConfig, group: CacheGroup) -> bool:
-    """Whether a recurrent state's block is up to date after each step that verifies no drafts."""
+    """Whether a step may end at any token, and then leaves a recurrent state in its block."""
     is_lazy = config.cache_config.use_replayssm or config.cache_config.use_kda_recoverssm
-    return not is_lazy and group.step_alignment == 1
+    return not is_lazy and group.step_alignment == 1 and config.num_prefill_lookahead_tokens <= 1
 
 
 def exported_states(output: Any) -> dict[int, dict[str, tuple[int, int]]]:

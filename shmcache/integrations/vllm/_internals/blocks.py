@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -93,14 +94,17 @@ class EngineBlocks:
         tokens, copies = request.num_computed_tokens, output.kv_cache_block_copies or []
         sources = [self.state_at(request, group, tokens)[1] for group in groups]
         unready = {SKIP, *(target for _, target in copies)}
-        if self.free_blocks < len(groups) or not unready.isdisjoint(sources):
-            yield []
-            return
-        targets = self._pool.get_new_blocks(len(groups))
-        ids = [block.block_id for block in targets]
-        output.kv_cache_block_copies = [*copies, *map(get("KVCacheBlockCopy"), sources, ids)]
+        # vLLM may have freed already the blocks that this step copies or exports a state to.
+        exports = (pair for group in exported_states(output).values() for pair in group.values())
+        in_use = list({*itertools.chain(*copies), *(block for _, block in exports)})
+        self.hold(in_use)
+        is_possible = self.free_blocks >= len(groups) and unready.isdisjoint(sources)
+        targets = self._pool.get_new_blocks(len(groups)) if is_possible else []
+        self.release(in_use)
+        if ids := [block.block_id for block in targets]:
+            output.kv_cache_block_copies = [*copies, *map(get("KVCacheBlockCopy"), sources, ids)]
         try:
-            yield [(group, block, tokens) for group, block in zip(groups, ids, strict=True)]
+            yield [(group, block, tokens) for group, block in zip(groups, ids, strict=False)]
         finally:
             self._pool.free_blocks(targets)
 

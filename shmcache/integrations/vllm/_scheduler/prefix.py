@@ -45,6 +45,8 @@ class Prefix:
         self.hit = 0
         #: The longest tail beyond those that could be loaded at the last `search_tail`.
         self.tail: Tail | None = None
+        #: By chunk, one shard group's keys for all lengths, which a waiting request tries often.
+        self._tail_probes: dict[int, list[bytes]] = {}
 
     def attempt(self, work: Callable[[EngineClient], T], miss: T) -> T:
         """Return `work(client)`, or `miss` if the engine has left the scope's namespace."""
@@ -105,7 +107,9 @@ class Prefix:
         request, layout, size = self.request, self.layout, self.layout.chunk_tokens
         if most_tokens >= request.num_tokens - 1:
             most_tokens = request.num_tokens - (not layout.can_give_back(request.num_tokens))
-        most_tokens, chunks = min(most_tokens, layout.longest_tail(request)), [self.chain]
+        # A tail follows the chain, or else a checkpoint beyond which only attention KV matched.
+        most_tokens = min(most_tokens, layout.longest_tail(request))
+        chunks = sorted({self.hit, self.chain}) if layout.checkpointed else [self.chain]
         if not layout.chained:
             chunks = list(
                 range(self.hit, min(self.chain, self.hit + _TAIL_SEARCH_TOKENS // size) + 1)
@@ -190,13 +194,13 @@ class Prefix:
     def _find_tail(self, chunk: int, most_tokens: int) -> Tail | None:
         """One shard group is asked for every length, and the others only for what that one has."""
         digests, part = self.digests.tails(chunk, most_tokens), next(iter(self.layout.chunk_bytes))
-        while keys := part.keys(digests):
-            if not (count := self.attempt(operator.methodcaller("find_last", keys), 0)):
-                break
+        if len(keys := self._tail_probes.get(chunk, [])) != len(digests):
+            keys = self._tail_probes[chunk] = part.keys(digests)
+        while keys and (count := self.attempt(operator.methodcaller("find_last", keys), 0)):
             tail = Tail(chunk * self.layout.chunk_tokens + count, digests[count - 1])
             if all(self._find(some) == len(some) for some in self.tail_keys(tail).values()):
                 return tail
-            digests = digests[: count - 1]
+            keys = keys[: count - 1]
         return None
 
     def _find(self, keys: list[bytes]) -> int:

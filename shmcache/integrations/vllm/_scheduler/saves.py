@@ -7,7 +7,7 @@ the engine anyway, so the chains of full attention then wait for the request's e
 A recurrent state exists only where a step ended, and one is as large as thousands of tokens of
 attention KV. So a request of a hybrid model saves a checkpoint at three kinds of position:
 
-1. At the last chunk boundary of its prompt, where the next turn of a chat resumes.
+1. At the last chunk boundaries of its prompt and of its answer, for a turn that has no tail.
 2. Where its prompt leaves one that the pool or vLLM has seen, as after a shared system prompt.
 3. Wherever else vLLM offers a state, if that adds at most a quarter to the attention KV.
 
@@ -103,6 +103,11 @@ class SavePlan:
         #: How many of its saves the workers have yet to report.
         self.in_flight = 0
 
+    @property
+    def reach(self) -> int:
+        """How many chunks a hit can have, once the saves so far have ended."""
+        return self._deepest_checkpoint if self._layout.checkpointed else self.planned
+
     def has_own_kv(self) -> bool:
         """False if another connector supplied KV before the first step."""
         most = self._start_tokens + self._unreported_tokens
@@ -145,7 +150,7 @@ class SavePlan:
         if hand_over:
             if self.tail:
                 self.prefix.mark_tail(self.tail, lease=True)
-            return self.prefix.mark(self.planned, self.planned, lease=True)
+            return self.prefix.mark(self.planned, self.reach, lease=True)
         if self.usage is Usage.PLAIN:
             return 0
         end = min(self._layout.shareable_chunks(self._request), self._most_tokens // self._chunk)
@@ -167,6 +172,10 @@ class SavePlan:
         # With asynchronous scheduling or drafts, a step is planned before its tokens are known.
         computed = request.num_computed_tokens - request.num_in_flight_tokens
         end, states = self._end(computed)
+        if (edge := computed - computed % self._chunk) > request.num_prompt_tokens:
+            # If the next turn cannot use the tail, or is repeated later, this is where it resumes.
+            states += [self._blocks.state_at(request, g, edge) for g in self._layout.checkpointed]
+            self._stops = [edge]
         before = dict(self._next_chunk)
         jobs = self._jobs(max(computed, end), states, Usage.ended(finish_reason), end)
         return jobs, any(self._next_chunk[index] > before[index] + 1 for index in self._kept)
@@ -190,6 +199,7 @@ class SavePlan:
             return tokens, [self._blocks.state_at(request, g, tokens) for g in layout.checkpointed]
         # The last token ends the turn, and the next prompt may spell that in another way.
         tokens = min(computed_tokens, request.num_tokens - 1, most)
+        tokens -= tokens % layout.tail_unit
         chunks, unsaved = (
             tokens // self._chunk,
             tokens // self._chunk - min(self._next_chunk.values()),
@@ -214,7 +224,7 @@ class SavePlan:
 
     def _repeats_prompt(self, tail: Tail | None) -> bool:
         """Whether an equal prompt has left this tail, which the next equal one will want too."""
-        ends = [self._request.num_prompt_tokens]
+        ends = [self._request.num_prompt_tokens - back for back in (0, 1)]
         if self._layout.checkpointed:
             ends.append(self._blocks.last_kept_state(self._request))
         return tail is not None and tail.tokens in ends
@@ -286,8 +296,7 @@ class SavePlan:
         """The last of these jobs discards the earlier turn's tail, if they lead further."""
         if (old := self._outgrown) is None or not jobs or self._deferred:
             return
-        chunks = self._deepest_checkpoint if self._layout.checkpointed else self.planned
-        if self.tail != old or chunks * self._chunk > old.tokens:
+        if self.tail != old or self.reach * self._chunk > old.tokens:
             jobs[-1].outgrown, self._outgrown = old.digest, None
 
     def _checkpoints(

@@ -158,6 +158,7 @@ class Scheduler:
         """The end of the tail from which a decode engine will go on, or 0 if it needs none."""
         request, controls = state.request, state.controls
         tokens = request.num_prompt_tokens - max(1, self._lookahead)
+        tokens -= tokens % self.layout.tail_unit
         most = min(controls.max_offload_tokens, self.layout.longest_tail(request))
         is_tail = 0 < tokens <= most and tokens % self.layout.chunk_tokens
         return int(tokens) if controls.do_remote_decode and is_tail else 0
@@ -173,6 +174,8 @@ class Scheduler:
         self.requests.move(state, Phase.LOADING if load_tokens else Phase.RUNNING)
         self._waiting_needs_room = False
         self._admission.uncharged_tokens += load_tokens
+        if state.controls.max_offload_tokens < request.num_prompt_tokens + request.max_tokens:
+            self.layout.keep_old_kv_out_of_tails()
         if (hit := state.hit) is None:
             return
         state.hit, state.retrying, prefix = None, False, state.prefix
@@ -373,7 +376,7 @@ class Scheduler:
         pool, namespace = str(saves.pool_epoch.pool_id), saves.prefix.scope.namespace
         return {
             HAND_OVER_KEY: HandOver(
-                pool, namespace, saves.planned, saves.tail.tokens if saves.tail else 0
+                pool, namespace, saves.reach, saves.tail.tokens if saves.tail else 0
             )._asdict()
         }
 
