@@ -4,9 +4,10 @@ import json
 import threading
 
 import pytest
-from simulation import CHUNK
+from simulation import CHUNK, Shape
 from support import eventually
 from tiny_models import prompt
+from vllm.v1.request import RequestStatus
 
 from shmcache._sizing.replay.run import replay
 from shmcache._sizing.replay.trace import read_trace
@@ -102,3 +103,16 @@ def test_a_row_has_no_more_of_an_answer_than_may_be_saved(simulate, tmp_path):
     rows = list(map(json.loads, path.read_text().splitlines()))
     ends = [(len(row.get("output_hash_ids", ())), row.get("tail_tokens")) for row in rows]
     assert ends == [(0, None), (1, 1), (3, 2)]
+
+
+def test_a_request_that_is_aborted_just_after_its_preemption_has_no_answer(simulate, tmp_path):
+    sim = simulate(Shape(async_scheduling=True), {"trace_dir": str(tmp_path)})
+    sim.add(prompt(CHUNK + 3, "first"), 5 * CHUNK)
+    sim.steps(4 * CHUNK, release=100)
+    sim.scheduler._preempt_request(request := sim.scheduler.running.pop(), 0.0)
+    assert request.num_computed_tokens < request.num_in_flight_tokens
+    sim.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    sim.drain()
+    sim.close()
+    (path,) = tmp_path.glob("*.jsonl")
+    assert not json.loads(path.read_text()).keys() & {"output_hash_ids", "tail_tokens"}

@@ -115,7 +115,8 @@ class TraceRecorder:
             return
         request, layout, size = prefix.request, prefix.layout, self._chunk_tokens
         tokens, namespace = request.num_prompt_tokens, prefix.scope.namespace
-        computed = request.num_computed_tokens - request.num_in_flight_tokens
+        # A preemption takes back the computed tokens, even while a step is still in flight.
+        computed = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
         end = min(computed, request.num_tokens - 1, most_tokens, prefix.digests.known_tokens())
         end = min(end, layout.shareable_tokens(request))
         digests = prefix.digests.get(0, tokens // size)
