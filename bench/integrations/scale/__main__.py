@@ -52,6 +52,8 @@ def parse_arguments():
         parser.error(f"{arguments.chat} is not a file")
     if any(n < 0 or 0 < n < 3 for n in (arguments.chat_requests, arguments.agent_requests)):
         parser.error("give 3 requests or more, or 0 to leave that traffic out")
+    if "shmcache" in arguments.systems and arguments.engines * min(arguments.sizes) < 2:
+        parser.error("one engine needs --sizes of 2 or more, since a pool is at least 16 MiB")
     return arguments
 
 
