@@ -1,9 +1,9 @@
 """What a connector adds to the processor time of vLLM's scheduler, with no model.
 
-Each case runs with no connector, with ours, and with vLLM's own OffloadingConnector. Only the
-scheduler's thread counts, and only while it is in `schedule` or `update_from_output`. Each figure
-is the least of several rounds. The exit status is 1 if, with 256 requests decoding, ours adds more
-than a fifth of what theirs does.
+Each case runs with no connector, with ours, and with vLLM's own OffloadingConnector, which is told
+to save answers as ours does. Only the scheduler's thread counts, and only while it is in `schedule`
+or `update_from_output`. Each figure is the least of several rounds. The exit status is 1 if, with
+256 requests decoding, ours adds more than a fifth of what theirs does.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from vllm.config import KVTransferConfig
 import shmcache
 
 SHAPE = replace(ENGINE, blocks=32768, step_tokens=8192, max_tokens=40000, max_requests=256)
-ROUNDS, DECODE_STEPS, LONG = 7, 256, 32768
+ROUNDS, DECODE_STEPS, LONG = 3, 256, 32768
 MOST_SHARE = 0.2
 
 
@@ -48,29 +48,38 @@ class Timed:
 
         return timed
 
-    def time(self, work):
-        gc.collect()
-        before = self.seconds
-        work()
-        return self.seconds - before
+    def take_seconds(self):
+        seconds, self.seconds = self.seconds, 0.0
+        return seconds
 
 
-def decoding(engine, seed):
-    """The seconds of one step, over a stretch in which each request completes one chunk."""
-    sim = engine.sim
-    for number in range(SHAPE.max_requests):
-        sim.add(prompt(300 + number, f"{seed} {number}"), DECODE_STEPS + 40)
-    sim.steps(20, release=1000)
-    seconds = engine.time(lambda: sim.steps(DECODE_STEPS, release=1000))
-    sim.drain()
-    return seconds / DECODE_STEPS
+def decoding(engines, seed):
+    """The seconds of one step, over a stretch in which each request completes one chunk.
+
+    The engines take turns at each step, so that they meet the same noise.
+    """
+    for engine in engines:
+        for number in range(SHAPE.max_requests):
+            engine.sim.add(prompt(300 + number, f"{seed} {number}"), DECODE_STEPS + 24)
+        engine.sim.steps(20, release=1000)
+        engine.take_seconds()
+    for _ in range(DECODE_STEPS):
+        for engine in engines:
+            engine.sim.step(release=1000)
+    seconds = [engine.take_seconds() / DECODE_STEPS for engine in engines]
+    for engine in engines:
+        engine.sim.drain()
+    return seconds
 
 
-def long_prompt(engine, seed):
+def long_prompt(engines, seed):
     """The seconds of all the steps of one request. With the same seed again, it is a hit."""
-    assert engine.sim.scheduler.reset_prefix_cache()
-    engine.sim.add(prompt(LONG + 1, f"long {seed}"))
-    return engine.time(engine.sim.drain)
+    for engine in engines:
+        assert engine.sim.scheduler.reset_prefix_cache()
+        engine.sim.add(prompt(LONG + 1, f"long {seed}"))
+        engine.take_seconds()
+        engine.sim.drain()
+    return [engine.take_seconds() for engine in engines]
 
 
 CASES = {
@@ -84,7 +93,7 @@ def start(stack, model, pool):
     offloading = KVTransferConfig(
         kv_connector="OffloadingConnector",
         kv_role="kv_both",
-        kv_connector_extra_config={"cpu_bytes_to_use": 1 << 28},
+        kv_connector_extra_config={"cpu_bytes_to_use": 1 << 28, "offload_prompt_only": False},
     )
     sims = [
         Simulation(make_config(model, None, SHAPE), SHAPE, worker=BareWorker),
@@ -106,10 +115,11 @@ def main():
         shmcache.create(pool, size="256MiB", min_chunk="8KiB").close()
         stack.callback(shmcache.destroy, pool)
         engines = start(stack, model, pool)
+        gc.disable()  # A collection would be charged to whichever engine happened to start it.
         for seed in range(ROUNDS):
             for case, run in CASES.items():
-                times = [run(engine, seed) for engine in engines]
-                least[case] = list(map(min, least[case], times))
+                gc.collect()
+                least[case] = list(map(min, least[case], run(engines, seed)))
     print("| the scheduler's time for | no connector | shmcache | vLLM's offloading |")
     print("|---|---|---|---|")
     for case, (alone, *others) in least.items():

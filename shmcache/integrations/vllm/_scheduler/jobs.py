@@ -49,7 +49,7 @@ class Load(Transfer):
 @dataclass(eq=False)
 class Save(Transfer):
     plan: SavePlan
-    #: The identity's number for the step that computes the last of the KV.
+    #: The identity's number for a step by whose end all the KV has been computed.
     step: int
     cancelled_at: float | None = None
 
@@ -143,13 +143,15 @@ class Jobs:
 
     # Saves
 
-    def add_saves(self, state: RequestState, plan: SavePlan, jobs: Iterable[Job]) -> None:
+    def add_saves(
+        self, state: RequestState, plan: SavePlan, jobs: Iterable[Job], step: int
+    ) -> None:
         for job in jobs:
             if len(self._saves) >= MAX_SAVES:
                 self._counters.drop("backlog", job.chunks)
                 continue
             job.number = next(self._numbers)
-            self._saves[job.number] = save = Save(job, state, plan, plan.last_step)
+            self._saves[job.number] = save = Save(job, state, plan, step)
             self._unsent_saves.append(save)
             state.jobs += 1
             plan.in_flight += 1

@@ -98,8 +98,8 @@ class SavePlan:
         self._deferred_tails: list[int] = []
         #: Whether some step has verified drafts.
         self.has_drafted = False
-        #: The identity's number for the last step that computed for the request.
-        self.last_step = 0
+        #: A step that ends before this position needs no call of `step`, unless it is `at_risk`.
+        self.quiet_until = 0
         #: How many of its saves the workers have yet to report.
         self.in_flight = 0
 
@@ -143,6 +143,8 @@ class SavePlan:
             jobs = self._jobs(end, states, Usage.ENDED if at_risk else self.usage, tail)
         if self._stops:
             self._stops = _steer(request, self._stops, end)
+        if not self._layout.checkpointed and not self._hand_over_tokens:
+            self.quiet_until = (self.planned + 1) * self._chunk
         return jobs
 
     def mark_ended(self, finish_reason: str | None, *, hand_over: bool) -> int:

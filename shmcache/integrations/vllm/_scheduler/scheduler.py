@@ -259,14 +259,16 @@ class Scheduler:
         for request_id, tokens in output.num_scheduled_tokens.items():
             if (state := self.requests.get(request_id)) is None or (saves := state.saves) is None:
                 continue
+            end = state.request.num_computed_tokens + tokens
+            if end < saves.quiet_until and request_id not in at_risk:
+                continue
             if not saves.has_own_kv() and not self._trusts_siblings(state.request):
                 state.saves = None
                 continue
-            saves.last_step = self.identity.step
             if self.layout.checkpointed:
                 self._save_hybrid(state, saves, output, at_risk=request_id in at_risk)
             elif jobs := saves.step(tokens, (), at_risk=request_id in at_risk):
-                self._jobs.add_saves(state, saves, jobs)
+                self._jobs.add_saves(state, saves, jobs, self.identity.step)
         self._jobs.send(plan, self.identity.may_save)
         plan.identity = self.identity.query(computes=output.total_num_scheduled_tokens > 0)
         self.requests.forget_ended()
@@ -287,9 +289,9 @@ class Scheduler:
         if saves.needs_copy_of_states():
             with blocks.copied_states(output, request, self.layout.checkpointed) as copies:
                 jobs = saves.step(tokens, [*states, *copies], at_risk=at_risk)
-                self._jobs.add_saves(state, saves, jobs)
+                self._jobs.add_saves(state, saves, jobs, self.identity.step)
         elif jobs := saves.step(tokens, states, at_risk=at_risk):
-            self._jobs.add_saves(state, saves, jobs)
+            self._jobs.add_saves(state, saves, jobs, self.identity.step)
 
     def update_connector_output(self, output: KVConnectorOutput) -> None:
         if (report := output.kv_connector_worker_meta) is not None:
@@ -368,7 +370,7 @@ class Scheduler:
             self._trace.record_request(state.prefix, state.began, reason, most_tokens)
         if (saves := state.saves) is not None:
             jobs, is_long = saves.finish(reason, saves.mark_ended(reason, hand_over=hand_over))
-            self._jobs.add_saves(state, saves, jobs)
+            self._jobs.add_saves(state, saves, jobs, self.identity.step)
             state.keeps_place_until = time.monotonic() + SAVE_GRACE_SECONDS if is_long else 0.0
         self.requests.forget_ended()
         if not hand_over or saves is None or saves.pool_epoch is None:
