@@ -14,12 +14,13 @@ def parsed(recipe):
     """The router's arguments, and each engine's."""
     workloads = yaml.safe_load_all((RECIPES / recipe).read_text())
     pods = [item["spec"]["template"]["spec"] for item in workloads if "template" in item["spec"]]
-    *engines, router = [c["command"] + c["args"] for pod in pods for c in pod["containers"]]
+    containers = [container for pod in pods for container in pod["containers"]]
+    assert all({"name": "SHMCACHE_VLLM", "value": "1"} in one["env"] for one in containers[:-1])
+    *engines, router = [one["command"] + one.get("args", []) for one in containers]
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.add_argument("--host")
     parser.add_argument("--port")
     engines = [parser.parse_args(["--model", *command[2:]]) for command in engines]
-    assert {engine.kv_transfer_config.kv_connector for engine in engines} == {"ShmCacheConnector"}
     router = parse_router_args(router[1:])
     router._validate_router_args()
     return router, engines
