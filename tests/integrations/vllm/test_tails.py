@@ -5,7 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from simulated_groups import ChunkedLocal, Compressed, Full, PromptWindow, Ring, State, Window
+from simulated_groups import (
+    SINCE_0_35,
+    ChunkedLocal,
+    Compressed,
+    Full,
+    PromptWindow,
+    Ring,
+    State,
+    Window,
+)
 from simulated_traffic import assert_nothing_is_left
 from simulation import CHUNK, Shape
 from tiny_models import prompt
@@ -137,10 +146,11 @@ def test_an_outgrown_tail_gives_its_room_back(simulate, shape):
     assert sim.stats()["stores"] == stored[0] + 2 * len(shape.groups)
 
 
+@pytest.mark.skipif(not SINCE_0_35, reason="needs vLLM 0.35")
 def test_a_regenerated_turn_hits_at_the_last_edge_that_an_answer_crossed(simulate):
-    sim, chat = simulate(replace(HYBRID, block=CHUNK)), prompt(CHUNK + 1, "agent")
-    for _ in range(4):
-        chat, _ = turn(sim, last := [*chat, 7, 7], CHUNK - 2)
+    sim, chat = simulate(replace(HYBRID, block=CHUNK)), prompt(CHUNK + 3, "agent")
+    for _ in range(5):
+        chat, _ = turn(sim, last := [*chat, 7], CHUNK - 1)
     assert turn(sim, last)[1] >= (len(last) - 1) // CHUNK * CHUNK
 
 

@@ -174,7 +174,8 @@ class SavePlan:
         # With asynchronous scheduling or drafts, a step is planned before its tokens are known.
         computed = request.num_computed_tokens - request.num_in_flight_tokens
         end, states = self._end(computed)
-        if (edge := computed - computed % self._chunk) > request.num_prompt_tokens:
+        edge = computed - computed % self._chunk
+        if self._layout.tails and edge > request.num_prompt_tokens:
             # If the next turn cannot use the tail, or is repeated later, this is where it resumes.
             states += [self._blocks.state_at(request, g, edge) for g in self._layout.checkpointed]
             self._stops = [edge]
