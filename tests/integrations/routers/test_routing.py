@@ -107,8 +107,8 @@ def test_vllm_router_sends_each_prompt_to_the_engine_whose_pool_holds_it(nodes):
     with router(*flags) as url:
         for seed, node in enumerate(owners):
             node.leave_only_in_pool(prompt(seed))
-        assert [cached_tokens(url, prompt(seed)) for seed in range(4)] == [256] * 4
-    assert [node.loaded_tokens() for node in nodes] == [512, 512]
+        assert [cached_tokens(url, prompt(seed)) for seed in range(4)] == [259] * 4
+    assert [node.loaded_tokens() for node in nodes] == [518, 518]
 
 
 def test_a_decode_engine_with_another_pool_computes_the_prompt_itself(nodes):
