@@ -15,6 +15,7 @@ import secrets
 import sys
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from shmcache.integrations._common.connection import Connection, logger
@@ -153,17 +154,16 @@ def _follow_if_guest(
     if not _is_a(connector, _LMCACHE) and not _is_a(connector, _AIBRIX):
         return
     host = Host(connector, connector._vllm_config, is_worker=connector.role.name == "WORKER")
+    requests: _TaggedRequests | _HiddenRequests = _HiddenRequests()
+    if _is_a(connector, _LMCACHE):
+        is_native = host.config.kv_transfer_config.get_from_extra_config("use_native", False)
+        requests = _TaggedRequests(is_native=is_native)
     hooks: dict[str, Callable[..., Any]] = {
         "get_handshake_metadata": host.end_start_up,
         "bind_connector_metadata": host.begin_step,
+        "get_num_new_matched_tokens": requests.look_up,
+        "build_connector_meta": requests.build_step,
     }
-    if _is_a(connector, _LMCACHE):
-        is_native = host.config.kv_transfer_config.get_from_extra_config("use_native", False)
-        hooks["get_num_new_matched_tokens"] = functools.partial(_tag_request, is_native)
-    else:
-        hidden = _HiddenRequests()
-        hooks["get_num_new_matched_tokens"] = hidden.look_up
-        hooks["build_connector_meta"] = hidden.build_step
     for name, hook in hooks.items():
         setattr(connector, name, functools.partial(hook, getattr(connector, name)))
     _latest = weakref.ref(host)
@@ -178,24 +178,50 @@ def _has_unnamed_inputs(request: Request) -> bool:
     return request.lora_request is not None or request.prompt_embeds is not None
 
 
-def _tag_request(is_native: bool, look_up: Callable[..., Any], request: Request, *rest: Any) -> Any:
-    """Give a request a tag, which LMCache makes a part of each of its keys."""
-    # vLLM's own copy of LMCache's adapter keeps only 16 bits of an image's hash.
-    media = [item.identifier for item in request.mm_features] if is_native else []
-    added: dict[str, object] = {}
-    if _has_unnamed_inputs(request):
-        added = {_TAG: secrets.token_hex(16), "lmcache.skip_save": True}
-    elif request.cache_salt or media:
-        added = {_TAG: digest([request.cache_salt, media])}
-    if (sampling := request.sampling_params) is None:
-        return (0, False) if added else look_up(request, *rest)
-    extra = sampling.extra_args or {}
-    given = extra.get("kv_transfer_params") or {}
-    if added or _TAG in given:  # A client must not choose this tag.
-        request.sampling_params = copy.copy(sampling)  # Other requests may have the same object.
-        params = {name: value for name, value in given.items() if name != _TAG} | added
-        request.sampling_params.extra_args = {**extra, "kv_transfer_params": params}
-    return look_up(request, *rest)
+class _TaggedRequests:
+    """Gives requests a tag, which LMCache makes a part of each of their keys."""
+
+    def __init__(self, *, is_native: bool) -> None:
+        self._is_native = is_native
+        #: LMCache reads tags from the sampling parameters, which a pooling request must not have.
+        #: So it is shown copies of such a request that have these, by the request's id.
+        self._stand_ins: dict[str, SimpleNamespace] = {}
+
+    def look_up(self, look_up: Callable[..., Any], request: Request, *rest: Any) -> Any:
+        added = self._params_for(request)
+        if (sampling := request.sampling_params) is None:
+            self._stand_ins.pop(request.request_id, None)
+            if added:
+                stand_in = SimpleNamespace(extra_args={"kv_transfer_params": added})
+                self._stand_ins[request.request_id] = stand_in
+            return look_up(self._shown(request, request.request_id), *rest)
+        extra = sampling.extra_args or {}
+        given = extra.get("kv_transfer_params") or {}
+        if added or _TAG in given:  # A client must not choose this tag.
+            request.sampling_params = copy.copy(sampling)  # Other requests may share the object.
+            params = {name: value for name, value in given.items() if name != _TAG} | added
+            request.sampling_params.extra_args = {**extra, "kv_transfer_params": params}
+        return look_up(request, *rest)
+
+    def build_step(self, build: Callable[[Any], Any], output: Any) -> Any:
+        shown = copy.copy(output)
+        shown.scheduled_new_reqs = [self._shown(r, r.req_id) for r in output.scheduled_new_reqs]
+        for finished in output.finished_req_ids:
+            self._stand_ins.pop(finished, None)
+        return build(shown)
+
+    def _params_for(self, request: Request) -> dict[str, object]:
+        if _has_unnamed_inputs(request):
+            return {_TAG: secrets.token_hex(16), "lmcache.skip_save": True}
+        # vLLM's own copy of LMCache's adapter keeps only 16 bits of an image's hash.
+        media = [item.identifier for item in request.mm_features] if self._is_native else []
+        return {_TAG: digest([request.cache_salt, media])} if request.cache_salt or media else {}
+
+    def _shown(self, request: Any, request_id: str) -> Any:
+        if stand_in := self._stand_ins.get(request_id):
+            request = copy.copy(request)
+            request.sampling_params = stand_in
+        return request
 
 
 class _HiddenRequests:

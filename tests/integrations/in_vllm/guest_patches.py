@@ -100,3 +100,9 @@ def write_weights(llm):
             weight.data.mul_(1.5)
 
     llm.apply_model(write)
+
+
+def embed(llm, tokens, salt):
+    """Return how many tokens of a pooling request were not computed."""
+    prompt = {"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {})
+    return llm.encode([prompt], pooling_task="embed", use_tqdm=False)[0].num_cached_tokens

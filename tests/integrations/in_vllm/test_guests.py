@@ -8,7 +8,7 @@ import pytest
 import yaml
 from engines import Engine, assert_same_output
 from pages import code_blocks
-from tiny_models import new_prompt, write_adapter, write_model
+from tiny_models import new_prompt, write_adapter, write_model, write_servable_model
 from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
 
@@ -108,6 +108,14 @@ def test_lmcache_keeps_salts_adapters_and_new_weights_apart(with_lmcache, pool, 
     assert changed[2].cached == 0 and changed[2].logprobs != plain.logprobs
     ask(first, new_prompt(LENGTH))
     assert pool.stats().chunks == chunks
+
+
+def test_lmcache_keeps_the_salts_of_pooling_requests_apart(with_lmcache, tmp_path):
+    write_servable_model(tmp_path / "model")
+    words = {"tokenizer": str(tmp_path / "model"), "skip_tokenizer_init": False}
+    engine, tokens = with_lmcache(runner="pooling", convert="embed", **words), new_prompt(LENGTH)
+    hits = [engine.call(guest_patches.embed, tokens, salt) for salt in ("a", None, "b", "a", None)]
+    assert hits == [0, 0, 0, HIT, HIT]
 
 
 def test_lmcache_shares_only_under_settings_that_it_can_follow(with_lmcache, pool):
