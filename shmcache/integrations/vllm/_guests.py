@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 import secrets
 import sys
 import weakref
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from shmcache.integrations._common.live_weights import LiveWeights
 
 _LMCACHE, _AIBRIX = "LMCacheConnectorV1", "AIBrixOffloadingConnector"
+_AIBRIX_BACKEND = "AIBRIX_KV_CACHE_OL_L2_CACHE_BACKEND"
 _TAG = "lmcache.tag.shmcache"
 
 #: The host of the guest's connector that was made last, which is the one that makes a backend.
@@ -76,6 +78,8 @@ class Host:
         self.config, self._connector, self._is_worker = config, connector, is_worker
         #: The settings that may change KV, and are not at their defaults.
         self.settings: dict[str, Any] = {}
+        #: A method that has to be followed, and that this version of vLLM lacks.
+        self.missing_method = ""
         self._weights: LiveWeights | None = None
         self._loads_seen = 0
         self._has_started = self._has_changed = False
@@ -83,6 +87,8 @@ class Host:
 
     def begin(self) -> None:
         """Read the settings, and begin to watch the weights. Raises `Unsafe`."""
+        if self.missing_method:
+            raise Unsafe(f"this vLLM's connector has no {self.missing_method}")
         model, cache = self.config.model_config, self.config.cache_config
         if not cache.enable_prefix_caching and not model.is_prefix_caching_supported:
             raise Unsafe("vLLM cannot reuse this model's prefixes")
@@ -102,6 +108,14 @@ class Host:
         self._connections.append(connection)
         return connection
 
+    def intercept(
+        self, hook: Callable[..., Any], original: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Call `hook(original, ...)`, but leave a guest that does not use the pool as it is."""
+        if self.missing_method or not (self._is_worker or self._may_use_pool()):
+            return original(*arguments)
+        return hook(original, *arguments)
+
     def end_start_up(self, handshake: Callable[[], Any]) -> Any:
         """vLLM has warmed the model up, in which some kernels rearrange their weights."""
         if self._weights and not self._has_started:
@@ -120,6 +134,14 @@ class Host:
             if _is_a(self._connector, _LMCACHE):  # It may hold KV that it has read ahead.
                 self._connector._lmcache_engine.lmcache_engine.mark_init_failed(str(reason))
         bind(metadata)
+
+    def _may_use_pool(self) -> bool:
+        """A scheduler makes no backend, so it has to tell from the guest's settings."""
+        if _is_a(self._connector, _LMCACHE):
+            settings = getattr(self._connector._lmcache_engine, "config", None)
+            return bool(getattr(settings, "storage_plugins", True))
+        is_registered = "shmcache.integrations.aibrix" in sys.modules
+        return is_registered or "shmcache" in os.environ.get(_AIBRIX_BACKEND, "").lower()
 
     def _watch(self) -> None:
         from shmcache.integrations._common.live_weights import LiveWeights
@@ -165,7 +187,10 @@ def _follow_if_guest(
         "build_connector_meta": requests.build_step,
     }
     for name, hook in hooks.items():
-        setattr(connector, name, functools.partial(hook, getattr(connector, name)))
+        if original := getattr(connector, name, None):
+            setattr(connector, name, functools.partial(host.intercept, hook, original))
+        else:
+            host.missing_method = name
     _latest = weakref.ref(host)
 
 

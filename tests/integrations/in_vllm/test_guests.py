@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from types import SimpleNamespace
 
 import guest_patches
 import pytest
@@ -10,9 +11,11 @@ from engines import Engine, assert_same_output
 from pages import code_blocks
 from tiny_models import new_prompt, write_adapter, write_model, write_servable_model
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.lora.request import LoRARequest
 
 import shmcache
+from shmcache.integrations.vllm import _guests
 
 LENGTH, HIT = 300, 256
 LORA = {"enable_lora": True, "max_lora_rank": 8}
@@ -78,6 +81,15 @@ def with_aibrix(start, llama):
     return with_aibrix
 
 
+def bare_guest():
+    """A connector with the name of AIBrix's and no engine, to which every request is a hit."""
+    _guests.install()
+    methods = dict.fromkeys(KVConnectorBase_V1.__abstractmethods__, lambda *_: (HIT, False))
+    kind = type("AIBrixOffloadingConnector", (KVConnectorBase_V1,), methods)
+    config = SimpleNamespace(kv_transfer_config=KVTransferConfig())
+    return kind(config, KVConnectorRole.SCHEDULER, None)
+
+
 def ask(engine, tokens, salt=None, **request):
     prompt = {"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {})
     return engine.generate([prompt], **request)[0]
@@ -131,6 +143,28 @@ def test_lmcache_shares_only_under_settings_that_it_can_follow(with_lmcache, poo
     unfollowed = with_lmcache(env={"VLLM_PLUGINS": ""})
     assert [ask(unlisted, tokens).cached for _ in range(2)] == [0, HIT]
     assert [ask(unfollowed, tokens).cached for _ in range(2)] == [0, 0]
+
+
+def test_lmcache_without_the_pool_is_left_alone(with_lmcache, tmp_path):
+    alone = {"storage_plugins": None, "extra_config": None, "local_cpu": True}
+    engine, tokens = with_lmcache(options=alone, **LORA), new_prompt(LENGTH)
+    adapter = LoRARequest("adapter", 1, write_adapter(tmp_path / "adapter", seed=0))
+    assert [ask(engine, tokens, lora_request=adapter).cached for _ in range(2)] == [0, HIT]
+
+
+@pytest.mark.parametrize(("backend", "hit"), [("shmcache", 0), ("rocksdb", HIT)])
+def test_aibrix_without_the_pool_is_left_alone(monkeypatch, backend, hit):
+    monkeypatch.setenv("AIBRIX_KV_CACHE_OL_L2_CACHE_BACKEND", backend)
+    salted = SimpleNamespace(request_id="0", cache_salt="a")
+    assert bare_guest().get_num_new_matched_tokens(salted, 0) == (hit, False)
+
+
+def test_a_guest_starts_without_the_pool_in_a_vllm_that_lacks_a_hook(monkeypatch):
+    monkeypatch.delattr(KVConnectorBase_V1, "get_handshake_metadata")
+    guest = bare_guest()
+    with pytest.raises(_guests.Unsafe, match="has no get_handshake_metadata"):
+        _guests.find_host()
+    assert guest.get_num_new_matched_tokens(object(), 0) == (HIT, False)
 
 
 def test_aibrix_is_given_only_what_its_keys_can_tell_apart(with_aibrix, pool, tmp_path):
