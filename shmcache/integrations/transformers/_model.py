@@ -137,9 +137,13 @@ def watch_weights(model: PreTrainedModel) -> LiveWeights | None:
 
 
 def foreign_hook(model: PreTrainedModel) -> str:
-    """Return the name of a forward hook that the user gave a part of the model, or ""."""
+    """Return the name of a forward hook of the user's that runs on the model, or ""."""
+    everywhere = torch.nn.modules.module
+    tables = [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
     for module in model.modules():
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        tables += [module._forward_pre_hooks, module._forward_hooks]
+    for table in tables:
+        for hook in table.values():
             function = getattr(hook, "func", hook)
             if str(function.__module__).split(".")[0] not in _HARMLESS_HOOKS:
                 return str(getattr(function, "__qualname__", function))

@@ -199,6 +199,16 @@ def test_a_model_with_a_hook_shares_only_under_a_name(connect, pool):
     assert serve(plain, model, prompt(30)) == 16
 
 
+def test_a_hook_on_all_modules_counts_as_the_models_own(connect, pool):
+    model = tiny()
+    prompts, mlp = connect(model), model.model.layers[0].mlp
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, output: output + 1 if module is mlp else None
+    ):
+        serve(prompts, model, prompt(20))
+    assert pool.stats().chunks == 0
+
+
 def test_kv_is_not_saved_under_the_tokens_of_another_prompt(connect, pool):
     model = tiny()
     prompts = connect(model)
