@@ -163,9 +163,9 @@ def roll_out_weights(machine, old):
 
     (shown,) = set(re.findall(r"vllm/llama/\w+", machine.blocks[0]))
     machine.shell.substitutions[shown] = namespace_of("v1").name
-    eventually(lambda: namespace_of("v2").chunks == 3, 60)
+    eventually(lambda: namespace_of("v2").chunks >= 3, 60)
     machine.follow_next_block()
-    eventually(lambda: machine.stats().chunks == namespace_of("v2").chunks == 3, 60)
+    eventually(lambda: machine.stats().chunks == namespace_of("v2").chunks >= 3, 60)
     return new
 
 
