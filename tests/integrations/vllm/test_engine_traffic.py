@@ -115,4 +115,8 @@ def test_hits_in_the_engines_own_cache_are_not_the_pools(engine, token_gains):
     tokens = new_prompt(PREFIX + 3)
     for _ in range(10):
         engine.generate([tokens], 1)
-    assert token_gains() == {"new": PREFIX, "too_short": 10 * 3}
+    assert token_gains() == {
+        "new": PREFIX,
+        "served": 9 * 2,
+        "too_short": 3 + 9,
+    }  # Only the tail is.
