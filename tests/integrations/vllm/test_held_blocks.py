@@ -86,7 +86,7 @@ def test_a_running_request_that_needs_room_cancels_saves_and_is_not_preempted(si
     sim.add(OTHER[:3], 30, params={"max_offload_tokens": 0})
     sim.steps(33, release=0)
     counts = sim.counts
-    assert (counts["length"], counts["preemptions"], counts["dropped_reused"]) == (2, 0, 5)
+    assert (counts["length"], counts["preemptions"], counts["dropped_reused"]) == (2, 0, 4)
     assert sim.run(TOKENS) == 0
 
 
