@@ -161,7 +161,8 @@ typedef struct {
     _Atomic uint64_t extended_id;
     _Atomic uint64_t copy_method; /* up to 8 ASCII bytes */
     _Atomic uint64_t kernel_id;   /* see pool.h */
-    uint64_t spare[1];
+    /* This one counts only while it equals `id`. See api/attach.c. */
+    _Atomic uint64_t on_home_kernel;
     alignas(CACHE_LINE) _Atomic char name[SHMC_CLIENT_NAME];
 } client_slot;
 

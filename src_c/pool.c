@@ -58,10 +58,12 @@ uint64_t pool_checksum(const pool_shape *shape) {
     return sum;
 }
 
-static bool on_hugetlbfs(int fd) {
+static bool lies_on(int fd, uint32_t file_system) {
     struct statfs system;
-    return fstatfs(fd, &system) == 0 && system.f_type == HUGETLBFS_MAGIC;
+    return fstatfs(fd, &system) == 0 && (uint32_t)system.f_type == file_system;
 }
+
+static bool on_hugetlbfs(int fd) { return lies_on(fd, HUGETLBFS_MAGIC); }
 
 int shmc_begin(int fd) {
     const uint64_t magic = MAGIC_UNFINISHED;
@@ -157,6 +159,7 @@ int shmc_open(int fd, shmc_pool **opened, uint64_t *found) {
     pool->inode = file.st_ino;
     pool->clock_offset = read_clock_offset();
     pool->kernel_id = read_kernel_id();
+    pool->on_home_kernel = lies_on(fd, TMPFS_MAGIC) || on_hugetlbfs(fd);
     pool->references = 1;
     *opened = pool;
     return SHMC_OK;

@@ -40,7 +40,8 @@ struct shmc_pool {
     int fd;
     uint64_t device, inode; /* of the file that `fd` named when the pool was opened */
     int64_t clock_offset;
-    uint64_t kernel_id; /* a hash of the kernel's boot id, or 0 if that is unknown */
+    uint64_t kernel_id;  /* a hash of the kernel's boot id, or 0 if that is unknown */
+    bool on_home_kernel; /* the file is in this kernel's own memory: see api/attach.c */
     _Atomic unsigned references;
 };
 

@@ -214,6 +214,9 @@ def _permissions(location: Location) -> Finding:
     if problem := location.objection(file):
         return _from_error("permissions", "failure", problem)
     mode = stat.S_IMODE(file.st_mode)
+    if problem := location.objection_of_engines(file):  # Root looks at another user's pool.
+        note = "Root may administer this pool, but an engine that runs as root would refuse it: "
+        return _from_error("permissions", "failure" if mode & 0o007 else "warning", note + problem)
     if mode & 0o007:
         detail = f"The mode is {mode:04o}, so any user may read or change what the pool holds."
         return Finding("permissions", "warning", detail, (f"Run: chmod o= {location.path}",))

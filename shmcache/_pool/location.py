@@ -9,7 +9,7 @@ import pwd
 import shlex
 import stat
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shmcache._pool.ownership import HAS_SHM_OPEN, open_path, open_shared_memory
@@ -27,6 +27,8 @@ class Location:
 
     name: str
     path: str
+    #: Whether root opens the file only to look after it, and so may do that for any owner.
+    is_administered: bool = False
 
     @classmethod
     def of(cls, pool: PoolArgument) -> Location:
@@ -41,6 +43,10 @@ class Location:
         if "/" in pool:
             return cls(pool, os.path.abspath(pool))
         return cls(pool, f"{_SHARED_MEMORY}/shmcache.{pool}")
+
+    def for_administration(self) -> Location:
+        """This pool, for a command that takes no KV from it and puts none in."""
+        return replace(self, is_administered=os.geteuid() == 0)
 
     @property
     def directory(self) -> str:
@@ -101,7 +107,8 @@ class Location:
         return open_path(self.path, flags | os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
 
     def _explain(self, error: Exception, create: bool) -> ShmCacheError:
-        if (file := self.look()) and (problem := self.objection(file)):
+        # In a container, root may lack the right to open another user's file.
+        if (file := self.look()) and (problem := self.objection_of_engines(file)):
             return PoolInvalid(problem)
         if not isinstance(error, FileNotFoundError):
             # Some errors of posix-ipc have only a message, and no number.
@@ -132,7 +139,13 @@ class Location:
         return not file.st_size and not self.path.startswith(f"{_SHARED_MEMORY}/shmcache.")
 
     def objection(self, file: os.stat_result) -> str | None:
-        """Why `file` must not be used as this pool. Whoever can write a pool decides what it holds.
+        """Why `file` must not be opened as this pool."""
+        if self.is_administered and stat.S_ISREG(file.st_mode):
+            return None
+        return self.objection_of_engines(file)
+
+    def objection_of_engines(self, file: os.stat_result) -> str | None:
+        """Why `file` must not be trusted with KV. Whoever can write a pool decides what it holds.
 
         Root is no exception: it is the user that a planted file would harm most.
         """
@@ -203,8 +216,8 @@ class Location:
             except OSError as error:
                 raise PoolInvalid(
                     f"cannot remove {self.path}: {error.strerror}.\n"
-                    f"  Only its owner, {user_name(file.st_uid)}, can, and only where its whole "
-                    "folder is mounted."
+                    f"  Only its owner, {user_name(file.st_uid)}, or root can, and only where its "
+                    f"whole folder is mounted: sudo shmcache destroy {self.flag}"
                 ) from None
 
 

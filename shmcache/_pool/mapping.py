@@ -59,6 +59,10 @@ class Pool:
         self.handle = handle = keeping(opened[0], opened)
         self.location = location
         self.name = location.name
+        #: The owner of a file that root has opened but does not trust.
+        self.foreign_owner = (
+            self._file.st_uid if location.objection_of_engines(self._file) else None
+        )
         self.id: int = lib.shmc_id(handle)
         self.size: int = lib.shmc_size(handle)
         base = keeping(ffi.cast("char *", lib.shmc_base(handle)), handle)

@@ -18,6 +18,7 @@ def destroy(location: Location) -> None:
 
     The disk and remote tiers keep their chunks; `clear` empties those.
     """
+    location = location.for_administration()
     if removed := destroy_pool(location):
         line = f"removed the pool '{location.name}'; its memory is freed when its last client goes"
     else:

@@ -42,6 +42,7 @@ def doctor(location: Location, as_json: bool, size: int | RelativeSize | None, g
     It changes nothing. The exit status is 1 if a check fails, and 0 for mere warnings.
     """
     check_gpu_settings()
+    location = location.for_administration()
     findings = examine(location, size)
     gpu_findings, speeds, cost = _examine_gpu(location, size) if gpu else ([], [], None)
     findings += gpu_findings

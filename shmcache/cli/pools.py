@@ -9,7 +9,8 @@ from shmcache.errors import PoolNotFound
 
 
 def open_pool(location: Location) -> Pool:
-    """Like `Pool.open`, but a wrong name leads to the pools that there are."""
+    """Like `Pool.open`, but root may open any pool, and a wrong name leads to those there are."""
+    location = location.for_administration()
     try:
         return Pool.open(location)
     except PoolNotFound as error:

@@ -44,13 +44,21 @@ static void reset_slot(const shmc_client *client, const char *name) {
     text_store(slot->name, name, SHMC_CLIENT_NAME);
     STORE(slot->copy_method, 0);
     STORE(slot->kernel_id, client->pool->kernel_id);
+    STORE(slot->on_home_kernel, client->pool->on_home_kernel ? client->id : 0);
     atomic_store(&slot->extended_id, client->id);
+}
+
+/* A tmpfs or a hugetlbfs belongs to one kernel, the pool's home. Any other kernel sees the file as
+ * a remote one. So two clients that are both at home share their locks, whatever their boot ids,
+ * and one that can take the other's lock has outlived it. */
+static bool has_died_at_home(const shmc_pool *pool, const client_slot *slot, uint64_t id) {
+    return pool->on_home_kernel && LOAD(slot->on_home_kernel) == id && liveness_can_take(pool, id);
 }
 
 /* A sandbox such as gVisor shares the file's memory but keeps its locks to itself. From there a
  * live client looks dead, and its reservations would be recycled while it writes to them. A boot id
- * that differs is not enough to tell, because some container runtimes make one up. So a client is
- * out of sight if its boot id differs and its lock cannot be seen. */
+ * that differs is not enough to tell, because nspawn and LXC make one up. So a client is out of
+ * sight if its boot id differs, its lock cannot be seen, and it is not known to have died. */
 static bool has_client_out_of_sight(const shmc_pool *pool) {
     for (size_t i = 0; i < SHMC_MAX_CLIENTS && pool->kernel_id; i++) {
         const client_slot *slot = &pool->clients[i];
@@ -60,7 +68,7 @@ static bool has_client_out_of_sight(const shmc_pool *pool) {
         uint64_t kernel_id = LOAD(slot->kernel_id);
         /* The id is read again, because the client may have detached in the meantime. */
         if (kernel_id && kernel_id != pool->kernel_id && !client_is_alive(pool, id) &&
-            atomic_load(&slot->id) == id)
+            !has_died_at_home(pool, slot, id) && atomic_load(&slot->id) == id)
             return true;
     }
     return false;
@@ -68,8 +76,11 @@ static bool has_client_out_of_sight(const shmc_pool *pool) {
 
 static int register_client(shmc_client *client, const char *name) {
     const shmc_pool *pool = client->pool;
-    if (has_client_out_of_sight(pool))
-        return SHMC_OTHER_KERNEL;
+    if (has_client_out_of_sight(pool)) {
+        liveness_note_if_alone(pool);
+        if (has_client_out_of_sight(pool))
+            return SHMC_OTHER_KERNEL;
+    }
     int status = claim_slot(client);
     if (status == SHMC_NO_SLOT) {
         client_reap(pool, SHMC_MAX_CLIENTS);

@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -87,6 +88,28 @@ void liveness_drop(liveness_lock *held) {
     held->page = NULL;
 }
 
+/* The lock is a shared one, so that two callers do not take each other for the client. */
+bool liveness_can_take(const shmc_pool *pool, uint64_t id) {
+    struct flock lock = lock_on(id % (UINT64_C(1) << CLIENT_ID_BITS));
+    lock.l_type = F_RDLCK;
+    if (!descriptor_is_intact(pool) || fcntl(pool->fd, F_OFD_SETLK, &lock) != 0)
+        return false;
+    lock.l_type = F_UNLCK;
+    fcntl(pool->fd, F_OFD_SETLK, &lock);
+    return true;
+}
+
+/* The home kernel grants a write lease only to the file's sole user, and counts a sandbox as one.
+ * An open that meets the lease sends a signal, so one is chosen that is ignored by default. */
+void liveness_note_if_alone(const shmc_pool *pool) {
+    if (!pool->on_home_kernel || !descriptor_is_intact(pool) ||
+        fcntl(pool->fd, F_SETSIG, SIGURG) != 0 || fcntl(pool->fd, F_SETLEASE, F_WRLCK) != 0)
+        return;
+    for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++)
+        STORE(pool->clients[i].on_home_kernel, atomic_load(&pool->clients[i].id));
+    fcntl(pool->fd, F_SETLEASE, F_UNLCK);
+}
+
 bool client_is_alive(const shmc_pool *pool, uint64_t id) {
     struct flock lock = lock_on(id % (UINT64_C(1) << CLIENT_ID_BITS));
     /* Rule 3: if the kernel cannot be asked, the client counts as alive. */
@@ -111,6 +134,9 @@ bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now) {
     if (client_is_alive(pool, id)) {
         STORE(slot->alive_at, now);
         STORE(slot->found_dead_at, 0); /* a stalled caller may have set it for the last owner */
+        /* Its lock can be seen from home, so it is at home. Older releases do not record that. */
+        if (pool->on_home_kernel)
+            STORE(slot->on_home_kernel, id);
         return false;
     }
     if (LOAD(slot->uses_dma)) {

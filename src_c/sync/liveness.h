@@ -10,6 +10,11 @@ enum { DAEMON_BYTE = 1 };
  * SHMC_EXISTS if the byte is already locked, or SHMC_SYSTEM. */
 int liveness_take(const shmc_pool *pool, uint64_t byte, liveness_lock *held);
 void liveness_drop(liveness_lock *held);
+/* Takes the lock of this client for an instant, which succeeds only if the client has gone. */
+bool liveness_can_take(const shmc_pool *pool, uint64_t id);
+/* If nobody else has the file open, every client is dead, and is recorded as at home so that
+ * all can tell. Only the file's owner can find that out. */
+void liveness_note_if_alone(const shmc_pool *pool);
 /* Asks the kernel whether the owner of this id, or of DAEMON_BYTE, still has an address space. */
 bool client_is_alive(const shmc_pool *pool, uint64_t id);
 /* Is it certain that this client will never write to the pool again? If so, frees its slot. The

@@ -51,7 +51,7 @@ def test_two_users_of_the_group_share_the_pool_and_a_third_is_refused(pool_name)
     with Daemon(pool_name, "--group", GROUP, "--rm", prefix=user(BOB, GROUP)) as daemon:
         assert "adopted" in daemon.stdout
         assert daemon.stop() == 1
-        assert "Only its owner" in daemon.log
+        assert f"sudo shmcache destroy --pool {pool_name}" in daemon.log
 
 
 @needs_root
@@ -63,11 +63,11 @@ def test_group_that_the_user_is_not_in_is_refused_and_leaves_no_file(pool_name):
     assert Location.of(pool_name).look() is None
 
 
-def assert_refused(pool, cause):
+def assert_refused(pool, cause, doctor_status=1):
     for way_in in (shmcache.attach, shmcache.destroy, lambda p: shmcache.create(p, size="16MiB")):
         with pytest.raises(shmcache.PoolInvalid, match=cause):
             way_in(pool)
-    assert invoke("doctor", "--pool", pool).exit_code == 1
+    assert invoke("doctor", "--pool", pool).exit_code == doctor_status
 
 
 @pytest.mark.parametrize("target", ["empty", "missing"])
@@ -92,12 +92,26 @@ def test_planted_pipe_blocks_nobody(pool_name):
 
 @needs_root
 @pytest.mark.parametrize(("permissions", "gid"), [(0o600, 0), (0o666, 0), (0o660, GROUP)])
-def test_pool_of_another_user_is_refused_even_by_root(pool_name, permissions, gid):
+def test_root_administers_a_pool_that_its_engines_refuse(pool_name, permissions, gid):
     path = Location.of(pool_name).path
     shmcache.create(pool_name, size="16MiB").close()
     os.chown(path, CAROL, gid)
     os.chmod(path, permissions)
-    assert_refused(pool_name, f"belongs to user {CAROL}")
+    assert_refused(pool_name, f"belongs to user {CAROL}", doctor_status=permissions == 0o666)
+    assert "would refuse it" in invoke("doctor", "--pool", pool_name, "--json").stdout
+    for command in ("stats", "check", "clear", "destroy"):
+        assert invoke(command, "--pool", pool_name).exit_code == 0
+    assert Location.of(pool_name).look() is None
+
+
+@needs_root
+def test_pool_of_another_user_makes_root_write_only_in_that_users_folders(pool_name, tmp_path):
+    with Daemon(pool_name, "--disk", tmp_path, "--disk-size", "8MiB"):
+        os.chown(Location.of(pool_name).path, CAROL, CAROL)
+    for owner, files in ((ALICE, 0), (CAROL, 1)):
+        os.chown(tmp_path / "marks", owner, owner)
+        invoke("clear", "--pool", pool_name)
+        assert len(list(tmp_path.glob("cleared-*"))) == files
 
 
 @needs_root

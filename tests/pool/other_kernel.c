@@ -4,18 +4,21 @@
  *   old       madvise knows neither MADV_POPULATE_WRITE nor MADV_COLLAPSE, as before Linux 5.14
  *   hollow    MADV_COLLAPSE succeeds and does nothing
  *   boot      the boot id differs, as in a gVisor sandbox and in an LXC container
+ *   guest     the pool's file system belongs to another kernel, as in a gVisor sandbox
  *   blind     the file locks of other processes cannot be seen, as in a gVisor sandbox
  *   lockless  with `blind`, nor can its own, as on a file system that ignores locks */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 enum { POPULATE_WRITE = 23, COLLAPSE = 25 };
@@ -37,6 +40,13 @@ FILE *fopen(const char *path, const char *mode) {
         return fmemopen(boot_id, strlen(boot_id), "r");
     FILE *(*real)(const char *, const char *) = dlsym(RTLD_NEXT, "fopen");
     return real(path, mode);
+}
+
+int fstatfs(int fd, struct statfs *system) {
+    int result = (int)syscall(SYS_fstatfs, fd, system);
+    if (is("guest"))
+        system->f_type = V9FS_MAGIC;
+    return result;
 }
 
 int fcntl(int fd, int command, ...) {

@@ -85,6 +85,28 @@ def test_container_with_a_boot_id_of_its_own_shares_the_pool(kernel, cache, pool
     assert clear_from(kernel("boot"), pool_name).returncode == 0
 
 
+def test_kill_in_a_container_with_a_boot_id_of_its_own_locks_nobody_out(kernel, pool_name):
+    Daemon(pool_name, env=kernel("boot")).kill()
+    with (
+        Location.of(pool_name).open(),  # as by an engine that tries to attach
+        Daemon(pool_name) as daemon,
+        shmcache.attach(pool_name) as cache,
+    ):
+        assert cache.put("key", b"value")
+        daemon.kill()
+    assert clear_from(kernel("boot"), pool_name).returncode == 0
+
+
+@pytest.mark.parametrize(("first", "second"), [("boot guest", ""), ("", "boot guest")])
+def test_client_on_another_kernel_is_never_taken_for_dead(kernel, pool_name, first, second):
+    """From another kernel, a live client shows only as an open file."""
+    code = f"import os, shmcache; cache = shmcache.create({pool_name!r}, size='16Mi'); os._exit(0)"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | kernel(first), check=True)
+    with Location.of(pool_name).open():
+        assert "cannot see the file locks" in clear_from(kernel(second), pool_name).stderr
+    assert clear_from(kernel(""), pool_name).returncode == 0
+
+
 def test_pool_with_no_client_may_pass_to_another_kernel(kernel, pool_name):
     shmcache.create(pool_name, size="16MiB").close()
     assert clear_from(kernel("boot blind"), pool_name).returncode == 0

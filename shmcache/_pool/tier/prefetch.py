@@ -35,6 +35,7 @@ class MappedPool(Protocol):
 
     handle: Any
     name: str
+    foreign_owner: int | None
 
 
 def served_tiers(pool: MappedPool) -> tuple[str, ...]:

@@ -130,15 +130,19 @@ def folders_of(handle: Any) -> list[bytes]:
 
 def _leave_clear_files(pool: MappedPool, namespace: str | None) -> bool:
     """Tells each drive's directory that this process can see, which outlives a reboot."""
-    told = [_leave_clear_file(path, namespace) for path in folders_of(pool.handle)]
+    told = [
+        _leave_clear_file(path, namespace, pool.foreign_owner) for path in folders_of(pool.handle)
+    ]
     return all(told)
 
 
-def _leave_clear_file(path: bytes, namespace: str | None) -> bool:
+def _leave_clear_file(path: bytes, namespace: str | None, owner: int | None) -> bool:
     try:
         with open_path(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
             # In another container the path may lead to something else.
-            os.stat("marks", dir_fd=folder[0])
+            table = os.stat("marks", dir_fd=folder[0])
+            if owner not in (None, table.st_uid):
+                return False  # A planted pool must not make root write in another user's folder.
             with contextlib.suppress(FileExistsError):
                 os.mknod(f"cleared-{scope_of(namespace):016x}", 0o600, dir_fd=folder[0])
             os.fsync(folder[0])
