@@ -149,6 +149,8 @@ class Requests:
         self._by_id: dict[str, RequestState] = {}
         # This index keeps a long queue from costing each step a scan.
         self._by_phase: dict[Phase, dict[RequestState, None]] = {phase: {} for phase in Phase}
+        #: `SavePlan.quiet_until` by request id, so that a step need not visit each request's state.
+        self.quiet_until: dict[str, int] = {}
 
     def __iter__(self) -> Iterator[RequestState]:
         return (state for states in self._by_phase.values() for state in states)
@@ -181,6 +183,7 @@ class Requests:
     def move(self, state: RequestState, phase: Phase) -> None:
         del self._by_phase[state.phase][state]
         state.phase, self._by_phase[phase][state] = phase, None
+        self.quiet_until.pop(state.request.request_id, None)
         if phase is Phase.ENDING:
             del self._by_id[state.request.request_id]
 

@@ -255,24 +255,30 @@ class Scheduler:
         if self._waiting_needs_room:
             self._waiting_needs_room = False
             self._jobs.make_room(older_than=SAVE_GRACE_SECONDS)
-        at_risk = self._admission.near_preemption()
-        for request_id, tokens in output.num_scheduled_tokens.items():
-            if (state := self.requests.get(request_id)) is None or (saves := state.saves) is None:
-                continue
-            end = state.request.num_computed_tokens + tokens
-            if end < saves.quiet_until and request_id not in at_risk:
-                continue
-            if not saves.has_own_kv() and not self._trusts_siblings(state.request):
-                state.saves = None
-                continue
-            if self.layout.checkpointed:
-                self._save_hybrid(state, saves, output, at_risk=request_id in at_risk)
-            elif jobs := saves.step(tokens, (), at_risk=request_id in at_risk):
-                self._jobs.add_saves(state, saves, jobs, self.identity.step)
+        self._plan_step_saves(output)
         self._jobs.send(plan, self.identity.may_save)
         plan.identity = self.identity.query(computes=output.total_num_scheduled_tokens > 0)
         self.requests.forget_ended()
         return plan
+
+    def _plan_step_saves(self, output: SchedulerOutput) -> None:
+        at_risk, quiet_until = self._admission.near_preemption(), self.requests.quiet_until
+        running = output.scheduled_cached_reqs
+        computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            is_quiet = computed.get(request_id, 0) + tokens < quiet_until.get(request_id, 0)
+            if is_quiet and request_id not in at_risk:
+                continue
+            if (state := self.requests.get(request_id)) is None or (saves := state.saves) is None:
+                continue
+            if not saves.has_own_kv() and not self._trusts_siblings(state.request):
+                state.saves = None
+            elif self.layout.checkpointed:
+                self._save_hybrid(state, saves, output, at_risk=request_id in at_risk)
+            else:
+                if jobs := saves.step(tokens, (), at_risk=request_id in at_risk):
+                    self._jobs.add_saves(state, saves, jobs, self.identity.step)
+                quiet_until[request_id] = saves.quiet_until
 
     def _trusts_siblings(self, request: Request) -> bool:
         """Whether KV that another connector has supplied is known to fit the request's keys."""
