@@ -1,6 +1,7 @@
 import contextlib
 import os
 import uuid
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,11 @@ pytest_runtest_logreport = pytest_collectreport = _note_skip
 
 
 def pytest_terminal_summary(terminalreporter):
+    """Gives each reason for a skip one line, where pytest's own summary gives one to each test."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason}", yellow=True)
     for skip in _unexpected_skips:
         terminalreporter.write_line(f"unexpected skip: {skip}", red=True)
 

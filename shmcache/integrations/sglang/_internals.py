@@ -218,6 +218,14 @@ def models_of(scheduler: Any) -> list[torch.nn.Module]:
     return [runner.model for worker in workers for _, runner in worker.weight_update_runners()]
 
 
+def hidden_weights(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The tensors that MLA derives from a projection's weights, and keeps in no parameter."""
+    import torch
+
+    derived = (vars(module).get(name) for name in ("w_kc", "w_vc"))
+    return [tensor for tensor in derived if isinstance(tensor, torch.Tensor)]
+
+
 def moves_experts(module: torch.nn.Module) -> bool:
     """Whether SGLang itself rewrites this module's parameters, to balance its experts."""
     is_balancing = get("context").get_context().config_leaf("enable_eplb")

@@ -176,7 +176,7 @@ class Followed:
         if any(weight.is_cuda for model in models for weight in model.parameters()):
             self._stream = self._stream or torch.cuda.Stream()
             torch.cuda.synchronize()
-        self._live = LiveWeights(models, moves=_internals.moves_experts)
+        self._live = LiveWeights(models, _internals.hidden_weights, _internals.moves_experts)
         self._checksum = self._live.checksum()
         return self._checksum
 

@@ -62,6 +62,8 @@ def obey(file):
         model = scheduler.tp_worker.model_runner.model
         if factor := _take_order(file, "write"):
             model.model.layers[0].self_attn.qkv_proj.weight.data.mul_(float(factor))
+        if factor := _take_order(file, "write_derived"):
+            model.model.layers[0].self_attn.w_kc.mul_(float(factor))
         if token := _take_order(file, "nan"):
 
             def spoil(module, inputs, output):

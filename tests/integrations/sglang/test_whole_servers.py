@@ -225,13 +225,18 @@ def test_a_fault_of_the_pool_never_fails_a_request(pair, oracle, fault, monkeypa
     ("kind", "recipe", "ranks"),
     [("mla", "linker", 2), ("mla", "hicache", 1), ("sliding", "hicache", 1)],
 )
-def test_other_models_share_with_equal_output(launch, model, pool, kind, recipe, ranks):
+def test_other_models_share_with_equal_output(launch, model, pool, tmp_path, kind, recipe, ranks):
+    obey = functools.partial(server_faults.obey, tmp_path / "order")
     first = launch(model(kind), recipe, "--tp-size", ranks)
-    second = launch(model(kind), recipe)
+    second = launch(model(kind), recipe, before_start=obey)
     expected = store(first, tokens := new_prompt())
     check(second, tokens, expected, HIT)
     if kind == "mla":
         assert pool.stats().chunks == HIT // PAGE
+        # MLA computes with copies of a projection's weights, which are in no parameter.
+        (tmp_path / "order.write_derived").write_text("2")
+        store(second, new_prompt(10))
+        assert store(second, tokens).cached == 0
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
