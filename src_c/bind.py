@@ -13,6 +13,7 @@ HEADERS = [
     "tier/tier.h",
     "tier/disk_index.h",
     "copy/copy.h",
+    "move/move.h",
     "python/ownership.h",
     "replay/replay.h",
 ]

@@ -26,6 +26,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "move/move.h"
 #include "shmcache.h"
 #include "tier/area.h"
 
@@ -285,7 +286,9 @@ typedef struct {
     /* More extensions. */
     alignas(CACHE_LINE) erasure_state erasure;
     clear_progress progress;
-    uint64_t spare[57];
+    uint64_t spare[44];
+    _Atomic uint64_t notes[SHMC_NOTES]; /* see move/move.h */
+    uint64_t last_spare[5];
 } pool_header;
 
 typedef struct {

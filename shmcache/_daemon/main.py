@@ -10,23 +10,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from shmcache._daemon import process
+from shmcache._daemon.adoption import check_adopted, take_pool
 from shmcache._daemon.log import FoldingHandler, LineWriter
 from shmcache._daemon.maintenance import Maintenance, stats_without_fields
 from shmcache._daemon.progress import AllocationProgress
 from shmcache._pool import limits
-from shmcache._pool.creation import PoolConfig, create_pool, huge_page_fix
+from shmcache._pool.creation import PoolConfig
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import Pool
 from shmcache._tiers import TierConfig, TierService
 from shmcache._util import procfs
 from shmcache._util.sizes import format_size
-from shmcache._util.text import counted, printable
-from shmcache.errors import NotEnoughMemory, PoolBusy
+from shmcache._util.text import printable
+from shmcache.errors import PoolBusy
 
 log = logging.getLogger(__name__)
 
-# A daemon that was killed keeps its claim on the pool until the kernel has unmapped its memory.
-_PREDECESSOR_SECONDS = 1.0
 _TIER_STOP_SECONDS = 1.2
 _FLUSH_SECONDS = 0.1
 _STUCK_SECONDS = 60.0
@@ -52,7 +51,7 @@ class Daemon:
         self._pool: Pool | None = None  # only once this process is its daemon
         self._tiers: TierService | None = None
         self._maintenance: Maintenance | None = None
-        self._made = False
+        self._made, self._origin = False, ""
         self._last_round = time.monotonic()
 
     def run(self) -> None:
@@ -109,11 +108,10 @@ class Daemon:
         pool_config = replace(settings.pool_config, private_bytes=private)
         terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         progress = AllocationProgress(settings.location.path, self._stderr if terminal else None)
-        pool = create_pool(settings.location, pool_config, progress)
-        _claim(pool)
-        self._pool, self._made = pool, progress.began is not None
+        pool, self._made, self._origin = take_pool(settings.location, pool_config, progress)
+        self._pool = pool
         if not self._made:
-            _check_adopted(pool, settings)
+            check_adopted(pool, pool_config, settings.tiers.memory_bytes)
         return pool
 
     def _set_quotas(self, pool: Pool) -> None:
@@ -147,10 +145,9 @@ class Daemon:
             log.warning("few huge pages: each client pays up to %s of page tables", cost)
         if self._made and procfs.may_swap(pool.location.directory):
             log.warning("the kernel may swap the pool out, which stalls loads. %s", limits.SWAP_FIX)
-        origin = "new" if self._made else f"adopted with {counted(stats.chunks, 'chunk')}"
         line = (
             f"ready: pool '{pool.name}' at {pool.location.path}, {format_size(pool.size)}, "
-            f"{stats.huge_page_bytes / pool.size:.0%} in huge pages, {origin}"
+            f"{stats.huge_page_bytes / pool.size:.0%} in huge pages, {self._origin}"
         )
         self._stderr.show("")
         self._stderr.flush(_FLUSH_SECONDS)
@@ -208,39 +205,3 @@ class Daemon:
             self._stdout.write(
                 printable(f"{kept}; to free it: shmcache destroy {pool.location.flag}")
             )
-
-
-def _claim(pool: Pool) -> None:
-    give_up = time.monotonic() + _PREDECESSOR_SECONDS
-    while True:
-        try:
-            return pool.claim_daemon()
-        except PoolBusy as error:
-            if time.monotonic() > give_up:
-                raise PoolBusy(f"{error}.\n  Stop that one, or choose another --pool.") from None
-            time.sleep(0.05)
-
-
-def _check_adopted(pool: Pool, settings: Settings) -> None:
-    """Compare an existing pool with the flags that only a new one can follow.
-
-    Creating a pool checks that the memory for the tiers is free, so that is checked here too.
-    """
-    stats, pool_config = stats_without_fields(pool), settings.pool_config
-    again = f"shmcache destroy {pool.location.flag}"
-    if pool_config.require_huge_pages and not stats.huge_page_bytes:
-        raise NotEnoughMemory(
-            f"the pool '{pool.name}' exists and has no huge pages.\n"
-            f"  Leave out --huge-pages on, or first run: {again}\n  {huge_page_fix(pool.size)}"
-        )
-    if stats.min_chunk_bytes != pool_config.min_chunk:
-        log.warning(
-            "the pool keeps the --min-chunk of %s it was made with; to change it, first run: %s",
-            format_size(stats.min_chunk_bytes),
-            again,
-        )
-    needed = settings.tiers.memory_bytes
-    for limit in limits.find(pool.location.directory):
-        if limit.is_memory and needed > limit.free:
-            cause = f"{limit.describe()}, but the tiers need {format_size(needed)}."
-            raise NotEnoughMemory("\n  ".join([cause, *limit.fix(needed)]))

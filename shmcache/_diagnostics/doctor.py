@@ -110,8 +110,8 @@ def _open(location: Location, size: int | RelativeSize | None) -> tuple[Pool | N
         return None, _from_error("pool", "failure", str(error))
     detail = f"{location.path} is a pool of {format_size(pool.size)}"
     if isinstance(size, int) and size // SIZE_STEP != pool.size // SIZE_STEP:
-        fix = (f"Ask for {size_flag(pool.size)}, or first run: shmcache destroy {location.flag}",)
-        return pool, Finding("pool", "failure", f"{detail}, not {format_size(size)}.", fix)
+        fix = (f"To resize it, restart its daemon with --size {size_flag(size)}",)
+        return pool, Finding("pool", "warning", f"{detail}, not {format_size(size)}.", fix)
     if pool.stats().daemon_alive:
         return pool, Finding("pool", "ok", f"{detail}, and its daemon runs.")
     start = f"Start one: shmcache daemon {location.flag} --size {size_flag(pool.size)}"

@@ -55,11 +55,16 @@ class MemoryLimit:
     total: int
     free: int
     step: int = SIZE_STEP
+    shared: int = MAX_POOL_BYTES  # at most this much of what is taken is a pool's
 
     @property
     def is_memory(self) -> bool:
         """Whether the kernel's cost and private memory count against it, besides the file."""
         return self.kind in ("machine", "numa", "cgroup")
+
+    def after_freeing(self, nbytes: int) -> MemoryLimit:
+        """This limit once a pool has given back `nbytes`, which may not have counted against it."""
+        return replace(self, free=min(self.free + min(nbytes, self.shared), self.total))
 
     def needed(self, size: int, held: int, extra: int) -> int:
         """How much more of this limit a pool of `size` takes, with `held` allocated already."""
@@ -126,13 +131,14 @@ def _huge_page_limits(page: int, root: Path) -> Iterator[MemoryLimit]:
 
 
 def _numa_limit(nodes: Sequence[int], root: Path) -> MemoryLimit:
-    total = free = 0
+    total = free = shared = 0
     for node in nodes:
         text = procfs.read_text(root / f"sys/devices/system/node/node{node}/meminfo")
         kib = {row[2]: int(row[3]) for row in map(str.split, text.splitlines()) if len(row) == 5}
         total += 1024 * kib.get("MemTotal:", 0)
         free += 1024 * sum(kib.get(k, 0) for k in ("MemFree:", "Active(file):", "Inactive(file):"))
-    return MemoryLimit("numa", f"NUMA node {','.join(map(str, nodes))}", total, free)
+        shared += 1024 * kib.get("Shmem:", 0)
+    return MemoryLimit("numa", f"NUMA node {','.join(map(str, nodes))}", total, free, shared=shared)
 
 
 def find(
@@ -158,7 +164,13 @@ def find(
     if nodes and (bound := _numa_limit(nodes, root)).total:
         found.append(bound)
     found += [
-        MemoryLimit("cgroup", str(group.path), group.limit, max(0, group.limit - group.used))
+        MemoryLimit(
+            "cgroup",
+            str(group.path),
+            group.limit,
+            max(0, group.limit - group.used),
+            shared=group.shared,
+        )
         for group in procfs.cgroup_limits(root)
     ]
     return found

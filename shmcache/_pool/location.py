@@ -53,6 +53,28 @@ class Location:
         return os.path.dirname(self.path)
 
     @property
+    def new(self) -> Location:
+        """Where a resize keeps the next pool until that gets this name."""
+        return self._companion("new")
+
+    @property
+    def old(self) -> Location:
+        """Where a resize keeps the last pool once that has lost this name."""
+        return self._companion("old")
+
+    def _companion(self, suffix: str) -> Location:
+        path = os.path.join(self.directory, f".{os.path.basename(self.path)}.{suffix}")
+        return replace(self, name=path, path=path)
+
+    def has_companions(self) -> bool:
+        return bool(self.new.look() or self.old.look())
+
+    def remove_companions(self) -> None:
+        for companion in (self.new, self.old):
+            if file := companion.look():
+                companion.remove(file)
+
+    @property
     def flag(self) -> str:
         """The option that names this pool, fit to paste into a shell."""
         return f"--pool {shlex.quote(self.name)}"

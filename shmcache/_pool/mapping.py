@@ -38,6 +38,8 @@ MAX_QUOTAS: int = lib.SHMC_MAX_QUOTAS
 _SWEEP_STRIDE = 4096  # entries between two looks at the time
 _CLEAR_SECONDS = 0.05  # how long a client spends on freeing or erasing what it has cleared
 _LOCK_WAIT_SECONDS = 2.0  # maintenance can wait for the writer lock longer than a store can
+# A daemon that was killed keeps its claim on the pool until the kernel has unmapped its memory.
+_PREDECESSOR_SECONDS = 1.0
 
 _OTHER_KERNEL = (
     "this process cannot see the file locks of the pool's clients, so it would take live ones for "
@@ -53,16 +55,14 @@ class Pool:
     def __init__(self, location: Location, fd: int) -> None:
         configure_copy_threads()
         opened, found = pool_cell(), ffi.new("uint64_t *")
-        self._file = os.fstat(fd)
+        self.file = os.fstat(fd)
         if status := lib.shmc_open(fd, opened, found):
-            raise _open_error(status, location, found[0], self._file.st_size)
+            raise _open_error(status, location, found[0], self.file.st_size)
         self.handle = handle = keeping(opened[0], opened)
         self.location = location
         self.name = location.name
         #: The owner of a file that root has opened but does not trust.
-        self.foreign_owner = (
-            self._file.st_uid if location.objection_of_engines(self._file) else None
-        )
+        self.foreign_owner = self.file.st_uid if location.objection_of_engines(self.file) else None
         self.id: int = lib.shmc_id(handle)
         self.size: int = lib.shmc_size(handle)
         base = keeping(ffi.cast("char *", lib.shmc_base(handle)), handle)
@@ -90,7 +90,7 @@ class Pool:
         encoded = NULL if namespace is None else encode_namespace(namespace)
         label = name.encode(errors="replace")[: lib.SHMC_CLIENT_NAME - 1]
         client = client_cell()
-        _retry_while_busy(
+        retry_while_busy(
             lib.shmc_attach, self.handle, encoded, label.decode(errors="ignore").encode(), client
         )
         return keeping(client[0], client)
@@ -102,11 +102,11 @@ class Pool:
 
     def replaced(self) -> bool:
         """Has the pool's name been removed, or passed to another file?"""
-        return not self.location.leads_to(self._file)
+        return not self.location.leads_to(self.file)
 
     def remove(self) -> None:
         """Remove the pool's name, but never a successor's."""
-        self.location.remove(self._file)
+        self.location.remove(self.file)
 
     def stats(self) -> Stats:
         return read_stats(self.handle, self.name)
@@ -118,7 +118,7 @@ class Pool:
         """
         problem = ffi.new("char[]", 200)
         outcomes = lib.SHMC_DAMAGED, lib.SHMC_PARTLY_CHECKED
-        status = _retry_while_busy(
+        status = retry_while_busy(
             lib.shmc_check, self.admin_client, problem, len(problem), allow=outcomes
         )
         if status == lib.SHMC_DAMAGED:
@@ -174,9 +174,14 @@ class Pool:
 
     def claim_daemon(self) -> None:
         """Be the pool's daemon for as long as this object lives, or raise `PoolBusy`."""
-        status = lib.shmc_claim_daemon(self.admin_client)
-        if status == lib.SHMC_EXISTS:
-            raise PoolBusy(f"the pool '{self.name}' already has a daemon")
+        give_up = time.monotonic() + _PREDECESSOR_SECONDS
+        while (status := lib.shmc_claim_daemon(self.admin_client)) == lib.SHMC_EXISTS:
+            if time.monotonic() > give_up:
+                raise PoolBusy(
+                    f"the pool '{self.name}' already has a daemon.\n"
+                    "  Stop that one, or choose another --pool."
+                )
+            time.sleep(0.05)
         require_ok(status)
 
     def set_pin_timeout(self, seconds: float) -> None:
@@ -187,7 +192,7 @@ class Pool:
         if len(quotas) > MAX_QUOTAS:
             raise ValueError(f"a pool takes up to {MAX_QUOTAS} quotas, not {len(quotas)}")
         rows = [(min(size, self.size), encode_namespace(glob)) for glob, size in quotas.items()]
-        _retry_while_busy(
+        retry_while_busy(
             lib.shmc_set_quotas, self.admin_client, ffi.new("shmc_quota[]", rows), len(rows)
         )
         if quotas:
@@ -200,7 +205,7 @@ class Pool:
                 apply_by_model(self.admin_client, namespace, fields)
 
 
-def _retry_while_busy(call: Any, *arguments: Any, allow: tuple[int, ...] = ()) -> int:
+def retry_while_busy(call: Any, *arguments: Any, allow: tuple[int, ...] = ()) -> int:
     give_up = time.monotonic() + _LOCK_WAIT_SECONDS
     while (status := call(*arguments)) == lib.SHMC_BUSY and time.monotonic() < give_up:
         time.sleep(0.01)
@@ -236,7 +241,8 @@ def _damaged(location: Location, problem: str) -> PoolInvalid:
 def _open_error(status: int, location: Location, found: int, size: int) -> ShmCacheError:
     if status == lib.SHMC_UNFINISHED:
         return PoolNotFound(
-            f"the pool '{location.name}' is not ready: it is being made, or its creator died.\n"
+            f"the pool '{location.name}' is not ready: it is being made or resized, or its "
+            "daemon died meanwhile.\n"
             "  Wait for the daemon to say that it is ready, or start it again."
         )
     if status == lib.SHMC_NOT_A_POOL:

@@ -51,16 +51,19 @@ def gives_huge_pages(directory: str) -> bool:
 
 
 class Allocation:
-    """The pages of one mapped file, shared out among threads."""
+    """The pages of one mapped file, or of a `part` of its bytes, shared out among threads."""
 
-    def __init__(self, mapped: MappedFile, *, huge: bool, nodes: Sequence[int]) -> None:
-        self._mapped, self._size = mapped, mapped.size
+    def __init__(
+        self, mapped: MappedFile, *, huge: bool, nodes: Sequence[int], part: range | None = None
+    ) -> None:
+        part = range(mapped.size) if part is None else part
+        self._mapped, self._size, self._end = mapped, len(part), part.stop
         self._huge_page = huge_page_size() if huge else 0
         self._stride = self._huge_page if _STRIDE < self._huge_page <= self._size else _STRIDE
         self._cpus = os.sched_getaffinity(0)
         everywhere = procfs.default_nodes()
         self._nodes = list(nodes or (everywhere if len(everywhere) > 1 else ()))
-        self._offsets = iter(range(0, self._size, self._stride))
+        self._offsets = iter(part[:: self._stride])
         self._lock = threading.Lock()
         self._stopped = False
         self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -71,7 +74,7 @@ class Allocation:
 
         The caller only waits, so a signal reaches it at once, and its NUMA policy is left alone.
         """
-        lib.shmc_advise_huge(self._mapped.cell.base, self._size, self._huge_page > 0)
+        lib.shmc_advise_huge(self._mapped.cell.base, self._mapped.size, self._huge_page > 0)
         running = min(_THREADS, len(self._cpus), -(-self._size // self._stride))
         # threading.Thread starts and joins in Python, and an interrupt there can leave it wrong
         # about whether the thread runs. Everything that this thread waits on is written in C.
@@ -114,7 +117,7 @@ class Allocation:
                 return
             if refusal and not self._move_to_node(offset // self._stride % len(self._nodes)):
                 self._numa_error = refusal
-            length = min(self._stride, self._size - offset)
+            length = min(self._stride, self._end - offset)
             huge = lib.shmc_populate(file.fd, file.base, offset, length, self._huge_page)
             if huge < 0:
                 self._error, self._stopped = ffi.errno, True

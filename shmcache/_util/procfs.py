@@ -37,6 +37,7 @@ class CgroupLimit:
     path: Path
     limit: int
     used: int
+    shared: int = 0  # the part of `used` that is shared memory
 
 
 def read_text(path: Path) -> str:
@@ -124,7 +125,7 @@ def cgroup_limits(root: Path = ROOT) -> list[CgroupLimit]:
         }
         limits["memory.stat"] = stat.get("hierarchical_memory_limit")  # hidden v1 ancestors
         found += [
-            CgroupLimit(folder / name, limit, used)
+            CgroupLimit(folder / name, limit, used, stat.get("total_shmem", stat.get("shmem", 0)))
             for name, limit in limits.items()
             if limit is not None and limit < _UNLIMITED
         ]

@@ -188,7 +188,7 @@ def daemon(
     remote_compression: Mode,
     log_level: str,
 ) -> None:
-    """Create or adopt a pool, and look after it."""
+    """Create, adopt or resize a pool, and look after it."""
     quotas = dict(quota)
     if len(quotas) < len(quota):
         raise click.UsageError("--quota names one namespace twice. Give each one size.")

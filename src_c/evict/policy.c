@@ -86,6 +86,11 @@ uint32_t policy_age(const shmc_pool *pool, const entry *e) {
     return ticks_between(LOAD(e->used), current_tick(pool));
 }
 
+bool policy_was_reused(const entry *e) {
+    uint8_t mark = LOAD(e->mark);
+    return mark == MARK_READ || mark == MARK_REQUEST || LOAD(e->kind) % KINDS >= SIZES;
+}
+
 bool policy_is_useless(const shmc_pool *pool, const entry *e, uint64_t word) {
     return LOAD(e->mark) == MARK_STRANDED || entry_is_garbage(pool, e, word);
 }

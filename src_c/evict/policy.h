@@ -47,6 +47,8 @@ void policy_continue(const shmc_pool *pool, entry *e, request_info request);
 
 /* The ticks since the chunk's last use. */
 uint32_t policy_age(const shmc_pool *pool, const entry *e);
+/* Has the chunk been hit since it was stored, or does it belong to a later turn? */
+bool policy_was_reused(const entry *e);
 /* Is it garbage, or stranded and not used since? */
 bool policy_is_useless(const shmc_pool *pool, const entry *e, uint64_t word);
 

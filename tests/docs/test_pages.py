@@ -23,7 +23,7 @@ RUN_BY = {
     "operating/deploy.md": {"deploy/test_deploy_page.py": 3},
     "operating/install.md": {"install/test_install.py": 4},
     "operating/pool.md": {"docs/test_examples.py": 1},
-    "operating/recipes.md": {"docs/engines/test_recipes.py": 8},
+    "operating/recipes.md": {"docs/engines/test_recipes.py": 6},
     "operating/sizing.md": {"docs/test_examples.py": 3},
     "operating/tiers.md": {"docs/test_examples.py": 2, "tiers/tier_servers.py": 1},
     "reference/api.md": {"docs/test_examples.py": 2},

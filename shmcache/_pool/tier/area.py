@@ -145,7 +145,7 @@ class TierArea:
 
     # The queue of requests
 
-    def next_request(self, stopping: Callable[[], bool]) -> Request | None:
+    def next_request(self, stopping: Callable[[], bool], *, wait: bool = True) -> Request | None:
         """The oldest request, or None after a wait for one."""
         body, options = ffi.new("shmc_tier_request *"), ffi.new("unsigned *")
         doorbell = lib.shmc_tier_doorbell(self._handle, lib.SHMC_TIER_ASKED)
@@ -153,7 +153,7 @@ class TierArea:
             return None
         ticket = lib.shmc_tier_take(self._handle, body, options)
         if not ticket:
-            lib.shmc_tier_wait(self._handle, lib.SHMC_TIER_ASKED, doorbell, _IDLE_MS)
+            lib.shmc_tier_wait(self._handle, lib.SHMC_TIER_ASKED, doorbell, _IDLE_MS * wait)
             return None
         try:
             namespace = text_of(body.namespace_name, lib.SHMC_NAMESPACE_NAME)

@@ -31,7 +31,7 @@ class Machine:
     """A shell in which the page is followed, and the engines that use its pool."""
 
     def __init__(self, stack):
-        self._stack, self.stored_prompts = stack, 0
+        self._stack = stack
         self.shell = stack.enter_context(Shell(varying=[r"#\d"]))
         self.models = self.shell.home / "models"
         self.traces = self.shell.home / "traces"
@@ -65,7 +65,6 @@ class Machine:
         before = self.stats().stores
         answer = engine.complete(new_prompt(HIT + 8), 4)
         assert answer.cached_tokens == 0
-        self.stored_prompts += 1
         eventually(lambda: self.stats().stores >= before + 2, 60)
         return answer
 
@@ -122,19 +121,12 @@ def upgrade_vllm(machine, old, environment):
 def resize(machine, first, second):
     never_hit = machine.store(first), machine.store(second)
     machine.follow_next_block()
-    eventually(lambda: not machine.stats().tiers[0].backlog, 60)
-    machine.follow_next_block()
-    records = len(list(machine.shell.home.glob("shmcache-disk/records-*/*")))
-    assert records == 2 * machine.stored_prompts  # Their tails stay in the pool.
-
-    machine.follow_next_block()
-    assert (machine.stats().size_bytes, machine.stats().chunks) == (64 * MIB, 0)
+    assert machine.stats().size_bytes == 64 * MIB
     # Even an idle engine must let go of the old pool, or its memory would never be freed.
     eventually(lambda: not maps_a_destroyed_pool(machine.shell.pool), 60)
     eventually(lambda: sum(c.name == "vllm scheduler" for c in machine.stats().clients) == 2, 60)
     assert_hits(second, never_hit[0])
     assert_hits(first, never_hit[1])
-    assert machine.stats().tiers[0].hits == 4
 
 
 def maps_a_destroyed_pool(pool):
