@@ -82,6 +82,32 @@ class PagedCases:
             assert all(map(torch.equal, target.layers(), expected))
             assert held_bytes(cache) == 0
 
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_one_head_of_two_makes_the_chunks_of_an_engine_with_one(self, cache, place, layout):
+        order = [layout.index(axis) for axis in "LBHNC"]
+        one, two = (
+            torch.rand([(SIZES | {"H": heads})[axis] for axis in layout]) for heads in (1, 2)
+        )
+        page = 4 * SIZES["N"] * SIZES["C"]
+        floats = [Floats(2 * page, page, "float32")]
+        two.permute(order)[2, SOURCE[0, 0], 0, 5, 5] = torch.nan  # This is in the other head.
+        two.permute(order)[2, SOURCE[2, 1], 1, 15, 23] = torch.nan
+        narrow = Engine([one], lambda memory: list(memory.permute(order)), *place)
+        wide = Engine([two], lambda it: list(it.permute(order)[:, :, 1:]), *place, floats=floats)
+
+        expected = after_copying(wide, SOURCE[:2].ravel(), narrow, TARGET[:2].ravel())
+        assert wide.save(cache, KEYS, SOURCE) == (2, 2, True)
+        assert narrow.load(cache, KEYS, TARGET) == 2
+        assert all(map(torch.equal, narrow.layers(), expected))
+
+        cache.clear()
+        expected = after_copying(narrow, TARGET.ravel(), wide, SOURCE[::-1].ravel())
+        other_head = two.permute(order)[:, :, 0].nan_to_num()
+        narrow.save(cache, KEYS, TARGET)
+        assert wide.load(cache, KEYS, SOURCE[::-1]) == 3
+        assert all(map(torch.equal, wide.layers(), expected))
+        assert torch.equal(wide.buffers[0].cpu().permute(order)[:, :, 0].nan_to_num(), other_head)
+
     def test_a_chunk_holds_its_blocks_in_order_and_each_block_its_layers(self, cache, place):
         engine = engine_in("LBHNC", *place, dtype=torch.float32)
         engine.save(cache, KEYS, SOURCE[:1])

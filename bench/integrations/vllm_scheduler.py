@@ -89,15 +89,19 @@ CASES = {
 }
 
 
-def start(stack, model, pool):
+def start(stack, model, pool, shards):
     offloading = KVTransferConfig(
         kv_connector="OffloadingConnector",
         kv_role="kv_both",
         kv_connector_extra_config={"cpu_bytes_to_use": 1 << 28, "offload_prompt_only": False},
     )
+    ours, options = (
+        replace(SHAPE, heads=shards or 0),
+        {"chunk_tokens": None, "store_tp_size": shards},
+    )
     sims = [
         Simulation(make_config(model, None, SHAPE), SHAPE, worker=BareWorker),
-        Simulation(make_config(model, pool, SHAPE, {"chunk_tokens": None}), SHAPE),
+        Simulation(make_config(model, pool, ours, options), ours),
         Simulation(
             make_config(model, None, SHAPE, kv_transfer_config=offloading),
             SHAPE,
@@ -108,13 +112,15 @@ def start(stack, model, pool):
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--store-tp-size", type=int, help="our connector's setting")
+    shards = parser.parse_args().store_tp_size
     pool, least = f"bench-scheduler-{os.getpid()}", {case: [float("inf")] * 3 for case in CASES}
     with contextlib.ExitStack() as stack:
         model = write_model(Path(stack.enter_context(tempfile.TemporaryDirectory()), "llama"))
-        shmcache.create(pool, size="256MiB", min_chunk="8KiB").close()
+        shmcache.create(pool, size=(shards or 1) * (256 << 20), min_chunk="8KiB").close()
         stack.callback(shmcache.destroy, pool)
-        engines = start(stack, model, pool)
+        engines = start(stack, model, pool, shards)
         gc.disable()  # A collection would be charged to whichever engine happened to start it.
         for seed in range(ROUNDS):
             for case, run in CASES.items():

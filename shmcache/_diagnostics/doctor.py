@@ -296,12 +296,12 @@ def _clients(pool: Pool) -> Iterator[Finding]:
 def _sharing(stats: Stats) -> Iterator[Finding]:
     attached = {client.namespace for client in stats.clients}
     notable = sharing.notable_namespaces(stats, _COMPARED_NAMESPACES)
-    for pair in sharing.differences([it for it in notable if it.chunks or it.name in attached]):
+    used = [it for it in notable if it.chunks or it.name in attached]
+    for pair in sharing.differences(used):
         if pair.is_of_one_model:
             fields = "; ".join(map(pair.describe, pair.fields))
             detail = (
                 f"The namespaces '{pair.namespace.name}' and '{pair.relative.name}' are of one "
                 f"model but share nothing. They differ in {fields}."
             )
-            fix = "If their engines are meant to share, make them agree in that."
-            yield Finding("sharing", "warning", detail, (fix,))
+            yield Finding("sharing", "warning", detail, (sharing.advice(pair, used),))

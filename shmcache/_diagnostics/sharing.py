@@ -5,13 +5,17 @@ A field whose name starts with an underscore is a remark, and is no part of an e
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shmcache._pool.remarks import MODEL
+from shmcache._pool.remarks import FIXED_SIZE, MODEL
 from shmcache._pool.stats import NamespaceStats, Stats
 
 _FEW_FIELDS = 2
+#: The fields of vLLM's namespaces that follow from the number of ranks that divide the KV.
+_SIZE_FIELDS = {"parallel", "store_tp_size", "pages", "kv_heads", "kv_scales"}
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,38 @@ def differences(namespaces: Sequence[NamespaceStats]) -> Iterator[Difference]:
         closest = min(alike, key=lambda it: (not it.is_of_one_model, len(it.fields)), default=None)
         if closest and closest.fields:
             yield closest
+
+
+def advice(pair: Difference, namespaces: Sequence[NamespaceStats]) -> str:
+    """What would make the engines of two namespaces of one model share."""
+    if not _differ_only_in_size(pair.namespace, pair.relative):
+        return "If their engines are meant to share, make them agree in that."
+    if obstacle := pair.namespace.fields.get(FIXED_SIZE) or pair.relative.fields.get(FIXED_SIZE):
+        return f"Give their engines one tensor-parallel size: store_tp_size refuses {obstacle}."
+    alike = [it for it in namespaces if _differ_only_in_size(pair.namespace, it)]
+    size = math.lcm(*(_stored_shape(it)[0] for it in (pair.namespace, *alike)))
+    return (
+        f'Their engines differ only in tensor-parallel size. To share, set "store_tp_size": {size} '
+        "in the kv_connector_extra_config of each."
+    )
+
+
+def _stored_shape(namespace: NamespaceStats) -> tuple[int, int]:
+    """The tensor-parallel and pipeline sizes by which vLLM stores its KV, or zeros if unknown."""
+    fields = namespace.fields
+    sizes = f"{fields.get('store_tp_size', '')} {fields.get('parallel', '')}"
+    found = re.fullmatch(r"(\d{1,4}) tp=any pp=(\d{1,4})| tp=(\d{1,4}) pp=(\d{1,4})", sizes)
+    tensor, pipeline = filter(None, found.groups()) if found else (0, 0)
+    return int(tensor), int(pipeline)
+
+
+def _differ_only_in_size(one: NamespaceStats, other: NamespaceStats) -> bool:
+    (size, stages), (other_size, other_stages) = _stored_shape(one), _stored_shape(other)
+    unlike = set(_unlike_fields(one, other))
+    # These weights are known only as each rank holds them, so no setting makes two sizes share.
+    by_rank = one.fields.get("weights") == "updated" or "dummy" in one.fields.get("loader", "")
+    resized = not unlike.isdisjoint(("parallel", "store_tp_size")) and unlike <= _SIZE_FIELDS
+    return bool(size and other_size) and stages == other_stages and resized and not by_rank
 
 
 def notable_namespaces(stats: Stats, most: int) -> list[NamespaceStats]:

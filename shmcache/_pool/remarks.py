@@ -5,6 +5,8 @@ Their names begin with an underscore. Integrations write them, and `stats` and `
 
 #: Entries of the form copy=digest, which spare the next engine on this node from hashing.
 COPIES = "_copies"
+#: What keeps the engine from sharing across tensor-parallel sizes. It completes "with".
+FIXED_SIZE = "_fixed_size"
 #: The model's name as the user gave it.
 MODEL = "_model"
 #: A sentence that says why the engine does not share.

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from shmcache._client.engine import EngineClient
 from shmcache._pool.values import Batch, Spans
-from shmcache._transfer.finite import Bytes, finite_rows, rows_at
+from shmcache._transfer.finite import Bytes, Floats, finite_rows, rows_at
 from shmcache._transfer.job import Chain, Control, chunks_per_batch
 from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
 
@@ -22,16 +22,8 @@ class HostTransfer:
         self.kv = kv
         self._addresses, self._lengths, self._steps = kv.runs()
         self._discarded = np.empty(self._lengths.max(), dtype=np.uint8)
-        #: Each run of the numbers that must be finite, with a row for each block, and its dtype.
-        self._floats: list[tuple[Bytes, str]] = []
-        ends = np.cumsum(self._lengths).tolist()
-        for floats, (address, length, step, end) in itertools.product(
-            kv.floats, zip(*kv.runs().tolist(), ends, strict=True)
-        ):
-            first, last = max(floats.start, end - length), min(floats.start + floats.nbytes, end)
-            if first < last:
-                view = rows_at(address + first - (end - length), kv.blocks, last - first, step)
-                self._floats.append((view, floats.dtype))
+        #: The numbers that must be finite, as bytes by block, run and position, with their dtype.
+        self._floats = [(view, it.dtype) for it in kv.floats for view in self._views_of(it)]
 
     def load(
         self, cache: EngineClient, keys: Sequence[bytes], table: BlockTable, control: Control
@@ -68,10 +60,25 @@ class HostTransfer:
                 return counts, copied, finite < len(chain.table) and present == chain.start + finite
         return counts, copied, False
 
+    def _views_of(self, floats: Floats) -> Iterator[Bytes]:
+        """Some heads of a token-major layer have a run for each token, which make one view."""
+        ends = np.cumsum(self._lengths)
+        begins = ends - self._lengths
+        first = np.maximum(begins, floats.start)
+        lengths = np.minimum(ends, floats.start + floats.nbytes) - first
+        runs = np.stack([self._addresses + first - begins, lengths, self._steps])[:, lengths > 0]
+        gaps = np.diff(runs[0])
+        is_regular = len(gaps) and (gaps == gaps[0]).all() and (runs[1:] == runs[1:, :1]).all()
+        count, gap = (len(gaps) + 1, int(gaps[0])) if is_regular and gaps[0] > 0 else (1, 0)
+        for address, length, step in runs.T[::count].tolist():
+            rows = rows_at(address, self.kv.blocks, (count - 1) * gap + length, step)
+            yield as_strided(rows, (self.kv.blocks, count, length), (step, gap, 1))
+
     def _finite_chunks(self, table: BlockTable) -> int:
         """How many leading rows of blocks have only finite numbers."""
         for count, blocks in enumerate(table if self._floats else ()):
-            if not all(finite_rows(view[blocks], dtype).all() for view, dtype in self._floats):
+            pages = ((view[blocks].reshape(len(blocks), -1), dtype) for view, dtype in self._floats)
+            if not all(finite_rows(*page).all() for page in pages):
                 return count
         return len(table)
 

@@ -1,8 +1,9 @@
 """Where an engine's KV lies, and its order in a chunk.
 
 An engine has one tensor per layer, indexed by block. A *page* is a contiguous run of bytes that
-belongs to one block: usually one per layer, but one per head in some layouts. A chunk holds its
-blocks one after another, and each block its pages in the order of the layers.
+belongs to one block: usually one per layer, but one per head in some layouts, and one per token
+if a tensor is a view of some heads. A chunk holds its blocks one after another, and each block its
+pages in the order of the layers.
 """
 
 from __future__ import annotations
@@ -110,8 +111,8 @@ class PagedKV:
         return np.ascontiguousarray(np.array(runs, dtype=np.int64).T)
 
     def pages(self, block: int) -> list[torch.Tensor]:
-        """One block's pages in their order in a chunk, each as a contiguous tensor of bytes."""
-        return [page.view(torch.uint8) for view in self.views() for page in view[block]]
+        """One block's pages in their order in a chunk, as tensors of bytes by page and position."""
+        return [view[block].view(torch.uint8) for view in self.views()]
 
     def views(self) -> list[torch.Tensor]:
         """The same bytes as `[block, page, word]` tensors, in the widest words that fit."""

@@ -66,11 +66,11 @@ def _check(method: Method, kv: PagedKV, load: Stream, save: Stream) -> None:
 
 
 def _read(pages: Sequence[torch.Tensor]) -> Bytes:
-    return np.concatenate([page.cpu().numpy() for page in pages])
+    return np.concatenate([page.cpu().numpy().ravel() for page in pages])
 
 
 def _write(pages: Sequence[torch.Tensor], data: Bytes) -> None:
-    parts = torch.from_numpy(data).split([len(page) for page in pages])
+    parts = torch.from_numpy(data).split([page.numel() for page in pages])
     with torch.inference_mode():
         for page, part in zip(pages, parts, strict=True):
-            page.copy_(part)
+            page.copy_(part.view(page.shape))

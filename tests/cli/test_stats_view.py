@@ -186,6 +186,33 @@ def test_stats_and_doctor_say_why_engines_of_one_model_do_not_share(cache, pool_
     assert doctor.count("are of one model") == 1
 
 
+def sized(tp, **more):
+    return {"_model": "tiny", "parallel": f"tp={tp} pp=1", "pages": f"#{tp}"} | more
+
+
+@pytest.mark.parametrize(
+    ("engines", "advice"),
+    [
+        ([sized(2), sized(4)], 'set "store_tp_size": 4 in'),
+        ([sized(2), sized(3), sized(4)], 'set "store_tp_size": 12 in'),
+        ([sized(2), sized("any", store_tp_size="8", kv_heads="8")], 'set "store_tp_size": 8 in'),
+        ([sized(2), sized(4, kv_dtype="fp8")], "make them agree"),
+        ([sized(2), sized(4, parallel="tp=4 pp=2")], "make them agree"),
+        ([sized(2), sized(2, pages="#other")], "make them agree"),
+        ([sized(2), sized("many")], "make them agree"),
+        ([sized(tp, weights="updated") for tp in (2, 4)], "make them agree"),
+        ([sized(tp, _fixed_size="a state") for tp in (2, 4)], "store_tp_size refuses a state"),
+    ],
+)
+def test_doctor_suggests_a_stored_size_only_where_that_would_help(
+    cache, pool_name, engines, advice
+):
+    clients = [shmcache.attach(pool_name, namespace=f"vllm/llama/{n}") for n in range(len(engines))]
+    for client, fields in zip(clients, engines, strict=True):
+        client.describe(fields)
+    assert said_by_both(pool_name)[1].count(advice) == len(engines) - 1
+
+
 def test_quota_that_matches_no_namespace_is_a_warning(cache, pool_name):
     cache._pool.set_quotas({"def*": MIB, "Qwen": MIB})
     for text in said_by_both(pool_name):

@@ -105,6 +105,29 @@ def test_the_calls_on_the_device_do_not_grow_with_the_layers(cache, method, monk
     assert calls_for(2) == calls_for(80) == {"batch": 2, "kernel": 4}[method]
 
 
+@pytest.mark.parametrize("head_axis", [1, 2], ids=["head-major", "token-major"])
+def test_the_calls_for_a_ranks_shards_do_not_grow_with_the_layers_or_heads(
+    cache, head_axis, monkeypatch
+):
+    def calls_for(layers, heads):
+        shape, calls = [12, 16, 128], []
+        shape.insert(head_axis, heads)
+        memory = [torch.zeros(shape, dtype=torch.uint8).cuda() for _ in range(layers)]
+        halves = [PagedKV([layer.chunk(2, head_axis)[i] for layer in memory]) for i in range(2)]
+        copier = open_copier(halves)
+        copier.prepare(cache, wait=True)
+        with monkeypatch.context() as patch:
+            call = Driver._call
+            patch.setattr(Driver, "_call", lambda *a, **k: (calls.append(a[1]), call(*a, **k)))
+            for half in range(2):
+                keys = [f"{layers} {half} {row}".encode() for row in range(len(TABLE))]
+                assert copier.save(cache, half, keys, TABLE).copied == len(keys)
+                assert copier.load(cache, half, keys, TABLE) == len(keys)
+        return sum(name.startswith(("cuMemcpy", "cuLaunch")) for name in calls)
+
+    assert calls_for(2, 2) == calls_for(20, 8) == 8
+
+
 def test_long_lists_of_pages_and_blocks_are_cut_to_what_one_call_takes(cache):
     blocks = kernel.MAX_BLOCKS + stream.MAX_BATCH_COPIES
     table = np.random.default_rng(0).permutation(blocks).reshape(4, -1)

@@ -239,6 +239,11 @@ def _kind(class_name: str) -> str:
     return class_name.removesuffix("Spec").removesuffix("Manager")
 
 
+def kinds_of(description: CacheGroup) -> list[str]:
+    """The kind of a group, and then the kinds of its layers' specs."""
+    return [_kind(description.kind), *(_kind(type(spec).__name__) for spec in description.specs)]
+
+
 def needs_whole_chunks(description: CacheGroup) -> bool:
     """Whether computing a hit's last token a second time would corrupt this group."""
     return not description.stored or any(spec.tokens_per_state != 1 for spec in description.specs)
@@ -388,7 +393,7 @@ def _unsupported_groups(config: VllmConfig, groups: Sequence[CacheGroup]) -> Ite
     if not any(group.stored for group in groups):
         yield "a model without a KV cache"
     for group in groups:
-        kinds = [_kind(name) for name in (group.kind, *(type(s).__name__ for s in group.specs))]
+        kinds = kinds_of(group)
         unknown = [kind for kind in kinds if kind not in _KINDS]
         if group.stored and not unknown and _KINDS[kinds[0]] is None:
             unknown = kinds[:1]

@@ -54,8 +54,10 @@ class Handshake(KVConnectorHandshakeMetadata):
     tails: bool
     #: Whether its KV would be the same at any tensor-parallel size, as under MLA.
     replicated: bool
-    #: Its share of the namespace's fields, and those of vLLM's variables that count.
-    fields: dict[str, str]
+    #: What would keep it from using `store_tp_size`, or "".
+    size_obstacle: str
+    #: Each of its stored ranks' share of the namespace's fields, and vLLM's variables that count.
+    fields: list[dict[str, str]]
     variables: dict[str, str]
     #: None while they are being hashed.
     weights: LoadedWeights | None

@@ -20,6 +20,8 @@ from shmcache.integrations._common.options import (
     read_options,
 )
 
+_MOST_RANKS = 256
+
 
 class SettingError(ValueError):
     """A mistake in the user's own settings. Unlike a fault of the cache, it stops the engine."""
@@ -31,6 +33,8 @@ class Options:
     size: int | None = None
     #: With 0, the chunk size follows the engine's block size.
     chunk_tokens: int = 0
+    #: KV is stored as an engine of this tensor-parallel size holds it. With 0, as this one does.
+    store_tp_size: int = 0
     weights_version: str = ""
     weights_id: str = ""
     engine_version: str = ""
@@ -56,10 +60,17 @@ def _parse_copy_method(value: object) -> str:
     return str(value)
 
 
+def _parse_store_size(value: object) -> int:
+    if (size := parse_count(value)) > _MOST_RANKS:
+        raise ValueError(f"give a tensor-parallel size of at most {_MOST_RANKS}, not {size}")
+    return size
+
+
 _PARSERS: dict[str, Parser] = {
     "pool": parse_pool,
     "size": parse_pool_size,
     "chunk_tokens": parse_count,
+    "store_tp_size": _parse_store_size,
     "weights_version": parse_text,
     "weights_id": parse_text,
     "engine_version": parse_text,

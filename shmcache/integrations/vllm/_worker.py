@@ -27,7 +27,7 @@ from shmcache._transfer.pages import SKIP, BlockTable, PagedKV
 from shmcache._transfer.queue import CopyQueue, Task
 from shmcache.integrations._common.connection import FAULTS, Connection, Namespace
 from shmcache.integrations._common.live_weights import Sample
-from shmcache.integrations.vllm import _internals
+from shmcache.integrations.vllm import _internals, _shards
 from shmcache.integrations.vllm._groups import (
     Rows,
     ShardGroup,
@@ -101,7 +101,7 @@ class Worker:
         self._is_remote = False
         #: False while the engine sleeps, when the KV tensors have no memory.
         self._has_kv = True
-        self._open(kv_caches)
+        stored = self._open(kv_caches)
         if self.copier.failure:
             raise _internals.Uncached(f"worker {self._rank} cannot copy KV: {self.copier.failure}")
         self.handshake = Handshake(
@@ -110,8 +110,9 @@ class Worker:
             self._block_bytes,
             whole_chunks=any(map(needs_whole_chunks, groups)),
             tails=all(allows_tails(config, group) for group in groups),
-            replicated=fields.is_replicated_at_any_size(config, groups),
-            fields=fields.worker_fields(config, kv_config, groups, kv_caches),
+            replicated=_shards.is_replicated_at_any_size(config, groups),
+            size_obstacle=_shards.size_obstacle(config, groups),
+            fields=[fields.rank_fields(config, kv_config, groups, rank) for rank in stored],
             variables=settings.changed_variables(),
             weights=self.identity.loaded(at_start_up=True),
         )
@@ -214,25 +215,26 @@ class Worker:
         self._report = WorkerMetadata()
         return report
 
-    def _open(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
-        kvs, by_block = {}, _internals.get("group_kernel_blocks")
+    def _open(self, kv_caches: Mapping[str, torch.Tensor]) -> list[_shards.StoredRank]:
+        kvs, by_block, options = {}, _internals.get("group_kernel_blocks"), self._options
         self.copier = Copier([], "none")  # It stays so if the rest raises.
-        for index, group in enumerate(self._groups):
-            if group.stored and group.layers:  # A pipeline stage may have no layer of a group.
+        stored = _shards.stored_ranks(self._config, self._groups, kv_caches, options.store_tp_size)
+        for tensors, shards, _ in stored:
+            for index, shard in shards.items():
+                group = self._groups[index]
                 # Layers that share their KV have one tensor between them.
-                names = {id(kv_caches[name]): name for name in reversed(group.layers)}.values()
+                names = {id(tensors[name]): name for name in reversed(group.layers)}.values()
                 layers = {
-                    name: by_block(kv_caches[name], self._kv_config.num_blocks)
+                    name: by_block(tensors[name], self._kv_config.num_blocks)
                     for name in group.layers
                     if name in names
                 }
-                shard = self._rank - self._rank % fields.count_replicas(self._config, group)
                 floats = self._floats(group, layers)
                 kvs[ShardGroup(shard, index)] = PagedKV(list(layers.values()), floats)
         self._block_bytes = {part: kv.block_bytes for part, kv in kvs.items()}
-        options = self._options
         self.copier = open_copier(list(kvs.values()), options.copy_method, options.staging_size)
         logger.info("shmcache: worker %d copies by the method '%s'", self._rank, self.copier.method)
+        return stored
 
     def _floats(self, group: CacheGroup, layers: Mapping[str, torch.Tensor]) -> list[Floats]:
         """The numbers in a block that must be finite for it to be saved."""

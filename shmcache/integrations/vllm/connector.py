@@ -29,7 +29,7 @@ from shmcache._pool.remarks import WARNING
 from shmcache._transfer.queue import CopyQueue
 from shmcache.integrations._common.connection import Connection, Namespace
 from shmcache.integrations._common.settings import digest
-from shmcache.integrations.vllm import _groups, _messages, _metrics
+from shmcache.integrations.vllm import _groups, _messages, _metrics, _shards
 from shmcache.integrations.vllm._options import Options, SettingError
 
 if TYPE_CHECKING:
@@ -108,6 +108,7 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._groups = _internals.cache_groups(vllm_config, kv_cache_config)
             _groups.refuse_unsupported(vllm_config, self._groups)
             _groups.choose_chunk_tokens(self._groups, self._options.chunk_tokens)
+            _shards.check_store_size(vllm_config, self._groups, self._options.store_tp_size)
         with self._starting():
             self._meet_siblings()
 

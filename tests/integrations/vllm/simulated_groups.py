@@ -51,7 +51,8 @@ class Full:
         return {}
 
     def page_spec(self, shape, **extras):
-        sizes = {"block_size": shape.block, "num_kv_heads": 1, "head_size": 2, "dtype": torch.int32}
+        sizes = {"block_size": shape.block, "head_size": 2, "dtype": torch.int32}
+        sizes["num_kv_heads"] = shape.rank_heads
         if shape.mla:
             return specs.MLAAttentionSpec(**sizes, max_tp_shards=1, **extras)
         if SINCE_0_35:

@@ -5,6 +5,7 @@
 
 import copy
 import dataclasses
+import itertools
 import pickle
 import random
 import time
@@ -49,6 +50,7 @@ class Shape:
     pp: int = 1
     dcp: int = 1
     replicas: int = 1  # So many neighbouring ranks have the same KV heads.
+    heads: int = 0  # These KV heads are divided among the ranks. With 0, each rank has one.
     async_scheduling: bool = False
     prefix_caching: bool = True
     match_unit: int | None = None  # This is vLLM's prefix_match_unit.
@@ -62,6 +64,10 @@ class Shape:
     max_tokens: int = 256
     max_requests: int = 6
     layout: str = "LBHNC"
+
+    @property
+    def rank_heads(self):
+        return max(1, self.heads // self.tp)
 
     def kv_config(self, stage=None):
         """A pipeline stage's, or the scheduler's. vLLM's own planner would fill in the same."""
@@ -190,10 +196,13 @@ class Worker:
         self.shape, self.rank, self.place = shape, rank, divmod(rank, shape.tp)
         kv_config = shape.kv_config(self.place[0])
         # The groups overlay one memory, as in vLLM, so a stray block harms another group.
-        self.memory = torch.zeros(2, shape.blocks, 1, shape.block, shape.width, dtype=torch.int64)
+        sizes = {"L": 2, "B": shape.blocks, "H": shape.rank_heads, "N": shape.block}
+        memory = torch.zeros([sizes.get(axis, shape.width) for axis in shape.layout], dtype=int)
+        self.memory = memory.permute([shape.layout.index(axis) for axis in "LBHNC"])
         self._groups = [i for i, g in enumerate(kv_config.kv_cache_groups) if g.layer_names]
-        shard = rank - rank % max(kv_config.kv_tp_replicas, shape.replicas)
-        self._marks = np.arange(2 * shape.width).reshape(2, 1, -1) % 5 + 100 * shard
+        head = rank - rank % max(kv_config.kv_tp_replicas, shape.replicas)
+        head = rank * shape.heads // shape.tp if shape.heads else head
+        self._marks = np.arange(2 * shape.width).reshape(2, 1, -1) % 5 + 100 * head
         self.late, self.queues = late, []  # With `late`, the loads' queue and then the saves'.
         self.connector = self.connect(config, kv_config)
         self.side = getattr(ours(self.connector), "_worker", None)
@@ -239,11 +248,11 @@ class Worker:
             self.memory[:, target] = self.memory[:, source]
 
     def forward(self, work):
-        memory, dcp = self.memory.numpy()[:, :, 0], self.shape.dcp
-        for share in work:
+        memory, dcp = self.memory.numpy(), self.shape.dcp
+        for share, head in itertools.product(work, range(self.shape.rank_heads)):
             for index in self._groups if share.tables else ():
-                marks = self._marks + 10 * index
-                pages = Pages(memory, share.tables[index], marks, dcp, self.rank % dcp)
+                marks = self._marks + 10 * index + 100 * head
+                pages = Pages(memory[:, :, head], share.tables[index], marks, dcp, self.rank % dcp)
                 self.shape.groups[index].forward(pages, share)
 
     def _held_queue(self, name):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import os
 import re
 import secrets
@@ -21,7 +20,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from shmcache._pool.remarks import MODEL
+from shmcache._pool.remarks import FIXED_SIZE, MODEL
 from shmcache.integrations._common import hub
 from shmcache.integrations._common.connection import Namespace, copies_remark
 from shmcache.integrations._common.settings import changed_settings, digest, pick, plain, short
@@ -30,6 +29,7 @@ from shmcache.integrations.vllm._identity import settings
 from shmcache.integrations.vllm._internals import CacheGroup
 from shmcache.integrations.vllm._messages import LoadedWeights, Ranks
 from shmcache.integrations.vllm._options import Options
+from shmcache.integrations.vllm._shards import Heads, StoredRank
 
 #: Raise this with any change to how keys are made, or to the order of bytes in a chunk.
 FORMAT = 2
@@ -53,7 +53,9 @@ class Naming:
     def __init__(self, config: VllmConfig, options: Options, ranks: Ranks, chunk: int) -> None:
         self._config, self._options, self._ranks, self._chunk_tokens = config, options, ranks, chunk
         self._secret = secrets.token_hex(12)
-        self._model = {MODEL: hub.display_name(source_of(config.model_config))}
+        self._remarks = {MODEL: hub.display_name(source_of(config.model_config))}
+        if obstacle := max(one.size_obstacle for one in ranks.handshakes):
+            self._remarks[FIXED_SIZE] = obstacle
         self._adapter_settings = settings.changed_for_adapters(config)
         self._settings = settings.changed(config)
         for name in sorted({name for one in ranks.handshakes for name in one.variables}):
@@ -76,7 +78,7 @@ class Naming:
         """A namespace that no other engine has."""
         fields = self._fields([f"private:{self._secret}"])
         folder = os.path.basename(os.path.abspath(source_of(self._config.model_config)))
-        return Namespace(f"{_label(folder)[:36]}/{digest(fields)}", self._model | fields)
+        return Namespace(f"{_label(folder)[:36]}/{digest(fields)}", self._remarks | fields)
 
     def adapter(self, lora: Any, content: str) -> str:
         """What names an adapter in keys."""
@@ -85,15 +87,21 @@ class Naming:
 
     def _by_kind(self, fields: dict[str, str], remarks: dict[str, str]) -> Namespace:
         kind = _label(self._config.model_config.hf_config.model_type)[:32] or "model"
-        return Namespace(f"vllm/{kind}/{digest(fields)}", remarks | self._model | fields)
+        return Namespace(f"vllm/{kind}/{digest(fields)}", remarks | self._remarks | fields)
 
     def _fields(self, weights: Sequence[str], *, from_files: bool = True) -> dict[str, str]:
         """`weights` names the model's, and then those of a drafter that has its own."""
         config, options = self._config, self._options
         model, parallel = config.model_config, config.parallel_config
-        workers, tp = [one.fields for one in self._ranks.handshakes], parallel.tensor_parallel_size
+        workers = [rank for one in self._ranks.handshakes for rank in one.fields]
+        tp, store_size = parallel.tensor_parallel_size, options.store_tp_size
+        # Only files give the same weights at any size. Each rank draws its own random weights, and
+        # the checksum of an update covers the ranks' slices, in the form that their kernels want.
+        spans_sizes = from_files and not _has_random_weights(config)
         if self._ranks.all_replicas:
-            workers, tp = workers[::tp], 1
+            workers, tp, store_size = workers[::tp], 1 if spans_sizes else tp, 0
+        elif store_size and spans_sizes:
+            tp = "any"
         loader = _loader(config.load_config, model) if from_files else "auto"
         fields = {
             "format": f"{FORMAT}, vllm {options.engine_version or vllm.__version__}",
@@ -110,6 +118,8 @@ class Naming:
             "chunk_tokens": self._chunk_tokens,
             "drafter": _drafter(config, weights[-1], from_files),
         }
+        if store_size:
+            fields["store_tp_size"] = store_size
         for name in workers[0]:
             values = [worker[name] for worker in workers]
             fields[name] = values[0] if len(set(values)) == 1 else values
@@ -165,6 +175,11 @@ def draft_model(config: VllmConfig) -> Any:
     return draft if draft and draft is not config.model_config else None
 
 
+def _has_random_weights(config: VllmConfig) -> bool:
+    drafter = draft_model(config) and config.speculative_config.draft_load_config
+    return any(load and load.load_format == "dummy" for load in (config.load_config, drafter))
+
+
 def _label(text: str) -> str:
     return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII)
 
@@ -214,17 +229,15 @@ def _drafter(config: VllmConfig, weights: str, from_files: bool) -> object:
 # What is settled only once a worker has its model and its KV tensors
 
 
-def worker_fields(
-    config: VllmConfig,
-    kv_config: KVCacheConfig,
-    groups: Sequence[CacheGroup],
-    kv_caches: Mapping[str, torch.Tensor],
+def rank_fields(
+    config: VllmConfig, kv_config: KVCacheConfig, groups: Sequence[CacheGroup], rank: StoredRank
 ) -> dict[str, str]:
-    """Return one worker's share of the namespace's fields."""
+    """Return one stored rank's share of the namespace's fields."""
+    kv_caches = rank.kv_caches
     names = [name for group in groups for name in group.layers if name in kv_caches]
     layers = list(map(_internals.layers_of(config).get, names))
     backends, device = _backends(layers), kv_caches[names[0]].device
-    scales = [pick(layer, ("_q_scale", "_k_scale", "_v_scale", "_prob_scale")) for layer in layers]
+    scales = list(map(_scales, layers, map(rank.heads.get, names)))
     fields = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "backend": backends[0] if len(set(backends)) == 1 else backends,
@@ -233,7 +246,18 @@ def worker_fields(
         "pages": [_pages(group, kv_caches) for group in groups],
         "kv_scales": scales,
     }
+    if totals := [heads.total for heads in rank.heads.values()]:
+        fields["kv_heads"] = totals[0] if len(set(totals)) == 1 else totals
     return {name: short(value) for name, value in fields.items()}
+
+
+def _scales(layer: Any, heads: Heads | None) -> dict[str, Any]:
+    """A layer has one scale of each kind, or one for each of the worker's heads."""
+    scales = pick(layer, ("_q_scale", "_k_scale", "_v_scale", "_prob_scale"))
+    if heads is None:
+        return scales
+    flat = {name: torch.as_tensor(scale).flatten() for name, scale in scales.items()}
+    return {name: it if len(it) % heads.pieces else heads.of(it, 0) for name, it in flat.items()}
 
 
 def _pages(group: CacheGroup, kv_caches: Mapping[str, torch.Tensor]) -> list[object]:
@@ -278,34 +302,3 @@ def reuse_obstacle(config: VllmConfig, groups: Sequence[CacheGroup], device: tor
     if envs.VLLM_BATCH_INVARIANT and (found := _NOT_BATCH_INVARIANT.intersection(backends)):
         return f"{min(found)} under VLLM_BATCH_INVARIANT"
     return ""
-
-
-# Tensor-parallel ranks that hold the same KV, which is then stored once
-
-
-def count_replicas(config: VllmConfig, group: CacheGroup) -> int:
-    """How many consecutive ranks have identical bytes in all of this worker's layers of a group."""
-    parallel = config.parallel_config
-    size = parallel.tensor_parallel_size
-    if parallel.decode_context_parallel_size > 1:
-        return 1
-    declared = math.gcd(*(_declared_replicas(spec, size) for spec in group.specs))
-    if declared > 1 or size == 1 or any(spec.num_heads != 1 for spec in group.specs):
-        return math.gcd(size, declared)
-    by_layer, layers = _internals.repeated_heads(config), _internals.layers_of(config)
-    return math.gcd(size, *(by_layer.get(id(layers.get(name)), 1) for name in group.layers))
-
-
-def is_replicated_at_any_size(config: VllmConfig, groups: Sequence[CacheGroup]) -> bool:
-    """Whether one rank's chunks are the engine's, under the same keys at any parallel size."""
-    parallel = config.parallel_config
-    specs = [spec for group in groups if group.stored for spec in group.specs]
-    unsharded = parallel.pipeline_parallel_size == parallel.decode_context_parallel_size == 1
-    return unsharded and all(getattr(spec, "max_tp_shards", None) == 1 for spec in specs)
-
-
-def _declared_replicas(spec: Any, size: int) -> int:
-    """vLLM itself tells of replicas only for MLA and for some kinds of state."""
-    if getattr(spec, "tp_replicated", False):
-        return size
-    return max(1, size // (getattr(spec, "max_tp_shards", None) or size))
