@@ -7,9 +7,12 @@ import argparse
 import itertools
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
+
+sys.path.insert(0, str(Path(__file__).parent))
 from copies import CHUNK_TOKENS, HEAD_SIZE, device_calls, header, timed
 
 import shmcache

@@ -311,7 +311,8 @@ def test_the_checksum_sees_any_change_of_a_bit_or_of_order():
 def test_versions_of_vllm_share_only_when_told_to(simulate, monkeypatch):
     simulate().run(TOKENS)
     earlier, release = vllm.__version__, _internals.version()
-    monkeypatch.setattr(_internals, "version", lambda: release)  # Its insides stay as they are.
+    for module in (_internals, _internals.blocks):  # Its insides stay as they are.
+        monkeypatch.setattr(module, "version", lambda: release)
     monkeypatch.setattr(vllm, "__version__", "9.0.0")
     assert simulate(options={"engine_version": earlier}).run(TOKENS) == ALL
     assert simulate().run(TOKENS) == 0
