@@ -18,9 +18,11 @@ from shmcache._pool.stats import (
     Refusals,
     SlabStats,
     Stats,
+    TenantStats,
     TierStats,
     TokenStats,
 )
+from shmcache._pool.tenants import tenant_hash
 from shmcache._pool.tensor_meta import DType
 from shmcache._pool.values import Spans, Value
 from shmcache.errors import (
@@ -63,6 +65,7 @@ __all__ = [
     "SlabStats",
     "Spans",
     "Stats",
+    "TenantStats",
     "TierStats",
     "TokenStats",
     "Value",
@@ -70,4 +73,5 @@ __all__ = [
     "create",
     "destroy",
     "prefix_keys",
+    "tenant_hash",
 ]

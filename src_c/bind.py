@@ -9,6 +9,7 @@ import cffi
 HEADERS = [
     "shmcache.h",
     "api/chunks.h",
+    "api/tenants.h",
     "memory.h",
     "tier/tier.h",
     "tier/disk_index.h",

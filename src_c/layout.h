@@ -1,7 +1,7 @@
 /* Every structure in the pool's file. A change here, or in how keys are hashed, is a change of
  * SHMC_FORMAT_VERSION.
  *
- *   header | clients | namespaces | policy | tier area | index | ghosts | entries | data
+ *   header | clients | namespaces | policy, fences | tier area | index | ghosts | entries | data
  *
  * The file holds numbers, never pointers, and each is checked against its bounds before use.
  * There are three kinds of field:
@@ -49,6 +49,7 @@ enum {
     AGES = 18,
     PERIODS = 512,
     REGIONS = 4096,
+    FENCES = 720,
     CLIENT_ID_BITS = 44,
     LOCK_TURN_BITS = 64 - CLIENT_ID_BITS,
 };
@@ -59,8 +60,9 @@ typedef struct {
     uint32_t prev, next;
 } list_links;
 
-/* Every leaf is in two rings: its slab class's and its namespace's. */
-typedef enum { SLAB_RING, NAMESPACE_RING, RINGS } ring_id;
+/* Every leaf is in two rings: its slab class's and its namespace's. If it has a tenant, it is also
+ * in a third, whose links are in evict/ledger.h. */
+typedef enum { SLAB_RING, NAMESPACE_RING, RINGS, TENANT_RING = RINGS } ring_id;
 
 typedef struct {
     /* What a lookup needs, in one cache line. Only `word` and the mark change while the entry
@@ -82,7 +84,7 @@ typedef struct {
     /* What a pin or a reservation needs. */
     _Atomic uint64_t deadline; /* of the pins, or of the reservation */
     _Atomic uint64_t lease;
-    _Atomic uint64_t owner; /* the client that reserved it */
+    _Atomic uint64_t owner; /* the client that reserved it, and then see table/origin.h */
     _Atomic uint64_t label[SHMC_LABEL / 8];
 
     /* What the lock's holder needs. The last three are advisory, and the others structural. */
@@ -96,7 +98,7 @@ typedef struct {
     uint32_t index_slot; /* one more than its position in the index, or 0 */
     uint32_t last_child; /* its newest child */
     uint32_t seen_used;
-    uint32_t born; /* when it was stored, in seconds */
+    _Atomic uint32_t born; /* when it was computed, in seconds */
 } entry;
 
 /* ---- Eviction ---- */
@@ -113,6 +115,13 @@ typedef struct {
     leaf_ring ring;
 } chunk_group;
 
+/* How quickly a group's chunks are replaced under its quota. Advisory: see evict/pace.h. */
+typedef struct {
+    uint32_t since, pages; /* the tick at which a measurement began, and the pages stored since */
+    uint16_t turnover;     /* in ticks, or 0 until it has been measured */
+    uint16_t hurry;        /* the least ticks that pass as it stores its quota's worth */
+} quota_pace;
+
 /* All advisory: see evict/policy.h and evict/hit_density.c. */
 typedef struct {
     alignas(CACHE_LINE) _Atomic uint32_t tick;
@@ -126,6 +135,11 @@ typedef struct {
     float value[KINDS][AGES];
     uint32_t population[PERIODS][KINDS]; /* chunks and ghosts, by the period of their last use */
 } policy_state;
+
+/* An extension, in the rest of the policy's last page. See api/fences.h. */
+typedef struct {
+    _Atomic uint32_t serials[FENCES];
+} fence_table;
 
 /* ---- Clients and namespaces ---- */
 
@@ -184,7 +198,9 @@ typedef struct {
     /* Extensions. Those in the stripes count only while `extended_name` is the hash of `name`. */
     _Atomic uint32_t extended_name;
     _Atomic uint64_t last_occupied; /* advisory: when a client last joined or left */
-    uint32_t spare[10];
+    quota_pace pace;
+    _Atomic uint32_t retained_pages; /* advisory: see api/retention.c */
+    uint32_t spare[6];
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];
@@ -240,6 +256,21 @@ typedef struct {
     _Atomic uint64_t erase_backlog[SHMC_TIERS];
 } clear_progress;
 
+/* The settings and the counters of tenants and retention. */
+typedef struct {
+    /* Lookups read this cache line, which is seldom written. */
+    alignas(CACHE_LINE) _Atomic uint32_t max_age; /* in seconds, or 0 */
+    _Atomic uint32_t quota_pages;                 /* of each tenant, or 0 */
+    _Atomic uint32_t has_ledger;                  /* see evict/ledger.h */
+    _Atomic uint32_t purges;                      /* see api/fences.h */
+
+    alignas(CACHE_LINE) _Atomic uint64_t expired;
+    _Atomic uint64_t next_recount; /* this and the next are advisory: see api/retention.c */
+    _Atomic uint32_t retained_pages;
+    _Atomic uint32_t ledger_is_doubted; /* a client of the first release has had the lock */
+    uint32_t bound_pages;               /* advisory: see evict/pace.h */
+} tenancy_state;
+
 typedef struct {
     _Atomic uint64_t magic;
     uint64_t version;
@@ -286,7 +317,9 @@ typedef struct {
     /* More extensions. */
     alignas(CACHE_LINE) erasure_state erasure;
     clear_progress progress;
-    uint64_t spare[44];
+    _Atomic uint64_t lock_is_wanted; /* see lock_give_way */
+    tenancy_state tenancy;
+    uint64_t spare[27];
     _Atomic uint64_t notes[SHMC_NOTES]; /* see move/move.h */
     uint64_t last_spare[5];
 } pool_header;
@@ -301,6 +334,7 @@ static_assert(offsetof(entry, deadline) == 64, "a lookup must touch one cache li
 static_assert(sizeof(client_slot) == 256, "the format changed");
 static_assert(sizeof(namespace_slot) == 3008, "the format changed");
 static_assert(sizeof(policy_state) == 54464, "the format changed");
+static_assert(sizeof(policy_state) + sizeof(fence_table) == 14 * SHMC_PAGE, "the format changed");
 static_assert(sizeof(pool_header) == 5 * SHMC_PAGE, "the format changed");
 static_assert(offsetof(pool_header, erasure) == 5 * SHMC_PAGE - 192 * 8, "the format changed");
 static_assert(sizeof(shmc_counters) == COUNTERS * 8, "stats copy the counters as an array");

@@ -39,7 +39,8 @@ void pool_lay_out(shmc_pool *pool, void *base, const pool_shape *shape) {
     pool->header = next_region(pool, sizeof(pool_header));
     pool->clients = next_region(pool, SHMC_MAX_CLIENTS * sizeof(client_slot));
     pool->namespaces = next_region(pool, pool->namespace_count * sizeof(namespace_slot));
-    pool->policy = next_region(pool, sizeof(policy_state));
+    pool->policy = next_region(pool, sizeof(policy_state) + sizeof(fence_table));
+    pool->fences = (fence_table *)(pool->policy + 1);
     pool->tier = next_region(pool, TIER_AREA_BYTES);
     pool->index = next_region(pool, pool->bucket_count * sizeof(index_bucket));
     pool->ghosts = next_region(pool, pool->ghost_count * sizeof(uint64_t));

@@ -24,6 +24,7 @@ struct shmc_pool {
     client_slot *clients;
     namespace_slot *namespaces;
     policy_state *policy;
+    fence_table *fences;
     tier_area *tier;
     index_bucket *index;
     _Atomic uint64_t *ghosts;

@@ -37,6 +37,8 @@ enum {
     SHMC_DIGEST = 255,
     SHMC_AGE_BUCKETS = 32,
     SHMC_RECENT_CLEARS = 8,
+    SHMC_TENANT_BITS = 46,
+    SHMC_UNKNOWN_AGE = 1, /* as a `computed_ms`, it is older than any limit */
     SHMC_ANY_EPOCH = -1
 };
 
@@ -97,6 +99,12 @@ typedef struct {
     const char *label;
 } shmc_value;
 
+/* Whose a chunk is, and how old. It keeps both wherever it goes. */
+typedef struct {
+    uint64_t tenant;      /* a hash of SHMC_TENANT_BITS bits, or 0 for none */
+    uint64_t computed_ms; /* since 1970; a store takes 0 for the present */
+} shmc_origin;
+
 /* A pin or a reservation: `nbytes` at `offset` in the file. */
 typedef struct {
     uint64_t offset;
@@ -105,6 +113,8 @@ typedef struct {
     uint32_t entry;
     uint32_t timeout_ms;
     char label[40];
+    uint64_t tenant; /* of a reservation, with the epoch that it was made in */
+    int64_t epoch;
 } shmc_hold;
 
 /* ---- The file (pool.c, api/format.c) ---- */
@@ -148,6 +158,7 @@ int shmc_usable(const shmc_client *client);
 /* Makes this client the daemon until it detaches or dies; SHMC_EXISTS if there is one. */
 int shmc_claim_daemon(shmc_client *client);
 
+/* The low 32 bits count the namespace's clears, and the others the pool's purges of tenants. */
 int64_t shmc_epoch(const shmc_client *client);
 /* Empties the client's namespace, or all of them if it has none. Takes no lock. */
 int shmc_clear(shmc_client *client);
@@ -204,6 +215,8 @@ int shmc_force_copy_loop(const char *name);
 int shmc_erasure_is_due(const shmc_pool *pool);
 /* Does a daemon run that sees to it? Those of older releases do not. */
 int shmc_daemon_erases(const shmc_pool *pool);
+/* Has the bytes that evicted chunks have left erased too. */
+void shmc_request_erasure(shmc_pool *pool);
 uint64_t shmc_erasure_demand(const shmc_pool *pool);
 int shmc_erase_begin(shmc_client *client, uint64_t demand);
 /* Zeroes up to `slices` slices. Returns SHMC_OK at the end of the pass, and SHMC_MORE before it.

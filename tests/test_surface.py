@@ -31,6 +31,7 @@ from click.testing import CliRunner
 import shmcache
 from shmcache._daemon.metrics import metrics_of
 from shmcache._pool.stats import TierStats
+from shmcache._pool.tenants import Tenancy
 from shmcache.cli import main
 
 LISTED = Path(__file__).with_name("surface.txt")
@@ -124,14 +125,21 @@ def reports(pool, folder):
     (trace := folder / "trace").write_text('{"hash_ids": [1]}')
     config = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 64}
     (folder / "config.json").write_text(json.dumps(config))
-    for command in (["check"], ["doctor"], ["size", str(folder)], ["replay", str(trace)]):
+    for command in (
+        ["check"],
+        ["doctor"],
+        ["tenant", "salt"],
+        ["size", str(folder)],
+        ["replay", str(trace)],
+    ):
         output = CliRunner().invoke(main, [*command, "--json", "--pool", pool]).stdout
         yield from keys(f"json {command[0]} ", json.loads(output))
     yield from record("json stats ", shmcache.Stats)
 
 
 def metrics(cache):
-    cache.put("key", b"x")
+    cache.put("key", b"x", tenant="salt")
+    cache._pool.set_tenancy(Tenancy(1 << 20, 3600))
     cache._pool.set_quotas({"*": 1 << 20})
     stats = cache.stats()
     tokens = shmcache.TokenStats(*[1] * len(dataclasses.fields(shmcache.TokenStats)))

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 
 from shmcache._client import copies
-from shmcache._pool import calls, prefix_usage
+from shmcache._pool import calls, prefix_usage, tenants
 from shmcache._pool.chunk import Pin, Reservation, attachment_of
 from shmcache._pool.extension import ClientBase
-from shmcache._pool.keys import Key, list_keys, pack_keys
+from shmcache._pool.keys import PACKED_KEY_BYTES, Key, list_keys, pack_keys
 from shmcache._pool.mapping import Pool
 from shmcache._pool.prefix_usage import Usage
 from shmcache._pool.stats import Stats
+from shmcache._pool.tenants import NO_ORIGIN, Origin, tenant_of
 from shmcache._pool.tensor_meta import DType, label_for_bytes
 from shmcache._pool.tier import requests as tier_requests
 from shmcache._pool.values import Value
@@ -44,7 +45,9 @@ class Cache(ClientBase):
 
     # Reading
 
-    def lookup(self, keys: Sequence[Key], *, lease: float = 0.0) -> int:
+    def lookup(
+        self, keys: Sequence[Key], *, lease: float = 0.0, tenant: str | bytes | None = None
+    ) -> int:
         """Return how many leading keys are present, and mark those chunks as used.
 
         A chunk that was found may be gone when it is read. Treat that as a miss.
@@ -52,8 +55,10 @@ class Cache(ClientBase):
         Args:
             keys: All the keys of one prompt, in order. Eviction learns from them.
             lease: Seconds for which to keep the chunks, up to the pool's pin timeout.
+            tenant: The salt of the tenant towards whose hit ratio this lookup counts.
         """
-        return calls.lookup(self._client, pack_keys(keys), lease)
+        found = calls.lookup(self._client, packed := pack_keys(keys), lease)
+        return found if tenant is None else self._count_for(tenant, packed, found)
 
     def pin(self, key: Key, *, timeout: float | None = None) -> Pin:
         """Hold a chunk in place, to read it with no copy.
@@ -119,13 +124,22 @@ class Cache(ClientBase):
 
     # Writing
 
-    def put(self, key: Key, value: Value, *, parent: Key | None = None) -> PutResult:
+    def put(
+        self,
+        key: Key,
+        value: Value,
+        *,
+        parent: Key | None = None,
+        tenant: str | bytes | None = None,
+    ) -> PutResult:
         """Store a chunk. This never overwrites one, and never waits for space.
 
         Args:
             key: The chunk's key.
             value: Up to 1 GiB. One array or tensor keeps its dtype and shape.
             parent: The key of the chunk before this one, which then is not evicted before it.
+            tenant: The salt of the tenant that the chunk belongs to. It does not become part of the
+                key, so give `prefix_keys` the salt too.
 
         Returns:
             How the store ended. The result is true if the key is present or being written.
@@ -134,7 +148,7 @@ class Cache(ClientBase):
             TypeError: `value` is not a value.
             ValueError: It is too large, or has more than 6 dimensions.
         """
-        return copies.put(self._pool, self._client, key, parent, value)
+        return copies.put(self._pool, self._client, key, parent, value, Origin(tenant_of(tenant)))
 
     def put_prefix(
         self,
@@ -143,6 +157,7 @@ class Cache(ClientBase):
         *,
         start: int = 0,
         epoch: int | None = None,
+        tenant: str | bytes | None = None,
     ) -> int:
         """Store `values[i]` under `keys[start + i]`, each as the child of the key before it.
 
@@ -152,8 +167,9 @@ class Cache(ClientBase):
             values: A list is stored in large batches. A generator is resumed only after its last
                 value was copied, so it may refill one buffer.
             start: The position of the first value.
-            epoch: The cache's `epoch` from before the values were computed. If the namespace has
-                been cleared since, nothing is stored.
+            epoch: The cache's `epoch` from before the values were computed. If the namespace or
+                the tenant has been cleared since, nothing is stored.
+            tenant: As for `put`.
 
         Returns:
             How many leading keys are now present or being written. The store stops at the first
@@ -166,7 +182,7 @@ class Cache(ClientBase):
             >>> found = cache.lookup(keys)
             >>> cache.put_prefix(keys, chunks[found:], start=found)
         """
-        return self._put_prefix(keys, values, start, epoch, Usage.PLAIN)
+        return self._put_prefix(keys, values, start, epoch, Usage.PLAIN, tenant)
 
     def reserve(
         self,
@@ -177,6 +193,7 @@ class Cache(ClientBase):
         dtype: DType | None = None,
         shape: Sequence[int] | None = None,
         epoch: int | None = None,
+        tenant: str | bytes | None = None,
     ) -> Reservation:
         """Take room for a chunk, to write it in place and commit it within the pin timeout.
 
@@ -187,6 +204,7 @@ class Cache(ClientBase):
             dtype: What the bytes hold, which is stored with them.
             shape: The shape to store. By default, the chunk is flat.
             epoch: As for `put_prefix`.
+            tenant: As for `put`.
 
         Raises:
             PutRefused: There is no room, or the key exists. Its `result` says which.
@@ -200,8 +218,9 @@ class Cache(ClientBase):
             raise ValueError(f"nbytes cannot be negative: {nbytes}")
         label = None if dtype is None and shape is None else label_for_bytes(nbytes, dtype, shape)
         since = None if epoch is None else _checked_epoch(epoch)
+        origin = Origin(tenant_of(tenant))
         return calls.reserve(
-            self._pool, self._client, key, parent, nbytes, label, since, self._reservations
+            self._pool, self._client, key, parent, nbytes, label, since, self._reservations, origin
         )
 
     def delete(self, key: Key) -> bool:
@@ -219,9 +238,25 @@ class Cache(ClientBase):
         """Empty this namespace, in every tier. A store begun before this never becomes visible."""
         self._pool.clear(self._namespace, client=self._client)
 
+    def clear_tenant(self, tenant: str | bytes) -> None:
+        """Like `clear`, for the chunks of the tenant that has this salt, in every namespace."""
+        self._pool.clear_tenant(tenants.required_tenant(tenant), client=self._client)
+
+    def retain(self, keys: Sequence[Key], seconds: float) -> int:
+        """Make a prefix among the last to be evicted, for up to a day. 0 seconds ends that.
+
+        Returns:
+            How many leading chunks are retained. They may fill half of the pool or of a quota.
+        """
+        if seconds == 0:
+            tenants.end_retention(self._client, pack_keys(keys), tenants.MAX_RETENTION)
+        return tenants.retain(self._client, pack_keys(keys), seconds)
+
     # Requests that hold their own copy of a prefix
 
-    def begin_prefix(self, keys: Sequence[Key], *, lease: float = 0.0) -> int:
+    def begin_prefix(
+        self, keys: Sequence[Key], *, lease: float = 0.0, tenant: str | bytes | None = None
+    ) -> int:
         """Do a `lookup`, and say that a running request now holds its own copy of this prefix.
 
         Once the lease is over, these chunks are the first to be evicted. That lasts until
@@ -230,7 +265,8 @@ class Cache(ClientBase):
         Returns:
             How many leading keys are present.
         """
-        return prefix_usage.begin(self._client, pack_keys(keys), lease)
+        found = prefix_usage.begin(self._client, packed := pack_keys(keys), lease)
+        return found if tenant is None else self._count_for(tenant, packed, found)
 
     def end_prefix(
         self,
@@ -240,6 +276,7 @@ class Cache(ClientBase):
         start: int = 0,
         finish_reason: str | None = None,
         epoch: int | None = None,
+        tenant: str | bytes | None = None,
     ) -> int:
         """Say that a request has ended, and offer the chunks that the pool lacks.
 
@@ -249,13 +286,13 @@ class Cache(ClientBase):
         Args:
             finish_reason: "stop", "tool_calls" or "length". Any other counts as unknown.
         """
-        return self._put_prefix(keys, values, start, epoch, Usage.ended(finish_reason))
+        return self._put_prefix(keys, values, start, epoch, Usage.ended(finish_reason), tenant)
 
     # The client itself
 
     @property
     def epoch(self) -> int:
-        """A number that `clear` changes. A store given an older one never becomes visible."""
+        """A number that every clear changes, by which a store is ordered against clears."""
         return calls.epoch(self._client)
 
     @property
@@ -324,14 +361,21 @@ class Cache(ClientBase):
         start: int,
         epoch: int | None,
         usage: Usage,
+        tenant: str | bytes | None,
     ) -> int:
         since = self.epoch if epoch is None else _checked_epoch(epoch)
+        origin = NO_ORIGIN if tenant is None else Origin(tenant_of(tenant))
         return copies.put_prefix(
-            self._pool, self._client, list_keys(keys), values, start, since, usage
+            self._pool, self._client, list_keys(keys), values, start, since, usage, origin
         )
+
+    def _count_for(self, tenant: str | bytes, keys: bytes, found: int) -> int:
+        missed = len(keys) // PACKED_KEY_BYTES - found
+        tenants.count_lookup(self._client, tenant_of(tenant), found, missed)
+        return found
 
 
 def _checked_epoch(epoch: int) -> int:
-    if not 0 <= operator.index(epoch) < 2**32:
+    if not 0 <= operator.index(epoch) < 2**63:
         raise ValueError(f"epoch must be a value of cache.epoch, not {epoch}")
     return int(epoch)

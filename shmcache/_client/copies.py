@@ -18,6 +18,7 @@ from shmcache._pool.keys import Key, pack_keys
 from shmcache._pool.mapping import Pool
 from shmcache._pool.prefix_store import PrefixStore
 from shmcache._pool.prefix_usage import Usage
+from shmcache._pool.tenants import Origin
 from shmcache._pool.tensor_meta import read_label
 from shmcache._pool.values import Batch, PreparedValue, Value, is_tensor, plain_fields
 from shmcache.errors import PinExpired, PutRefused, PutResult
@@ -69,16 +70,18 @@ def get_prefix(pool: Pool, client: Any, keys: list[Key], outs: Iterable[Value]) 
     return loaded
 
 
-def put(pool: Pool, client: Any, key: Key, parent: Key | None, value: Value) -> PutResult:
+def put(
+    pool: Pool, client: Any, key: Key, parent: Key | None, value: Value, origin: Origin
+) -> PutResult:
     epoch = calls.epoch(client)  # gathering a value takes time, and a clear may come meanwhile
     if fields := plain_fields(value, False):
-        return calls.put(client, key, parent, fields, epoch)
+        return calls.put(client, key, parent, fields, epoch, origin)
     prepared = PreparedValue(value, writable=False)
     if prepared.device_parts is None:
-        return calls.put(client, key, parent, prepared.fields, epoch)
+        return calls.put(client, key, parent, prepared.fields, epoch, origin)
     try:
         with calls.reserve(
-            pool, client, key, parent, prepared.nbytes, prepared.label_bytes, epoch
+            pool, client, key, parent, prepared.nbytes, prepared.label_bytes, epoch, origin=origin
         ) as reservation:
             _copy_on_device(pool, client, reservation._address, prepared, to_pool=True)
     except PutRefused as refusal:
@@ -94,13 +97,14 @@ def put_prefix(
     start: int,
     epoch: int,
     usage: Usage,
+    origin: Origin,
 ) -> int:
     packed = pack_keys(keys)
     batch = Batch(values, writable=False) if _exist_together(values) else None
     _require_fit(keys, start, len(batch.sources) if batch else 0)
     if batch:
         calls.require_storable(max((fields[1] for fields in batch.fields), default=0))
-    store = PrefixStore(pool, client, packed, start=start, epoch=epoch, usage=usage)
+    store = PrefixStore(pool, client, packed, start=start, epoch=epoch, usage=usage, origin=origin)
     if batch and not batch.on_device:
         return store.copy(batch)
     stored: list[Key] = []

@@ -8,13 +8,21 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shmcache._client.cache import Cache
 from shmcache._device.settings import check_gpu_settings
-from shmcache._pool import prefix_usage, reports
+from shmcache._pool import prefix_usage, reports, tenants
 from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.keys import TAIL_MARK, Key, pack_keys
 from shmcache._pool.location import Location, PoolArgument
 from shmcache._pool.mapping import Pool
 from shmcache._pool.prefix_store import PrefixStore
 from shmcache._pool.prefix_usage import FINISH_REASONS, Usage
+from shmcache._pool.tenants import (
+    MAX_RETENTION,
+    NO_ORIGIN,
+    Origin,
+    namespace_epoch,
+    tenant_of,
+    with_purges_of,
+)
 from shmcache._pool.tier import prefetch
 from shmcache._pool.tier.prefetch import Prefetch
 
@@ -24,12 +32,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FINISH_REASONS",
+    "MAX_RETENTION",
+    "NO_ORIGIN",
     "TAIL_MARK",
     "EngineClient",
+    "Origin",
     "PoolEpoch",
     "Prefetch",
     "Usage",
     "checked_pool_name",
+    "namespace_epoch",
+    "tenant_of",
+    "with_purges_of",
 ]
 
 
@@ -108,14 +122,30 @@ class EngineClient(Cache):
         """
         prefix_usage.end_lease(self._client, pack_keys(keys), within)
 
-    def has_room(self, nbytes: int) -> bool:
-        """Return whether the pool and the namespace's quota have this many bytes free."""
-        return prefix_usage.has_room(self._client, nbytes)
+    def has_room(self, nbytes: int, tenant: int = 0) -> bool:
+        """Return whether the pool and the quotas that apply have this many bytes free."""
+        return prefix_usage.has_room(self._client, nbytes, tenant)
 
-    def begin_store(self, keys: Sequence[Key], start: int, epoch: int, usage: Usage) -> PrefixStore:
+    def is_outdated(self, epoch: int, tenant: int) -> bool:
+        """Return whether the namespace or the tenant has been cleared since this epoch."""
+        return tenants.is_outdated(self._client, tenant, epoch)
+
+    def end_retention(self, keys: Sequence[Key], *, within: float, drop: bool = False) -> None:
+        """Like `end_lease`, for `retain`. With `drop`, what is then not retained is evicted."""
+        tenants.end_retention(self._client, pack_keys(keys), within, drop=drop)
+
+    def free_unshared(self, keys: Sequence[Key]) -> int:
+        """Evict the end of a prefix that nothing else needs. Returns how many chunks that was."""
+        return tenants.free_unshared(self._client, pack_keys(keys))
+
+    def begin_store(
+        self, keys: Sequence[Key], start: int, epoch: int, usage: Usage, origin: Origin = NO_ORIGIN
+    ) -> PrefixStore:
         """Begin a `put_prefix` whose chunks the caller reserves, fills and commits itself."""
         packed = pack_keys(keys)
-        return PrefixStore(self._pool, self._client, packed, start=start, epoch=epoch, usage=usage)
+        return PrefixStore(
+            self._pool, self._client, packed, start=start, epoch=epoch, usage=usage, origin=origin
+        )
 
     def clear_because(self, reason: str) -> None:
         """Like `clear`. The daemon's log and `stats` show the first 63 bytes of `reason`."""
@@ -160,9 +190,10 @@ class EngineClient(Cache):
         """Say how a client that registers nothing with a GPU copies its KV, if it copies any."""
         reports.note_device(self._client, 0, 0, method)
 
-    def report_lookup(self, *, hits: int, misses: int, evicted: int = 0) -> None:
+    def report_lookup(self, *, hits: int, misses: int, evicted: int = 0, tenant: int = 0) -> None:
         """Count one request's chunks. `evicted` of the misses are those of `find_evicted`."""
         prefix_usage.count_lookup(self._client, hits, misses, evicted)
+        tenants.count_lookup(self._client, tenant, hits, misses)
 
     def report_request(
         self,

@@ -18,6 +18,7 @@ from shmcache._pool import limits
 from shmcache._pool.creation import PoolConfig
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import Pool
+from shmcache._pool.tenants import Tenancy
 from shmcache._tiers import TierConfig, TierService
 from shmcache._util import procfs
 from shmcache._util.sizes import format_size
@@ -40,6 +41,7 @@ class Settings:
     metrics: tuple[str, int] | None
     remove: bool
     log_level: str
+    tenancy: Tenancy
 
 
 class Daemon:
@@ -85,6 +87,7 @@ class Daemon:
             settings.location.share(fd[0], settings.pool_config.group)
         pool.set_pin_timeout(settings.pool_config.pin_timeout_ms / 1000)
         self._set_quotas(pool)
+        pool.set_tenancy(settings.tenancy)
         self._tiers = TierService(pool, settings.tiers)
         self._tiers.start()
         self._last_round = time.monotonic()

@@ -20,6 +20,8 @@ _ERASE_SECONDS = 1.0
 _QUOTA_SECONDS = 5.0
 # While nothing happens in the pool, rounds take this share of a core, but come at least this often.
 _IDLE_SHARE, _IDLE_SECONDS = 0.0005, 60.0
+# Under --max-age, a chunk is erased at most this share of that age late, or a second if more.
+_LATENESS = 0.001
 _NAMED_CLIENTS = 3
 # A client with this many times fewer pins than the worst one is taken to be busy, not leaking.
 _FAR_FEWER = 10
@@ -81,7 +83,8 @@ class Maintenance:
         self._last = stats_without_fields(pool)
         self._orphaned = False
         self._activity: int | None = None
-        self._round_due = self._quotas_due = 0.0
+        self._round_due = self._quotas_due = self._scrub_due = 0.0
+        self._scrubbed: tuple[int, int] | None = None
         self._erasure: erasure.ErasurePass | None = None
         self._clears = ClearLog(self._last)
 
@@ -95,7 +98,18 @@ class Maintenance:
         began, self._activity = time.thread_time(), activity
         self._round()
         pause = min((time.thread_time() - began) / _IDLE_SHARE, _IDLE_SECONDS)
+        if max_age := self._last.max_age_seconds:
+            lateness = max(max_age * _LATENESS, 1.0)
+            pause = min(pause, lateness / 2)
+            self._scrub(lateness)
         self._round_due = time.monotonic() + pause
+
+    def _scrub(self, every: float) -> None:
+        """Has the bytes of evicted chunks erased, since they have an age too."""
+        contents = self._last.stores, self._last.chunks
+        if contents != self._scrubbed and time.monotonic() >= self._scrub_due:
+            self._scrubbed, self._scrub_due = contents, time.monotonic() + every
+            erasure.request(self._pool.handle)
 
     def _round(self) -> None:
         if not self._pool.sweep(_SWEEP_SECONDS):

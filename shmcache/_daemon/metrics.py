@@ -26,6 +26,10 @@ _POOL = (
     ("huge_page_bytes", "huge_page_bytes", "The part of the file that is in huge pages."),
     ("chunks", "chunks", "Chunks in the pool."),
     ("unerased_bytes", "unerased_bytes", "Bytes that may still hold cleared or deleted values."),
+    ("retained_bytes", "retained_bytes", "Bytes of chunks that are retained."),
+    ("tenant_count", "tenants", "Tenants that hold chunks."),
+    ("tenant_quota_bytes", "tenant_quota_bytes", "The quota of each tenant, if there is one."),
+    ("expired_chunks", "expired_chunks_total", "Chunks dropped for their age."),
     ("stores", "stores_total", "Chunks stored."),
     ("evictions", "evictions_total", "Chunks evicted."),
     ("expired_pins", "expired_pins_total", "Pins that timed out."),
@@ -43,6 +47,13 @@ _NAMESPACE = (
     ("quota_bytes", "namespace_quota_bytes", "The quota of a namespace that has one."),
     ("hits", "namespace_hits_total", "Keys found in a namespace."),
     ("misses", "namespace_misses_total", "Keys not found in a namespace."),
+)
+_TENANT = (
+    ("chunks", "tenant_chunks", "Chunks of one of the largest tenants."),
+    ("bytes", "tenant_bytes", "Bytes of one of the largest tenants."),
+    ("retained_bytes", "tenant_retained_bytes", "How many of those bytes are retained."),
+    ("hits", "tenant_hits_total", "Keys that such a tenant's lookups found."),
+    ("misses", "tenant_misses_total", "Keys that such a tenant's lookups did not find."),
 )
 _CLIENT = (
     ("pins", "client_pins", "Pins taken and not released, timed out or not."),
@@ -108,7 +119,7 @@ def _eviction_ages(stats: Stats) -> Metric:
     buckets.append(("+Inf", sum(age.chunks for age in ages)))
     # The pool keeps only the buckets, so the sum takes each at its middle.
     total = sum(0.75 * age.under_seconds * age.chunks for age in ages)
-    text = "The time from a chunk's store to its eviction."
+    text = "The time from a chunk's first store to its eviction."
     return HistogramMetricFamily("shmcache_eviction_age_seconds", text, buckets, total)
 
 
@@ -151,6 +162,7 @@ def metrics_of(stats: Stats) -> Iterator[Metric]:
     tables: list[tuple[Iterable[tuple[str, str, str]], Iterable[Any], dict[str, str]]] = [
         (_POOL, [stats], {}),
         (_NAMESPACE, stats.namespaces, {"cache_namespace": "name"}),
+        (_TENANT, stats.tenants, {"tenant": "hash"}),
         (_CLIENT, stats.clients, {"client": "name", "cache_namespace": "namespace"}),
         (_SLAB, stats.slabs, {"chunk_bytes": "chunk_bytes"}),
         (_TIER, stats.tiers, {"tier": "name"}),

@@ -27,6 +27,7 @@ def describe(client: ClientStats) -> str:
 
 def describe_clear(clear: ClearStats) -> str:
     what = "every namespace" if clear.namespace is None else f"the namespace '{clear.namespace}'"
+    what = f"the tenant {clear.tenant}" if clear.tenant else what
     why = f": {clear.reason}" if clear.reason else ""
     return f"client '{clear.client}' (pid {clear.pid}) cleared {what}{why}"
 

@@ -29,6 +29,7 @@ from shmcache._pool.native import (
     require_count,
     require_ok,
 )
+from shmcache._pool.tenants import NO_ORIGIN, Origin
 from shmcache._pool.tier.requests import follow_delete
 from shmcache._pool.values import Batch, Fields
 from shmcache.errors import PutRefused, PutResult
@@ -117,9 +118,13 @@ def get_prefix(client: Any, keys: bytes, outs: Batch) -> int:
     return require_count(loaded)
 
 
-def put(client: Any, key: Key, parent: Key | None, value: Fields, since: int) -> PutResult:
+def put(
+    client: Any, key: Key, parent: Key | None, value: Fields, since: int, origin: Origin
+) -> PutResult:
     require_storable(value[1])
-    status = lib.shmc_put_in_epoch(client, *held_form(key), *_parent(parent), *value, since)
+    status = lib.shmc_put_in_epoch(
+        client, *held_form(key), *_parent(parent), *value, since, [origin]
+    )
     return PUT_RESULTS[require_count(status)]
 
 
@@ -132,14 +137,15 @@ def reserve(
     label: bytes | None,
     since: int | None,
     registry: set[weakref.ref[Reservation]] | None = None,
+    origin: Origin = NO_ORIGIN,
 ) -> Reservation:
     """Return a new reservation. The registry refers to it for as long as it lives."""
     require_storable(nbytes)
     hold = ffi.new("shmc_hold *")
     reservation = adopt_reservation(pool, client, hold)
-    chunk = nbytes, label or NULL, ANY_EPOCH if since is None else since
+    chunk = nbytes, label or NULL, ANY_EPOCH if since is None else since, [origin]
     try:
-        status = lib.shmc_reserve(client, *held_form(key), *_parent(parent), *chunk, hold)
+        status = lib.shmc_reserve_for(client, *held_form(key), *_parent(parent), *chunk, hold)
         if require_count(status) != OK:
             raise PutRefused(PUT_RESULTS[status])
         if registry is not None:

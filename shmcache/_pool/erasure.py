@@ -28,6 +28,11 @@ def is_due(handle: Any) -> bool:
     return bool(lib.shmc_erasure_is_due(handle))
 
 
+def request(handle: Any) -> None:
+    """Has the bytes that evicted chunks have left erased too."""
+    lib.shmc_request_erasure(handle)
+
+
 def is_left_to_daemon(handle: Any) -> bool:
     return bool(lib.shmc_daemon_erases(handle))
 

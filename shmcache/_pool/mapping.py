@@ -28,7 +28,8 @@ from shmcache._pool.ownership import client_cell, keeping, pool_cell
 from shmcache._pool.quotas import apply_by_model, names_by_model
 from shmcache._pool.stats import Stats
 from shmcache._pool.stats_reader import read_descriptions, read_stats
-from shmcache._pool.tier.requests import Reach, follow_clear
+from shmcache._pool.tenants import Tenancy
+from shmcache._pool.tier.requests import Reach, follow_clear, scope_of, tenant_scope
 from shmcache.errors import PoolBusy, PoolInvalid, PoolNotFound, ShmCacheError
 
 log = logging.getLogger(__name__)
@@ -134,9 +135,19 @@ class Pool:
         name = NULL if namespace is None else encode_namespace(namespace)
         requester = self.admin_client if client is None else client
         require_ok(lib.shmc_clear_for(requester, name, reason.encode(errors="replace")))
+        return self._finish_clear(scope_of(namespace), client)
+
+    def clear_tenant(self, tenant: int, *, client: Any = None, reason: str = "") -> Reach:
+        """As `clear`, for one tenant's chunks in every namespace."""
+        requester = self.admin_client if client is None else client
+        retry_while_busy(lib.shmc_clear_tenant, requester, tenant, reason.encode(errors="replace"))
+        return self._finish_clear(tenant_scope(tenant), client)
+
+    def _finish_clear(self, scope: int, client: Any) -> Reach:
+        requester = self.admin_client if client is None else client
         if not self.erase_unless_daemon_does(requester, _CLEAR_SECONDS):
             self.sweep(_CLEAR_SECONDS, requester)
-        reach = follow_clear(self, namespace)
+        reach = follow_clear(self, scope)
         if reach.missed and client is not None:
             log.warning(
                 "the clear has emptied the pool '%s', but has not reached every tier. %s",
@@ -186,6 +197,9 @@ class Pool:
 
     def set_pin_timeout(self, seconds: float) -> None:
         lib.shmc_set_pin_timeout(self.handle, max(milliseconds(seconds, "the pin timeout"), 1))
+
+    def set_tenancy(self, tenancy: Tenancy) -> None:
+        lib.shmc_set_tenancy(self.handle, min(tenancy.quota_bytes, self.size), tenancy.max_age)
 
     def set_quotas(self, quotas: Mapping[str, int]) -> None:
         """Replace the quotas: bytes by glob. Each namespace gets the first that matches it."""

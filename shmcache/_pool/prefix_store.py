@@ -22,6 +22,7 @@ from shmcache._pool.native import (
     require_ok,
 )
 from shmcache._pool.prefix_usage import Usage
+from shmcache._pool.tenants import NO_ORIGIN, Origin
 from shmcache._pool.values import Batch, Fields
 from shmcache.errors import PutResult
 
@@ -47,6 +48,7 @@ class PrefixStore:
         start: int = 0,
         epoch: int | None = None,
         usage: Usage = Usage.PLAIN,
+        origin: Origin = NO_ORIGIN,
     ) -> None:
         self.length = len(keys) // PACKED_KEY_BYTES
         if not 0 <= start <= self.length:
@@ -60,6 +62,17 @@ class PrefixStore:
         )
         #: How many leading keys were present or being written when the store began.
         self.present: int = self._state.present
+        if origin != NO_ORIGIN:
+            self.origin = origin
+
+    @property
+    def origin(self) -> Origin:
+        """The tenant and the age of the chunks that are reserved from now on."""
+        return Origin(self._state.origin.tenant, self._state.origin.computed_ms)
+
+    @origin.setter
+    def origin(self, origin: Origin) -> None:
+        self._state.origin = origin
 
     def reserve(
         self, first: int, count: int, nbytes: int, label: bytes | None = None

@@ -72,6 +72,6 @@ def count_lookup(client: Any, hits: int, misses: int, evicted: int = 0) -> None:
     require_ok(lib.shmc_count_lookup(client, hits, misses, evicted))
 
 
-def has_room(client: Any, nbytes: int) -> bool:
-    """Whether the pool and the namespace's quota have this many bytes free."""
-    return bool(require_count(lib.shmc_has_room(client, nbytes)))
+def has_room(client: Any, nbytes: int, tenant: int) -> bool:
+    """Whether the pool, the namespace's quota and the tenant's have this many bytes free."""
+    return bool(require_count(lib.shmc_tenant_has_room(client, tenant, nbytes)))

@@ -105,6 +105,7 @@ class ClearStats:
         pid: The client's process id, as seen in its own PID namespace.
         namespace: The first 127 bytes of the namespace's name, or None if all were cleared.
         reason: What the client gave as its reason, which may be empty.
+        tenant: The tenant's hash, if one was cleared. `namespace` is then "tenant HASH".
     """
 
     serial: int
@@ -113,6 +114,7 @@ class ClearStats:
     pid: int
     namespace: str | None
     reason: str
+    tenant: str | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,29 @@ class NamespaceStats:
     quota_bytes: int | None
     fields: dict[str, str]
     tokens: TokenStats = TokenStats()
+
+
+@dataclass(frozen=True)
+class TenantStats:
+    """One tenant, over all namespaces. Its counters may start again while it holds little.
+
+    Attributes:
+        hash: The `tenant_hash` of its salt.
+        chunks: The chunks that it holds.
+        bytes: Their size, with padding.
+        retained_bytes: How much of that is retained.
+        hits: Keys that its lookups found.
+        misses: Keys that its lookups did not find.
+        hit_ratio: The share of hits among those two, or None before its first lookup.
+    """
+
+    hash: str
+    chunks: int
+    bytes: int
+    retained_bytes: int
+    hits: int
+    misses: int
+    hit_ratio: float | None
 
 
 @dataclass(frozen=True)
@@ -172,7 +197,7 @@ class SlabStats:
 
 @dataclass(frozen=True)
 class EvictionAge:
-    """One bucket of the histogram of the time from a chunk's store to its eviction.
+    """One bucket of the histogram of the time from a chunk's first store to its eviction.
 
     Attributes:
         under_seconds: The bucket's upper bound, a power of two.
@@ -253,6 +278,12 @@ class Stats:
         recent_clears: The last eight of those, oldest first.
         quotas: The daemon's quotas, in order.
         unerased_bytes: At most this much of the pool may still hold cleared or deleted values.
+        tenants: The 20 tenants that hold the most, the largest first.
+        tenant_count: How many tenants hold chunks. It counts up to an eighth of the pool's keys.
+        tenant_quota_bytes: Each tenant's quota, or None.
+        retained_bytes: Bytes of chunks that are retained.
+        max_age_seconds: The age at which chunks expire, or None.
+        expired_chunks: Chunks that were dropped for their age.
 
     Example:
         >>> tokens = cache.stats().tokens
@@ -292,6 +323,12 @@ class Stats:
     recent_clears: tuple[ClearStats, ...] = ()
     quotas: tuple[QuotaStats, ...] = ()
     unerased_bytes: int = 0
+    tenants: tuple[TenantStats, ...] = ()
+    tenant_count: int = 0
+    tenant_quota_bytes: int | None = None
+    retained_bytes: int = 0
+    max_age_seconds: int | None = None
+    expired_chunks: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         """Return the figures as plain dicts and lists, as `shmcache stats --json` prints them."""

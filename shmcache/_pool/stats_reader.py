@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -20,9 +21,11 @@ from shmcache._pool.stats import (
     Refusals,
     SlabStats,
     Stats,
+    TenantStats,
     TierStats,
     TokenStats,
 )
+from shmcache._pool.tenants import name_of
 
 _Record = TypeVar("_Record")
 
@@ -68,9 +71,41 @@ def _tokens(raw: Any) -> TokenStats:
 
 def _clear(raw: Any) -> ClearStats:
     namespace = _text(raw.namespace_name) or None
+    tenant = re.fullmatch("tenant ([0-9a-f]{12})", namespace or "")
     return _record(
-        ClearStats, raw, client=_text(raw.client), namespace=namespace, reason=_text(raw.reason)
+        ClearStats,
+        raw,
+        client=_text(raw.client),
+        namespace=namespace,
+        reason=_text(raw.reason),
+        tenant=tenant and tenant[1],
     )
+
+
+def _tenant(raw: Any) -> TenantStats:
+    ratio = raw.hits / (raw.hits + raw.misses) if raw.hits or raw.misses else None
+    return _record(TenantStats, raw, hash=name_of(raw.tenant), hit_ratio=ratio)
+
+
+def read_tenant(handle: Any, tenant: int) -> TenantStats:
+    """One tenant's figures, however little it holds."""
+    raw = ffi.new("shmc_tenancy_stats *")
+    lib.shmc_read_tenancy(handle, tenant, raw)
+    return _tenant(raw.tenants[0])
+
+
+def _tenancy(handle: Any) -> dict[str, Any]:
+    raw = ffi.new("shmc_tenancy_stats *")
+    lib.shmc_read_tenancy(handle, 0, raw)
+    tenants = [_tenant(tenant) for tenant in raw.tenants[0 : raw.listed] if tenant.chunks]
+    return {
+        "tenants": tuple(sorted(tenants, key=lambda tenant: (-tenant.bytes, tenant.hash))),
+        "tenant_count": raw.tenant_count - (raw.listed - len(tenants)),
+        "tenant_quota_bytes": lib.shmc_tenant_quota(handle) or None,
+        "retained_bytes": raw.retained_bytes,
+        "max_age_seconds": lib.shmc_max_age(handle) or None,
+        "expired_chunks": raw.expired_chunks,
+    }
 
 
 def _tiers(handle: Any) -> tuple[TierStats, ...]:
@@ -154,6 +189,7 @@ def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
             for slab in sorted(raw.slabs, key=lambda slab: slab.chunk_bytes)
             if slab.chunks
         ),
+        **_tenancy(handle),
         tiers=_tiers(handle),
         tokens=_tokens(raw.tokens),
         quotas=tuple(_quota(quota, namespaces) for quota in raw.quotas[0 : raw.quota_count]),

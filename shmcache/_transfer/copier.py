@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shmcache import Pin
-from shmcache._client.engine import EngineClient, Usage
+from shmcache._client.engine import NO_ORIGIN, EngineClient, Origin, Usage
 from shmcache._device.budget import budget_of
 from shmcache._device.driver import DeviceError
 from shmcache._device.gpu import gpu_of
@@ -150,6 +150,7 @@ class Copier:
         start: int = 0,
         epoch: int | None = None,
         usage: Usage = Usage.PLAIN,
+        origin: Origin = NO_ORIGIN,
         chained: bool = True,
         after: Any = None,
         cancelled: threading.Event | None = None,
@@ -168,11 +169,12 @@ class Copier:
         epoch, control = cache.epoch if epoch is None else epoch, Control(after, cancelled)
         if chained:
             counts, copied, not_finite = transfer.save(
-                cache, [Chain(keys, start, table, epoch, usage)], control
+                cache, [Chain(keys, start, table, epoch, usage, origin)], control
             )
             return SaveResult(counts[0], copied, not_finite)
         roots = [
-            Chain([keys[start + i]], 0, row[None], epoch, usage) for i, row in enumerate(table)
+            Chain([keys[start + i]], 0, row[None], epoch, usage, origin)
+            for i, row in enumerate(table)
         ]
         counts, copied, not_finite = (
             transfer.save(cache, roots, control) if roots else ([], 0, False)

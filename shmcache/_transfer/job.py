@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shmcache._client.engine import EngineClient, Usage
+from shmcache._client.engine import NO_ORIGIN, EngineClient, Origin, Usage
 from shmcache._pool.prefix_store import PrefixStore
 from shmcache._transfer.pages import BlockTable
 
@@ -22,9 +22,10 @@ class Chain(NamedTuple):
     table: BlockTable
     epoch: int
     usage: Usage
+    origin: Origin = NO_ORIGIN
 
     def begin(self, cache: EngineClient) -> PrefixStore:
-        return cache.begin_store(self.keys, self.start, self.epoch, self.usage)
+        return cache.begin_store(self.keys, self.start, self.epoch, self.usage, self.origin)
 
 
 class Control(NamedTuple):

@@ -13,7 +13,7 @@ from shmcache._pool.copy_threads import BadEnvironment
 from shmcache._util.text import printable
 from shmcache.errors import ShmCacheError
 
-_COMMANDS = ("daemon", "stats", "check", "clear", "destroy", "doctor", "size", "replay")
+_COMMANDS = ("daemon", "stats", "tenant", "check", "clear", "destroy", "doctor", "size", "replay")
 _OTHER_WORDS = {"start": "daemon", "serve": "daemon", "run": "daemon", "create": "daemon"}
 
 

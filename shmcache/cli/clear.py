@@ -16,11 +16,13 @@ from shmcache._pool.location import Location, user_name
 from shmcache._pool.mapping import Pool, encode_namespace
 from shmcache._pool.quotas import names_model
 from shmcache._pool.stats import NamespaceStats
+from shmcache._pool.stats_reader import read_tenant
 from shmcache._pool.tier.requests import Reach, has_remote_tier
 from shmcache._util.sizes import format_size
 from shmcache._util.text import counted, printable
 from shmcache.cli.options import Parsed, pool_option
 from shmcache.cli.pools import open_pool
+from shmcache.cli.tenant import SALT
 from shmcache.errors import ShmCacheError
 
 _ERASE_SECONDS = 1.0
@@ -35,19 +37,52 @@ _PLACES = {"disk": "its disk tier", "remote": "the server, and every machine tha
     help="Empty only this namespace, by its full name.",
 )
 @click.option(
+    "--tenant",
+    type=SALT,
+    help="Empty only the tenant with this salt, for every model. - reads it from standard input.",
+)
+@click.option(
     "--all",
     "everything",
     is_flag=True,
     help="Empty every namespace, even on the other machines that share a remote tier.",
 )
-def clear(location: Location, namespace: str | None, everything: bool) -> None:
-    """Empty and erase a pool or one namespace, in every tier.
+def clear(location: Location, namespace: str | None, tenant: int | None, everything: bool) -> None:
+    """Empty and erase a pool, a namespace or a tenant, in every tier.
 
     It exits with 1, and says what remains, if it could not reach a tier.
     """
     if everything and namespace is not None:
         raise click.UsageError("Give --all or --namespace, but not both.")
+    if tenant and (everything or namespace is not None):
+        raise click.UsageError("--tenant covers every namespace. Leave out --all and --namespace.")
     pool = open_pool(location)
+    reason = f"`shmcache clear`, run by {user_name(os.geteuid())}"
+    if tenant:
+        reach = _clear_tenant(pool, tenant, reason)
+    else:
+        reach = _clear_namespaces(pool, namespace, reason, everything=everything)
+    if remains := reach.remains() + _finish_erasure(pool):
+        raise ShmCacheError("\n  ".join(["the clear is not complete.", *remains]))
+
+
+def _clear_tenant(pool: Pool, tenant: int, reason: str) -> Reach:
+    held = read_tenant(pool.handle, tenant)
+    reach = pool.clear_tenant(tenant, reason=reason)
+    chunks = counted(held.chunks, "chunk")
+    click.echo(f"cleared the tenant {held.hash}: {chunks}, {format_size(held.bytes)}")
+    _show_reach(reach)
+    if not held.chunks:
+        click.echo("warning: the pool had no chunk of that tenant. Check the salt.", err=True)
+    return reach
+
+
+def _show_reach(reach: Reach) -> None:
+    places = ["this machine's pool", *(_PLACES[tier] for tier in reach.reached)]
+    click.echo(f"reached: {', '.join(places)}{'' if reach.reached else ' only'}")
+
+
+def _clear_namespaces(pool: Pool, namespace: str | None, reason: str, *, everything: bool) -> Reach:
     if namespace is None and not everything and has_remote_tier(pool):
         raise click.UsageError(
             printable(f"The pool '{pool.name}' has a remote tier, so this would empty every ")
@@ -61,20 +96,18 @@ def clear(location: Location, namespace: str | None, everything: bool) -> None:
     for name in names:
         # A namespace that the pool does not know may still be in a tier, so it is cleared too.
         # The daemon takes clears in order, so what the last one has reached, all have.
-        reach = pool.clear(name, reason=f"`shmcache clear`, run by {user_name(os.geteuid())}")
+        reach = pool.clear(name, reason=reason)
         chosen = [it for it in held if name in (None, it.name)]
         what = f"the pool '{pool.name}'" if name is None else f"the namespace '{name}'"
         chunks = counted(sum(it.chunks for it in chosen), "chunk")
         click.echo(
             printable(f"cleared {what}: {chunks}, {format_size(sum(it.bytes for it in chosen))}")
         )
-    places = ["this machine's pool", *(_PLACES[tier] for tier in reach.reached)]
-    click.echo(f"reached: {', '.join(places)}{'' if reach.reached else ' only'}")
+    _show_reach(reach)
     if namespace is not None and not held:
         hint = _hint(namespace, [it.name for it in known])
         click.echo(printable(f"warning: the pool had no such namespace. {hint}"), err=True)
-    if remains := reach.remains() + _finish_erasure(pool):
-        raise ShmCacheError("\n  ".join(["the clear is not complete.", *remains]))
+    return reach
 
 
 def _finish_erasure(pool: Pool) -> list[str]:

@@ -15,9 +15,11 @@ from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.creation import PoolConfig
 from shmcache._pool.location import Location
 from shmcache._pool.mapping import MAX_QUOTAS, encode_namespace
+from shmcache._pool.tenants import Tenancy
 from shmcache._tiers import TierConfig
 from shmcache._tiers.compression import MODES, Mode
 from shmcache._util import procfs
+from shmcache._util.durations import parse_seconds
 from shmcache._util.sizes import KIB, MIB, RelativeSize, parse_large_size, parse_pool_request
 from shmcache._util.text import normalize
 from shmcache.cli.options import SECONDS, Parsed, pool_option
@@ -60,6 +62,12 @@ def _quota(text: str) -> tuple[str, int]:
         raise ValueError(f"{text!r} is not NAMESPACE=SIZE. Write it like 'Qwen/*=16GiB'.")
     encode_namespace(glob.strip())
     return glob.strip(), parse_large_size(size, least=4 * KIB, what="a quota")
+
+
+def _max_age(text: str) -> int:
+    if not 1 <= (seconds := parse_seconds(text)) <= 10 * 365 * 86400:
+        raise ValueError(f"{text!r} is not from 1 s to 10 years. For no limit, leave it out.")
+    return int(seconds)
 
 
 class _PoolSize(Parsed):
@@ -149,6 +157,12 @@ def _compression_flag(tier: str) -> Callable[[_Command], _Command]:
     type=_Quota("namespace=size", _quota),
     multiple=True,
 )
+@_flag("tenant-quota", "Limit each tenant, over all namespaces.", type=_size_of("a quota", 4 * KIB))
+@_flag(
+    "max-age",
+    "Erase KV this long after it was computed, in every tier: 90m, 24h, 7d.",
+    type=Parsed("duration", _max_age),
+)
 @_flag(
     "disk",
     "Keep chunks in this folder too. May be repeated, once for each drive.",
@@ -181,6 +195,8 @@ def daemon(
     huge_pages: str,
     numa: tuple[int, ...],
     quota: tuple[tuple[str, int], ...],
+    tenant_quota: int | None,
+    max_age: int | None,
     disk: tuple[str, ...],
     disk_size: tuple[int, ...],
     disk_compression: Mode,
@@ -206,4 +222,5 @@ def daemon(
         )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    Daemon(Settings(location, pool_config, quotas, tiers, metrics, rm, log_level)).run()
+    tenancy = Tenancy(tenant_quota or 0, max_age or 0)
+    Daemon(Settings(location, pool_config, quotas, tiers, metrics, rm, log_level, tenancy)).run()

@@ -63,8 +63,10 @@ def view(stats: Stats, earlier: Earlier | None = None) -> RenderableType:
             *_reasons_for_misses(stats),
             *_last_clear(stats),
             *_erasure(stats),
+            *_retention(stats),
         ],
         [*_namespaces(namespaces), *_cut_short(len(used)), *_differences(namespaces)],
+        list(_tenants(stats)),
         list(_clients(stats, namespaces)),
         list(_slabs(stats)),
         list(_tiers(stats)),
@@ -242,6 +244,32 @@ def _differences(namespaces: Sequence[NamespaceStats]) -> Iterator[Text]:
         for field in pair.fields:
             line = f"#{ours} differs from #{theirs} in {pair.describe(field)}"
             yield paragraph(line, "cyan", hang=3)
+
+
+def _retention(stats: Stats) -> Iterator[Text]:
+    if stats.retained_bytes:
+        share = _percent(stats.retained_bytes, stats.capacity_bytes)
+        yield paragraph(f"Retained: {format_size(stats.retained_bytes)}, {share} of the pool.")
+    if age := stats.max_age_seconds:
+        yield paragraph(f"Chunks expire after {_duration(age)}; {stats.expired_chunks:,} have.")
+
+
+def _tenants(stats: Stats) -> Iterator[RenderableType]:
+    rows = [
+        [
+            tenant.hash,
+            f"{tenant.chunks:,}",
+            *map(format_size, (tenant.bytes, tenant.retained_bytes)),
+            _percent(tenant.hits, tenant.hits + tenant.misses),
+        ]
+        for tenant in stats.tenants
+    ]
+    if rows:
+        yield table(["tenant", "chunks", "bytes", "retained", "hits"], rows, text=(0,))
+    if (more := stats.tenant_count - len(rows)) > 0:
+        yield Text(f"and {more:,} more, which `shmcache tenant SALT` shows", "dim")
+    if stats.tenant_quota_bytes:
+        yield Text(f"Each tenant may hold {format_size(stats.tenant_quota_bytes)}.")
 
 
 def _clients(stats: Stats, namespaces: Sequence[NamespaceStats]) -> Iterator[RenderableType]:

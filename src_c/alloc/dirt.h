@@ -39,10 +39,12 @@ static inline void dirt_mark(const shmc_pool *pool, uint32_t page, uint32_t page
 
 /* Each holder of the writer lock calls this with its turn. Clients of older releases mark nothing,
  * and do not record their turns. So after a turn that is not recorded, everything counts as dirty.
- * This is fooled only if such clients take a multiple of 2^LOCK_TURN_BITS turns in a row. */
-static inline void dirt_note_turn(const shmc_pool *pool, uint32_t turn) {
+ * This is fooled only if such clients take a multiple of 2^LOCK_TURN_BITS turns in a row. Returns
+ * whether one of them has had the lock. */
+static inline bool dirt_note_turn(const shmc_pool *pool, uint32_t turn) {
     pool_header *header = pool->header;
-    if ((LOAD(header->marking_turn) + 1) % (1u << LOCK_TURN_BITS) != turn) {
+    bool was_missed = (LOAD(header->marking_turn) + 1) % (1u << LOCK_TURN_BITS) != turn;
+    if (was_missed) {
         uint32_t last = region_of(pool, pool->capacity - 1);
         for (uint32_t word = 0; word <= last / 64; word++) {
             uint64_t all = word < last / 64 ? UINT64_MAX : UINT64_MAX >> (63 - last % 64);
@@ -51,6 +53,7 @@ static inline void dirt_note_turn(const shmc_pool *pool, uint32_t turn) {
         }
     }
     atomic_store_explicit(&header->marking_turn, turn, memory_order_release);
+    return was_missed;
 }
 
 #endif

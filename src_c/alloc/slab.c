@@ -7,7 +7,10 @@
 
 #include "alloc/extents.h"
 #include "alloc/window.h"
+#include "evict/ledger.h"
+#include "evict/pace.h"
 #include "table/entry.h"
+#include "table/origin.h"
 
 enum {
     ATTEMPTS = 8,      /* an eviction fails if a reader pins the victim at the last moment */
@@ -32,23 +35,32 @@ uint32_t slab_for(const shmc_pool *pool, uint32_t pages) {
     return MIXED_SLAB;
 }
 
+static bool is_retained(const shmc_pool *pool, uint32_t number, uint64_t now) {
+    const entry *e = entry_at(pool, number);
+    return retention_left(e, now) && !policy_is_useless(pool, e, entry_word(e));
+}
+
 /* What the policy has learned may overrate a size that is no longer used. So a window is also
  * cheaper if it has been idle for a whole turnover, and for longer than the victim. */
 static bool is_cheaper(const shmc_pool *pool, const window *w, entry *victim, uint64_t now) {
     if (policy_is_useless(pool, victim, entry_word(victim)))
         return w->score == 0;
-    return w->score < REBALANCE_RATIO * policy_score(pool, victim, now) ||
+    if (w->has_retained)
+        return false;
+    return w->score < REBALANCE_RATIO * policy_score(pool, victim, 1, now) ||
            w->youngest > MAX(TICKS_PER_TURNOVER, policy_age(pool, victim));
 }
 
 static bool grow_if_cheaper(const shmc_pool *pool, const new_chunk *chunk, uint32_t victim) {
     if (pool->header->slabs[chunk->slab].pages == pool->header->used_pages)
         return false;
-    for (int i = 0; i < WINDOW_PROBES; i++) {
+    bool must_spare = is_retained(pool, victim, chunk->now);
+    for (int i = 0, wraps = 0; must_spare ? i < MAX_WINDOWS && wraps < 2 : i < WINDOW_PROBES; i++) {
         window w = window_next(pool, chunk);
+        wraps += pool->header->frontier == ORIGIN;
         if (w.usable && is_cheaper(pool, &w, entry_at(pool, victim), chunk->now)) {
             window_clear(pool, chunk, &w);
-            return !w.is_partial;
+            return !w.is_partial || must_spare;
         }
     }
     return false;
@@ -61,7 +73,7 @@ static bool grow_anyway(const shmc_pool *pool, const new_chunk *chunk) {
          i++) {
         window w = window_next(pool, chunk);
         wraps += pool->header->frontier == ORIGIN;
-        choices += w.usable;
+        choices += w.usable && !w.has_retained;
         /* The first window leaves no gap after the last chunk placed, so it is preferred. */
         if (w.usable && (!best.usable || 2 * w.score < best.score))
             best = w;
@@ -72,8 +84,9 @@ static bool grow_anyway(const shmc_pool *pool, const new_chunk *chunk) {
 }
 
 /* A lower tier is fed from the pool, so a save that is declined would be lost to it as well. */
-static bool declines(const shmc_pool *pool, const new_chunk *chunk, uint32_t victim) {
-    return policy_declines(pool, chunk->request, entry_at(pool, victim), chunk->now) &&
+static bool declines(const shmc_pool *pool, const new_chunk *chunk, uint32_t victim,
+                     double stretch) {
+    return policy_declines(pool, chunk->request, entry_at(pool, victim), stretch, chunk->now) &&
            !LOAD(pool->tier->enabled);
 }
 
@@ -84,7 +97,7 @@ static uint32_t own_victim(const shmc_pool *pool, const new_chunk *chunk, victim
     if (chunk->slab == MIXED_SLAB)
         return NONE;
     if (chunk->request.usage == SHMC_PLAIN)
-        return clock_victim(pool, ring, SLAB_RING, chunk->parent, chunk->now);
+        return clock_victim(pool, ring, SLAB_RING, chunk->parent, 1, chunk->now);
     return clock_next_victim(pool, ring, run, chunk->parent, chunk->now);
 }
 
@@ -94,10 +107,15 @@ static int free_pages(const shmc_pool *pool, const new_chunk *chunk, victim_run 
         return grow_anyway(pool, chunk) ? SHMC_OK : SHMC_FULL;
     if (grow_if_cheaper(pool, chunk, victim))
         return SHMC_OK;
-    if (declines(pool, chunk, victim))
+    if (declines(pool, chunk, victim, 1))
         return SHMC_DECLINED;
     chunk_evict(pool, victim, chunk->now);
     return SHMC_OK;
+}
+
+static uint32_t idleness(const shmc_pool *pool, uint32_t number, uint64_t now) {
+    uint32_t age = policy_age(pool, entry_at(pool, number));
+    return is_retained(pool, number, now) ? 0 : age + (age < UINT32_MAX);
 }
 
 /* Values below min_chunk use up the entries before the pages. A victim of any class frees one. */
@@ -106,9 +124,9 @@ static int free_entry(const shmc_pool *pool, const new_chunk *chunk) {
     for (uint32_t slab = 0; slab < SHMC_MAX_SLABS; slab++) {
         leaf_ring *ring = &pool->header->slabs[slab].ring;
         uint32_t victim =
-            ring->leaves ? clock_victim(pool, ring, SLAB_RING, chunk->parent, chunk->now) : NONE;
-        if (victim && (!oldest || policy_age(pool, entry_at(pool, victim)) >
-                                      policy_age(pool, entry_at(pool, oldest))))
+            ring->leaves ? clock_victim(pool, ring, SLAB_RING, chunk->parent, 1, chunk->now) : NONE;
+        if (victim &&
+            (!oldest || idleness(pool, victim, chunk->now) > idleness(pool, oldest, chunk->now)))
             oldest = victim;
     }
     if (oldest)
@@ -116,37 +134,70 @@ static int free_entry(const shmc_pool *pool, const new_chunk *chunk) {
     return oldest ? SHMC_OK : SHMC_FULL;
 }
 
-static int fit_quota(shmc_client *client, const new_chunk *chunk) {
-    chunk_group *group = &client->ns->group;
-    uint32_t quota = LOAD(client->ns->quota_pages), pages = pages_for(chunk->nbytes);
-    if (!quota)
-        return SHMC_OK;
+/* The chunks of a tenant or of a namespace, and how many pages they may take. */
+typedef struct {
+    uint32_t quota;
+    const uint32_t *pages;
+    quota_pace *pace;
+    leaf_ring *ring;
+    ring_id id;
+} limited_group;
+
+static int fit_quota(const shmc_pool *pool, new_chunk *chunk, limited_group group) {
+    uint32_t quota = group.quota, pages = pages_for(chunk->nbytes), held = *group.pages;
     if (pages > quota)
         return SHMC_QUOTA;
-    if (group->pages <= quota - pages)
-        clock_advance(client->pool, &group->ring, NAMESPACE_RING);
+    if (held <= quota - pages) {
+        clock_advance(pool, group.ring, group.id);
+        return SHMC_OK;
+    }
+    chunk->room = pace_store(pool, group.pace, quota, pages);
+    double stretch = pace_stretch(pool, group.pace, quota);
     /* If a quota was just lowered far below the use, a store frees twice its size and goes ahead.
      */
-    uint32_t goal = MAX(quota - pages, group->pages - MIN(group->pages, 2 * pages));
-    for (uint32_t tries = 0; group->pages > goal; tries++) {
+    uint32_t goal = MAX(quota - pages, held - MIN(held, 2 * pages));
+    for (uint32_t tries = 0; *group.pages > goal; tries++) {
         uint32_t victim =
-            clock_victim(client->pool, &group->ring, NAMESPACE_RING, chunk->parent, chunk->now);
+            clock_victim(pool, group.ring, group.id, chunk->parent, stretch, chunk->now);
         if (!victim || tries > 2 * pages + ATTEMPTS)
             return SHMC_QUOTA;
-        if (!tries && declines(client->pool, chunk, victim))
+        if (!tries && declines(pool, chunk, victim, stretch))
             return SHMC_DECLINED;
-        chunk_evict(client->pool, victim, chunk->now);
+        chunk_evict(pool, victim, chunk->now);
     }
     return SHMC_OK;
 }
 
-int slab_make_room(shmc_client *client, const new_chunk *chunk, victim_run *run, uint32_t *after) {
+/* The tenant's quota comes first, so that its own chunks make room in the namespace too. */
+static int fit_quotas(shmc_client *client, new_chunk *chunk) {
+    const shmc_pool *pool = client->pool;
+    int status = SHMC_OK;
+    uint32_t quota = chunk->tenant ? LOAD(pool->header->tenancy.quota_pages) : 0;
+    if (quota) {
+        tenant_account *a = ledger_open(pool, chunk->tenant);
+        /* Only the lock's holder writes the count. */
+        const uint32_t *pages = (const uint32_t *)&a->pages;
+        status =
+            fit_quota(pool, chunk, (limited_group){quota, pages, &a->pace, &a->ring, TENANT_RING});
+    }
+    namespace_slot *ns = client->ns;
+    quota = LOAD(ns->quota_pages);
+    if (!quota || status != SHMC_OK)
+        return status;
+    return fit_quota(
+        pool, chunk,
+        (limited_group){quota, &ns->group.pages, &ns->pace, &ns->group.ring, NAMESPACE_RING});
+}
+
+int slab_make_room(shmc_client *client, new_chunk *chunk, victim_run *run, uint32_t *after) {
     const shmc_pool *pool = client->pool;
     uint32_t pages = pages_for(chunk->nbytes);
     if (pages > pool->capacity)
         return SHMC_FULL;
     ASSERT(writer_lock_is_taken(pool));
-    int status = fit_quota(client, chunk);
+    int status = fit_quotas(client, chunk);
+    if (!chunk->room && status == SHMC_OK)
+        pace_store_freely(pool);
     for (int attempt = 0; attempt < ATTEMPTS && status == SHMC_OK; attempt++) {
         *after = extent_find(pool, pages);
         if (!*after && attempt && extent_gap_after(pool, pool->header->frontier) >= pages)

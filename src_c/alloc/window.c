@@ -4,6 +4,7 @@
 #include "alloc/extents.h"
 #include "alloc/relocate.h"
 #include "table/entry.h"
+#include "table/origin.h"
 
 /* Chunks are moved under the lock, so one window moves at most this much: a few milliseconds. */
 enum { MAX_MOVED_PAGES = (32 << 20) / SHMC_PAGE };
@@ -36,7 +37,8 @@ static bool may_move(const shmc_pool *pool, const new_chunk *chunk, const entry 
 
 static void weigh(const shmc_pool *pool, window *w, entry *e, uint64_t now) {
     if (!policy_is_useless(pool, e, entry_word(e))) {
-        w->score += policy_score(pool, e, now) * pages_of(e);
+        w->score += policy_score(pool, e, 1, now) * pages_of(e);
+        w->has_retained |= retention_left(e, now) != 0;
         w->youngest = MIN(w->youngest, policy_age(pool, e));
     }
 }

@@ -10,7 +10,8 @@ typedef struct {
     uint32_t after, last;
     bool usable;
     bool is_partial; /* it is one chunk, too small for the newcomer, whose eviction frees others */
-    double score;    /* the mean over its pages, where a gap scores nothing */
+    bool has_retained; /* it would evict a chunk that is retained */
+    double score;      /* the mean over its pages, where a gap scores nothing */
     uint32_t youngest; /* the least age among the chunks that it would evict */
 } window;
 

@@ -52,8 +52,12 @@ int64_t shmc_get_prefix(shmc_client *client, const char *keys, const shmc_value 
 int shmc_reserve(shmc_client *client, const char *key, size_t length, const char *parent,
                  size_t parent_length, size_t nbytes, const char *label, int64_t epoch,
                  shmc_hold *reservation);
+/* As shmc_reserve, for a chunk that has a tenant or an age. `origin` may be NULL. */
+int shmc_reserve_for(shmc_client *client, const char *key, size_t length, const char *parent,
+                     size_t parent_length, size_t nbytes, const char *label, int64_t epoch,
+                     const shmc_origin *origin, shmc_hold *reservation);
 /* SHMC_OK means that the chunk is published. After SHMC_EXPIRED the bytes are still reserved, and
- * the caller must abort. */
+ * the caller must abort. For a tenant's chunk this takes the writer lock. */
 int shmc_commit(shmc_client *client, shmc_hold *reservation);
 /* Frees the key but keeps the bytes, for an owner that may still be writing. */
 void shmc_abandon(shmc_client *client, shmc_hold *reservation);
@@ -62,10 +66,10 @@ void shmc_abort(shmc_client *client, shmc_hold *reservation);
 int shmc_put(shmc_client *client, const char *key, size_t length, const char *parent,
              size_t parent_length, const void *data, size_t nbytes, size_t span_count,
              const char *label);
-/* As shmc_put, but SHMC_BUSY if the namespace's epoch is no longer `epoch`. */
+/* As shmc_put, but SHMC_BUSY if the namespace or the tenant has been cleared since `epoch`. */
 int shmc_put_in_epoch(shmc_client *client, const char *key, size_t length, const char *parent,
                       size_t parent_length, const void *data, size_t nbytes, size_t span_count,
-                      const char *label, int64_t epoch);
+                      const char *label, int64_t epoch, const shmc_origin *origin);
 /* Returns SHMC_OK, SHMC_MISS or an error. */
 int shmc_delete(shmc_client *client, const char *key, size_t length);
 /* Evicts a chunk now. Unlike a delete, this erases nothing and may miss one that is being moved. */
@@ -83,7 +87,8 @@ typedef struct {
     size_t key_count;
     size_t start;   /* the first position that the caller has bytes for */
     size_t present; /* leading keys that were present or being written when the store began */
-    uint32_t epoch;
+    int64_t epoch;
+    shmc_origin origin; /* zeros at first; the caller may set it ahead of each batch */
     shmc_usage usage;
     uint8_t kind, request_hash; /* how the eviction policy classified the prompt */
 } shmc_prefix_store;
@@ -110,6 +115,7 @@ int64_t shmc_store_values(shmc_client *client, const shmc_prefix_store *store,
                           const shmc_value *values, size_t count);
 /* Can the client store this many bytes without an eviction? 1, 0 or an error. */
 int shmc_has_room(shmc_client *client, uint64_t nbytes);
+int shmc_tenant_has_room(shmc_client *client, uint64_t tenant, uint64_t nbytes);
 
 /* A plain store of values in host memory: shmc_store_begin and then shmc_store_values. */
 int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count, size_t start,

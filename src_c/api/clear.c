@@ -1,9 +1,12 @@
 /* Clears. A key belongs to an epoch of its namespace, so a clear raises the epoch and takes no
  * lock. The sweep frees the chunks later, and api/erase.c zeroes their bytes. */
+#include <inttypes.h>
+#include <stdio.h>
 #include <time.h>
 
 #include "api/erase.h"
 #include "api/namespace.h"
+#include "api/tenants.h"
 
 /* A NULL name stands for every namespace, here and below. */
 static void record_clear(const shmc_client *client, const char *name, const char *reason) {
@@ -55,6 +58,18 @@ int shmc_clear_for(shmc_client *client, const char *name, const char *reason) {
     raise_epochs(client->pool, name);
     erase_request(client->pool); /* A name that has lost its slot may have left bytes too. */
     return SHMC_OK;
+}
+
+int shmc_clear_tenant(shmc_client *client, uint64_t tenant, const char *reason) {
+    int status = shmc_purge(client, tenant);
+    if (status < 0)
+        return status;
+    char name[32];
+    snprintf(name, sizeof name, "tenant %012" PRIx64, tenant);
+    record_clear(client, name, reason);
+    shmc_tier_note_clear(client->pool, shmc_tier_tenant_scope(tenant));
+    /* As above. With no tier, nothing can have been brought back. */
+    return shmc_tier_enabled(client->pool) ? shmc_purge(client, tenant) : status;
 }
 
 int shmc_clear(shmc_client *client) { return shmc_clear_for(client, NULL, ""); }

@@ -46,6 +46,8 @@ uint64_t shmc_erasure_demand(const shmc_pool *pool) {
     return demand;
 }
 
+void shmc_request_erasure(shmc_pool *pool) { erase_request(pool); }
+
 /* The region in which the cursor has stopped part of the way, or REGIONS. It counts as owed. */
 static uint32_t region_under_way(const shmc_pool *pool) {
     uint32_t page = atomic_load(&pool->header->erasure.cursor);
@@ -270,6 +272,7 @@ int shmc_erase(shmc_client *client, uint32_t *hint, uint32_t slices) {
             return SHMC_BUSY;
         status = erase_slice(pool, hint);
         lock_release(client);
+        lock_give_way(pool);
     }
     return status;
 }

@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/fences.h"
 #include "api/quota.h"
 #include "sync/liveness.h"
 #include "sync/lock.h"
@@ -168,7 +169,7 @@ int namespace_join(shmc_client *client, const char *name) {
 
 int64_t shmc_epoch(const shmc_client *client) {
     int status = client_ready(client);
-    return status == SHMC_OK ? (int64_t)atomic_load(&client->ns->epoch) : status;
+    return status == SHMC_OK ? epoch_now(client) : status;
 }
 
 int shmc_describe(shmc_client *client, const char *description) {

@@ -1,7 +1,10 @@
 /* Storing a prefix, in steps that host memory, devices and the lower tiers all use. */
+#include "api/fences.h"
 #include "api/prefix.h"
 #include "api/reservation.h"
+#include "api/tenants.h"
 #include "copy/copy.h"
+#include "evict/ledger.h"
 #include "sync/liveness.h"
 #include "sync/lock.h"
 
@@ -14,7 +17,8 @@ enum { MAX_DECLINED = 2048 };
 static_assert((int)SHMC_STORE_BATCH <= (int)COPY_BATCH, "one copy must cover a batch");
 
 static prefix prefix_of(shmc_client *client, const shmc_prefix_store *store) {
-    return (prefix){client, (const shmc_key *)store->keys, store->key_count, store->epoch};
+    return (prefix){client, (const shmc_key *)store->keys, store->key_count,
+                    (uint32_t)store->epoch};
 }
 
 static bool was_cleared(const prefix *p) { return p->epoch != atomic_load(&p->client->ns->epoch); }
@@ -39,6 +43,8 @@ static prefix_use begin_use(const prefix *p, shmc_usage usage) {
 int shmc_store_begin(shmc_client *client, const char *keys, size_t key_count, size_t start,
                      int64_t epoch, shmc_usage usage, shmc_prefix_store *store) {
     prefix p;
+    if (epoch == SHMC_ANY_EPOCH && (epoch = shmc_epoch(client)) < 0)
+        return (int)epoch;
     int status = prefix_open(&p, client, keys, key_count, epoch);
     if (status != SHMC_OK)
         return status;
@@ -49,7 +55,7 @@ int shmc_store_begin(shmc_client *client, const char *keys, size_t key_count, si
                                  .key_count = key_count,
                                  .start = start,
                                  .present = use.present,
-                                 .epoch = p.epoch,
+                                 .epoch = epoch,
                                  .usage = usage,
                                  .kind = use.request.kind,
                                  .request_hash = use.request.request_hash};
@@ -71,20 +77,25 @@ static size_t batch_size(const shmc_pool *pool, const shmc_value *values, size_t
 
 /* Lets the policy learn from the rest of a prompt that will not be stored. A prompt that is still
  * in use is left for the store at its end. */
-static void decline_rest(const prefix *p, request_info request, size_t first, uint64_t nbytes) {
+static void decline_rest(const prefix *p, request_info request, size_t first, uint64_t nbytes,
+                         uint32_t room) {
     ASSERT(request.usage != SHMC_PLAIN);
     if (request.usage == SHMC_IN_USE)
         return;
     for (size_t i = first; i < MIN(p->length, first + MAX_DECLINED); i++) {
         full_key key = prefix_key(p, i);
-        policy_decline(p->client->pool, &key, request, pages_for(nbytes));
+        policy_decline(p->client->pool, &key, request, pages_for(nbytes), room);
     }
 }
 
 /* Needs the writer lock. The arguments and the result are those of shmc_store_reserve. */
-static int reserve_locked(const prefix *p, request_info request, size_t first,
+static int reserve_locked(const prefix *p, const shmc_prefix_store *store, size_t first,
                           const shmc_value *values, size_t count, shmc_hold *holds, size_t *taken) {
-    store_batch batch = {.request = &request, .now = pool_now(p->client->pool)};
+    request_info request = {store->kind, store->request_hash, (uint8_t)store->usage};
+    store_batch batch = {.request = &request,
+                         .now = pool_now(p->client->pool),
+                         .epoch = store->epoch,
+                         .origin = store->origin};
     full_key parent = prefix_key(p, first ? first - 1 : 0);
     for (size_t i = 0; i < count; i++) {
         full_key key = prefix_key(p, first + i);
@@ -92,7 +103,7 @@ static int reserve_locked(const prefix *p, request_info request, size_t first,
         int status = reservation_make(p->client, &batch, &key, first + i ? &parent : NULL,
                                       &values[i], &holds[i]);
         if (status == SHMC_DECLINED)
-            decline_rest(p, request, first + i, values[i].nbytes);
+            decline_rest(p, request, first + i, values[i].nbytes, batch.room);
         if (status != SHMC_OK && status != SHMC_EXISTS)
             return status;
         *taken = i + 1;
@@ -118,18 +129,10 @@ int shmc_store_reserve(shmc_client *client, const shmc_prefix_store *store, size
         return count_refusal(client, SHMC_NO_PARENT);
     if (!lock_acquire(client))
         return count_refusal(client, SHMC_BUSY);
-    status =
-        reserve_locked(&p, (request_info){store->kind, store->request_hash, (uint8_t)store->usage},
-                       first, values, batch_size(client->pool, values, count), holds, taken);
+    status = reserve_locked(&p, store, first, values, batch_size(client->pool, values, count),
+                            holds, taken);
     lock_release(client);
     return count_refusal(client, status);
-}
-
-size_t shmc_commit_batch(shmc_client *client, shmc_hold *holds, size_t count) {
-    size_t done = 0;
-    while (done < count && (!holds[done].offset || shmc_commit(client, &holds[done]) == SHMC_OK))
-        done++;
-    return done;
 }
 
 void shmc_abort_batch(shmc_client *client, shmc_hold *holds, size_t count) {
@@ -143,7 +146,7 @@ int64_t shmc_store_count(shmc_client *client, const shmc_prefix_store *store) {
     if (status != SHMC_OK)
         return status;
     prefix p = prefix_of(client, store);
-    if (was_cleared(&p))
+    if (was_cleared(&p) || fence_stops(client->pool, store->origin.tenant, store->epoch))
         return 0;
     if (store->present < store->start)
         return (int64_t)store->present;
@@ -207,4 +210,13 @@ int shmc_has_room(shmc_client *client, uint64_t nbytes) {
     return peek(&pool->header->used_pages) + pages <= pool->capacity &&
            (!quota || peek(&client->ns->group.pages) + pages <= quota) &&
            (peek(&pool->header->free_entries) || entries_used(pool) < pool->entry_count);
+}
+
+int shmc_tenant_has_room(shmc_client *client, uint64_t tenant, uint64_t nbytes) {
+    int status = shmc_has_room(client, nbytes);
+    uint64_t quota = status == 1 && tenant ? shmc_tenant_quota(client->pool) : 0;
+    if (!quota)
+        return status;
+    const tenant_account *a = ledger_find(client->pool, tenant);
+    return (a ? (uint64_t)ledger_pages(client->pool, a) * SHMC_PAGE : 0) + nbytes <= quota;
 }

@@ -6,10 +6,14 @@
 
 #include "alloc/extents.h"
 #include "alloc/slab.h"
+#include "api/erase.h"
+#include "api/fences.h"
 #include "api/sweep.h"
 #include "evict/ghosts.h"
 #include "sync/liveness.h"
+#include "sync/lock.h"
 #include "table/entry.h"
+#include "table/origin.h"
 #include "tier/hooks.h"
 
 enum { CHUNKS_PER_SWEEP = 8 };
@@ -17,6 +21,8 @@ enum { CHUNKS_PER_SWEEP = 8 };
 bool reservation_is_valid(const shmc_pool *pool, found_entry found, uint64_t now, uint64_t *alive) {
     entry *e = entry_at(pool, found.number);
     uint64_t owner = LOAD(e->owner);
+    if (owner & TAGGED) /* The lock's holder is committing it. */
+        owner = LOAD(pool->header->lock) >> LOCK_TURN_BITS;
     if (is_running(pool, LOAD(e->deadline), now) &&
         (owner == *alive || client_is_alive(pool, owner))) {
         *alive = owner;
@@ -32,6 +38,12 @@ bool reservation_is_valid(const shmc_pool *pool, found_entry found, uint64_t now
 static uint32_t find_present(const shmc_client *client, const full_key *key, uint64_t now) {
     found_entry found = index_find(client->pool, key, FIND_LIVE_OR_WRITING);
     uint64_t alive = client->id;
+    entry *e = entry_at(client->pool, found.number);
+    /* The caller has the lock, so whoever was committing this chunk has died. */
+    if (state_of(found.word) == WRITING && entry_is_tagged(e)) {
+        entry_move(e, entry_word(e), WRITING, ABANDONED);
+        return NONE;
+    }
     if (state_of(found.word) == WRITING && !reservation_is_valid(client->pool, found, now, &alive))
         return NONE;
     return found.number;
@@ -76,6 +88,10 @@ int reservation_make(shmc_client *client, store_batch *batch, const full_key *ke
     index_prefetch(pool, key);
     ghost_prefetch(pool, key);
     new_chunk chunk = {.key = *key, .label = value->label, .now = batch->now};
+    chunk.tenant = batch->origin.tenant & TENANT_MASK;
+    chunk.born = origin_birth(pool, batch->origin.computed_ms, chunk.now);
+    if (fence_stops(pool, chunk.tenant, batch->epoch))
+        return SHMC_BUSY;
     if (is_due_to_sweep(batch))
         sweep_a_little(pool, chunk.now);
     chunk.parent = parent ? find_present(client, parent, chunk.now) : NONE;
@@ -100,35 +116,69 @@ int reservation_make(shmc_client *client, store_batch *batch, const full_key *ke
     chunk.slab = slab_for(pool, pages);
     chunk.request = batch->request ? *batch->request : infer_request(pool, &chunk);
     int status = slab_make_room(client, &chunk, &batch->victims, &after);
+    batch->room = chunk.room;
     if (status != SHMC_OK)
         return status;
 
     uint64_t offset = pool->data_offset + (uint64_t)extent_end(pool, after) * SHMC_PAGE;
     found_entry added = chunk_add(client, &chunk, after, slot);
     ADD(client->slot->writing_pages, pages);
-    *reservation = (shmc_hold){offset, value->nbytes, added.word, added.number, 0, {0}};
+    *reservation = (shmc_hold){offset,       value->nbytes,          added.word,
+                               added.number, .tenant = chunk.tenant, .epoch = batch->epoch};
     if (value->label)
         memcpy(reservation->label, value->label, SHMC_LABEL);
     return SHMC_OK;
+}
+
+/* Needs the lock if the chunk has a tenant. See api/fences.h for the order. */
+static bool publish(const shmc_client *client, entry *e, const shmc_hold *reservation) {
+    if (!reservation->tenant)
+        return entry_move(e, reservation->word, WRITING, LIVE);
+    if (entry_word(e) != reservation->word)
+        return false;
+    atomic_store(&e->owner, tag_for(reservation->tenant));
+    if (!fence_stops(client->pool, reservation->tenant, reservation->epoch) &&
+        entry_move(e, reservation->word, WRITING, LIVE))
+        return true;
+    STORE(e->owner, client->id); /* Rule 3: the bytes are its own until it aborts. */
+    return false;
+}
+
+static bool commit(shmc_client *client, shmc_hold *reservation) {
+    const shmc_pool *pool = client->pool;
+    entry *e = entry_at(pool, reservation->entry);
+    bool stays_in_pool = entry_is_tail(e); /* Once it is live, the entry may be reused. */
+    if (!reservation->entry || entry_is_cleared(pool, e) ||
+        !is_running(pool, LOAD(e->deadline), pool_now(pool)) || !publish(client, e, reservation))
+        return false;
+    SUBTRACT(client->slot->writing_pages, pages_for(reservation->nbytes));
+    count_event(client, COUNT_STORES, 1);
+    if (LOAD(pool->tier->enabled) && !stays_in_pool)
+        tier_committed(client, reservation->entry, with_state(reservation->word, LIVE));
+    reservation->entry = NONE;
+    return true;
 }
 
 int shmc_commit(shmc_client *client, shmc_hold *reservation) {
     int status = shmc_usable(client);
     if (status != SHMC_OK)
         return status;
-    const shmc_pool *pool = client->pool;
-    entry *e = entry_at(pool, reservation->entry);
-    bool stays_in_pool = entry_is_tail(e); /* Once it is live, the entry may be reused. */
-    if (!reservation->entry || entry_is_cleared(pool, e) ||
-        !is_running(pool, LOAD(e->deadline), pool_now(pool)) ||
-        !entry_move(e, reservation->word, WRITING, LIVE))
-        return SHMC_EXPIRED;
-    SUBTRACT(client->slot->writing_pages, pages_for(reservation->nbytes));
-    count_event(client, COUNT_STORES, 1);
-    if (LOAD(pool->tier->enabled) && !stays_in_pool)
-        tier_committed(client, reservation->entry, with_state(reservation->word, LIVE));
-    reservation->entry = NONE;
-    return SHMC_OK;
+    return reservation->entry && shmc_commit_batch(client, reservation, 1) ? SHMC_OK : SHMC_EXPIRED;
+}
+
+size_t shmc_commit_batch(shmc_client *client, shmc_hold *holds, size_t count) {
+    bool is_usable = shmc_usable(client) == SHMC_OK, has_lock = false;
+    size_t done = 0;
+    for (; done < count; done++) {
+        if (!holds[done].offset)
+            continue;
+        if (!is_usable || (holds[done].tenant && !has_lock && !(has_lock = lock_acquire(client))) ||
+            !commit(client, &holds[done]))
+            break;
+    }
+    if (has_lock)
+        lock_release(client);
+    return done;
 }
 
 void shmc_abandon(shmc_client *client, shmc_hold *reservation) {
@@ -147,4 +197,7 @@ void shmc_abort(shmc_client *client, shmc_hold *reservation) {
         return;
     SUBTRACT(client->slot->writing_pages, pages_for(reservation->nbytes));
     sweep_hidden(client, mine);
+    /* The purge could not tell whose these bytes were. */
+    if (fence_stops(client->pool, reservation->tenant, reservation->epoch))
+        erase_request(client->pool);
 }

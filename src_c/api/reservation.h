@@ -9,6 +9,9 @@
 typedef struct {
     const request_info *request; /* NULL means that of each chunk's parent */
     uint64_t now;
+    int64_t epoch;
+    shmc_origin origin;
+    uint32_t room;   /* that of the last chunk: see new_chunk */
     uint32_t chunks; /* how many have been asked for so far */
     victim_run victims;
 } store_batch;

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "api/erase.h"
+#include "api/fences.h"
 #include "api/prefix.h"
 #include "api/reservation.h"
 #include "api/sweep.h"
@@ -9,32 +10,43 @@
 #include "sync/lock.h"
 #include "table/entry.h"
 
-int shmc_reserve(shmc_client *client, const char *bytes, size_t length, const char *parent_bytes,
-                 size_t parent_length, size_t nbytes, const char *label, int64_t epoch,
-                 shmc_hold *reservation) {
+int shmc_reserve_for(shmc_client *client, const char *bytes, size_t length,
+                     const char *parent_bytes, size_t parent_length, size_t nbytes,
+                     const char *label, int64_t epoch, const shmc_origin *origin,
+                     shmc_hold *reservation) {
     full_key key, parent;
     int status = key_open(&key, client, bytes, length, epoch);
     if (status == SHMC_OK && parent_length)
         status = key_open(&parent, client, parent_bytes, parent_length, key.epoch);
     if (status != SHMC_OK)
         return status;
+    store_batch batch = {.epoch = epoch == SHMC_ANY_EPOCH ? epoch_now(client) : epoch};
+    if (origin)
+        batch.origin = *origin;
     if (!lock_acquire(client))
         return index_find(client->pool, &key, FIND_LIVE).number ? SHMC_EXISTS
                                                                 : count_refusal(client, SHMC_BUSY);
     shmc_value value = {.nbytes = nbytes, .label = label};
-    store_batch batch = {.now = pool_now(client->pool)};
+    batch.now = pool_now(client->pool);
     status =
         reservation_make(client, &batch, &key, parent_length ? &parent : NULL, &value, reservation);
     lock_release(client);
     return count_refusal(client, status);
 }
 
+int shmc_reserve(shmc_client *client, const char *key, size_t length, const char *parent,
+                 size_t parent_length, size_t nbytes, const char *label, int64_t epoch,
+                 shmc_hold *reservation) {
+    return shmc_reserve_for(client, key, length, parent, parent_length, nbytes, label, epoch, NULL,
+                            reservation);
+}
+
 int shmc_put_in_epoch(shmc_client *client, const char *key, size_t length, const char *parent,
                       size_t parent_length, const void *data, size_t nbytes, size_t span_count,
-                      const char *label, int64_t epoch) {
+                      const char *label, int64_t epoch, const shmc_origin *origin) {
     shmc_hold reservation;
-    int status = shmc_reserve(client, key, length, parent, parent_length, nbytes, label, epoch,
-                              &reservation);
+    int status = shmc_reserve_for(client, key, length, parent, parent_length, nbytes, label, epoch,
+                                  origin, &reservation);
     if (status != SHMC_OK)
         return status;
     uint8_t *chunk = client->pool->base + reservation.offset;
@@ -50,7 +62,7 @@ int shmc_put(shmc_client *client, const char *key, size_t length, const char *pa
              size_t parent_length, const void *data, size_t nbytes, size_t span_count,
              const char *label) {
     return shmc_put_in_epoch(client, key, length, parent, parent_length, data, nbytes, span_count,
-                             label, SHMC_ANY_EPOCH);
+                             label, SHMC_ANY_EPOCH, NULL);
 }
 
 /* Takes a chunk out of readers' sight. The result's number is NONE if there was no such chunk. */

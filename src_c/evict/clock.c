@@ -3,12 +3,15 @@
 
 #include <math.h>
 
+#include "evict/ledger.h"
+#include "evict/pace.h"
 #include "evict/policy.h"
 #include "table/chunk.h"
 #include "table/entry.h"
+#include "table/origin.h"
 
-/* The hand passes STEPS leaves for each store, and up to MAX_STEPS while all are pinned or leased.
- */
+/* The hand passes STEPS leaves for each store, and up to MAX_STEPS while all are pinned,
+ * leased or retained. */
 enum { STEPS = 16, MAX_STEPS = 4096 };
 
 /* The most victims that are taken from one prefix before the ring is searched again. */
@@ -17,11 +20,13 @@ enum { MAX_RUN = 16 };
 #define INELIGIBLE ((double)INFINITY)
 
 leaf_ring *clock_ring_of(const shmc_pool *pool, const entry *e, ring_id id) {
+    if (id == TENANT_RING)
+        return ledger_ring_of(pool, (uint32_t)(e - pool->entries));
     return id == SLAB_RING ? &slab_of(pool, e)->ring : &namespace_of(pool, e)->group.ring;
 }
 
 static list_links *links(const shmc_pool *pool, uint32_t number, ring_id id) {
-    return &entry_at(pool, number)->ring[id];
+    return id == TENANT_RING ? ledger_links(pool, number) : &entry_at(pool, number)->ring[id];
 }
 
 /* A new leaf goes just behind the hand. As the hand moves on between stores, every stretch of
@@ -63,6 +68,7 @@ typedef struct {
     leaf_ring *ring;
     ring_id id;
     uint32_t spared;
+    double stretch;
     uint64_t now;
     double scores[CANDIDATES];
     size_t worst;
@@ -77,7 +83,7 @@ static double score_of(const shortlist *list, uint32_t number) {
         return INELIGIBLE;
     if (policy_is_useless(pool, e, word))
         return 0;
-    return e->children ? INELIGIBLE : policy_score(pool, e, list->now);
+    return e->children ? INELIGIBLE : policy_score(pool, e, list->stretch, list->now);
 }
 
 static void find_worst(shortlist *list) {
@@ -112,12 +118,12 @@ static void consider(shortlist *list, uint32_t number) {
     find_worst(list);
 }
 
-static uint32_t best_candidate(const shortlist *list) {
+static size_t find_best(const shortlist *list) {
     size_t best = 0;
     for (size_t i = 1; i < CANDIDATES; i++)
         if (list->scores[i] < list->scores[best])
             best = i;
-    return list->ring->candidates[best];
+    return best;
 }
 
 /* The hand may rest on any leaf of its ring, so moving it needs no redo record. */
@@ -133,25 +139,27 @@ void clock_advance(const shmc_pool *pool, leaf_ring *ring, ring_id id) {
 }
 
 uint32_t clock_victim(const shmc_pool *pool, leaf_ring *ring, ring_id id, uint32_t spared,
-                      uint64_t now) {
+                      double stretch, uint64_t now) {
     ASSERT(writer_lock_is_taken(pool));
-    shortlist list = {.pool = pool, .ring = ring, .id = id, .spared = spared, .now = now};
+    shortlist list = {
+        .pool = pool, .ring = ring, .id = id, .spared = spared, .stretch = stretch, .now = now};
     score_candidates(&list);
     for (uint32_t i = 0; i < MIN(ring->leaves, MAX_STEPS); i++) {
-        if (i && i % STEPS == 0 && best_candidate(&list))
+        if (i && i % STEPS == 0 && list.scores[find_best(&list)] < RETAINED_SCORE)
             break;
         consider(&list, move_hand(pool, ring, id));
     }
-    return best_candidate(&list);
+    return ring->candidates[find_best(&list)];
 }
 
 uint32_t clock_next_victim(const shmc_pool *pool, leaf_ring *ring, victim_run *run, uint32_t spared,
                            uint64_t now) {
-    shortlist list = {.pool = pool, .ring = ring, .id = SLAB_RING, .spared = spared, .now = now};
+    shortlist list = {
+        .pool = pool, .ring = ring, .id = SLAB_RING, .spared = spared, .stretch = 1, .now = now};
     uint32_t victim = run->next, length = run->length + 1;
     double score = score_of(&list, victim);
-    if (score == INELIGIBLE || score > run->score || length > MAX_RUN) {
-        victim = clock_victim(pool, ring, SLAB_RING, spared, now);
+    if (score >= RETAINED_SCORE || score > run->score || length > MAX_RUN) {
+        victim = clock_victim(pool, ring, SLAB_RING, spared, 1, now);
         score = score_of(&list, victim);
         length = 1;
     }
@@ -159,24 +167,35 @@ uint32_t clock_next_victim(const shmc_pool *pool, leaf_ring *ring, victim_run *r
     return victim;
 }
 
+static void offer_to(const shmc_pool *pool, uint32_t number, ring_id id, double stretch,
+                     uint64_t now) {
+    leaf_ring *ring = clock_ring_of(pool, entry_at(pool, number), id);
+    shortlist list = {.pool = pool, .ring = ring, .id = id, .stretch = stretch, .now = now};
+    if (!ring || score_of(&list, number) == INELIGIBLE || is_candidate(ring, number))
+        return;
+    /* Most offers follow an eviction, and can take the victim's place on the list. */
+    while (list.worst < CANDIDATES &&
+           holds_chunk(LOAD(entry_at(pool, ring->candidates[list.worst])->word)))
+        list.worst++;
+    if (list.worst < CANDIDATES) {
+        ring->candidates[list.worst] = number;
+    } else {
+        score_candidates(&list);
+        consider(&list, number);
+    }
+}
+
 void clock_offer(const shmc_pool *pool, uint32_t number, uint64_t now) {
     entry *e = entry_at(pool, number);
-    bool has_quota = LOAD(namespace_of(pool, e)->quota_pages) != 0;
-    for (ring_id id = 0; id < (has_quota ? RINGS : NAMESPACE_RING); id++) {
-        shortlist list = {.pool = pool, .ring = clock_ring_of(pool, e, id), .id = id, .now = now};
-        if (score_of(&list, number) == INELIGIBLE || is_candidate(list.ring, number))
-            continue;
-        /* Most offers follow an eviction, and can take the victim's place on the list. */
-        while (list.worst < CANDIDATES &&
-               holds_chunk(LOAD(entry_at(pool, list.ring->candidates[list.worst])->word)))
-            list.worst++;
-        if (list.worst < CANDIDATES) {
-            list.ring->candidates[list.worst] = number;
-        } else {
-            score_candidates(&list);
-            consider(&list, number);
-        }
-    }
+    offer_to(pool, number, SLAB_RING, 1, now);
+    namespace_slot *ns = namespace_of(pool, e);
+    uint32_t quota = LOAD(ns->quota_pages);
+    if (quota)
+        offer_to(pool, number, NAMESPACE_RING, pace_stretch(pool, &ns->pace, quota), now);
+    quota = LOAD(pool->header->tenancy.quota_pages);
+    const tenant_account *a = quota ? ledger_find(pool, entry_tenant(e)) : NULL;
+    if (a)
+        offer_to(pool, number, TENANT_RING, pace_stretch(pool, &a->pace, quota), now);
 }
 
 void clock_note_if_stranded(const shmc_pool *pool, uint32_t number, uint64_t now) {

@@ -3,8 +3,8 @@
  * A request can use only a leading run of its chunks, so only leaves, which are chunks with no
  * child, are evicted. The rings hold nothing but leaves, which bounds the search however long the
  * prefixes are. A ring's hand offers each leaf that it passes to a short list of candidates, and
- * the lowest score there is evicted. Stores use their slab class's ring; a namespace over its quota
- * uses its own. */
+ * the lowest score there is evicted. Stores use their slab class's ring; a namespace or a tenant
+ * over its quota uses its own. */
 #ifndef SHMC_EVICT_CLOCK_H
 #define SHMC_EVICT_CLOCK_H
 
@@ -12,14 +12,14 @@
 
 void clock_list_leaf(step *s, uint32_t number);
 void clock_unlist_leaf(step *s, uint32_t number);
-/* The ring of the entry's slab class, or of its namespace. */
+/* The ring of the entry's slab class, of its namespace or of its tenant, which may be NULL. */
 leaf_ring *clock_ring_of(const shmc_pool *pool, const entry *e, ring_id id);
 
 /* Moves the hand on without choosing a victim. A store that finds room calls this. */
 void clock_advance(const shmc_pool *pool, leaf_ring *ring, ring_id id);
-/* The ring's best victim other than `spared`, or NONE. */
+/* The ring's best victim other than `spared`, or NONE. `stretch` is as for policy_score. */
 uint32_t clock_victim(const shmc_pool *pool, leaf_ring *ring, ring_id id, uint32_t spared,
-                      uint64_t now);
+                      double stretch, uint64_t now);
 
 /* The victims that one batch of stores has taken in a row from the end of one prefix. */
 typedef struct {

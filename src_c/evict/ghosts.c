@@ -6,12 +6,15 @@
 #include "evict/ghosts.h"
 
 #include "evict/hit_density.h"
+#include "evict/ledger.h"
 #include "evict/ticks.h"
 
 enum { KIND_SHIFT = 32, NOT_IN_USE_SHIFT = 37, FINGERPRINT_SHIFT = 38 };
 
 static _Atomic uint64_t *slot_of(const shmc_pool *pool, const full_key *key) {
-    return &pool->ghosts[scale((uint32_t)(key->hash >> 32), pool->ghost_count)];
+    uint32_t slot = scale((uint32_t)(key->hash >> 32), pool->ghost_count);
+    uint32_t half = pool->ghost_count / 2; /* The ledger takes the upper half. */
+    return &pool->ghosts[ledger_exists(pool) && slot >= half ? slot - half : slot];
 }
 
 static uint64_t fingerprint(const full_key *key) { return (uint32_t)key->hash >> 6; }

@@ -67,8 +67,7 @@ void hit_density_forget(const shmc_pool *pool, uint8_t kind, uint32_t used) {
         --*cell;
 }
 
-void hit_density_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age, bool was_kept) {
-    lru_duel_record(pool->policy, age, was_kept);
+void hit_density_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age) {
     if (age < PERIODS * TICKS_PER_PERIOD)
         pool->policy->reuses[kind][bucket_for(age / TICKS_PER_PERIOD)] += 1;
 }

@@ -8,8 +8,8 @@
 /* These add a chunk or ghost that was last used at `used` to the population, and take it out. */
 void hit_density_track(const shmc_pool *pool, uint8_t kind, uint32_t used);
 void hit_density_forget(const shmc_pool *pool, uint8_t kind, uint32_t used);
-/* Records that a chunk was used again after `age`. `was_kept` is false for a ghost. */
-void hit_density_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age, bool was_kept);
+/* Records that a chunk or a ghost was used again after `age`. */
+void hit_density_reuse(const shmc_pool *pool, uint8_t kind, uint32_t age);
 /* Must be called for each store. It recomputes the values about once a period. */
 void hit_density_time_passed(const shmc_pool *pool, uint32_t before, uint32_t after);
 void hit_density_update(const shmc_pool *pool);

@@ -3,7 +3,9 @@
 
 #include "evict/ghosts.h"
 #include "evict/hit_density.h"
+#include "evict/lru_duel.h"
 #include "table/entry.h"
+#include "table/origin.h"
 
 enum {
     SIZES = 4, /* a kind is turn * SIZES + size */
@@ -95,11 +97,12 @@ bool policy_is_useless(const shmc_pool *pool, const entry *e, uint64_t word) {
     return LOAD(e->mark) == MARK_STRANDED || entry_is_garbage(pool, e, word);
 }
 
-static void pass_time(const shmc_pool *pool, uint32_t pages) {
+static void pass_time(const shmc_pool *pool, uint32_t pages, uint32_t room) {
     policy_state *policy = pool->policy;
     uint64_t turnover = (uint64_t)TICKS_PER_TURNOVER << FINE_BITS;
     /* A value below min_chunk still takes an entry, and the entries turn over too. */
-    uint64_t share = MAX(turnover / MAX(pool->capacity, 1) * pages, turnover / pool->entry_count);
+    uint64_t share = turnover / MAX(room ? room : pool->capacity, 1) * pages;
+    share = MAX(share, turnover / pool->entry_count);
     uint32_t before = current_tick(pool);
     policy->fine_ticks = policy->fine_ticks % (UINT64_C(1) << FINE_BITS) + MIN(share, turnover);
     uint32_t after = before + (uint32_t)(policy->fine_ticks >> FINE_BITS);
@@ -109,20 +112,28 @@ static void pass_time(const shmc_pool *pool, uint32_t pages) {
 }
 
 /* If the key has a ghost, learns from its return and removes it. */
-static void learn_from_ghost(const shmc_pool *pool, const full_key *key, request_info request) {
+static void learn_from_ghost(const shmc_pool *pool, const full_key *key, request_info request,
+                             uint32_t room) {
     ghost g;
     if (!ghost_find(pool, key, &g))
         return;
     /* A request that stores a chunk which was evicted while it ran is not returning to it. */
-    if (!g.was_in_use || request.usage == SHMC_PLAIN)
-        hit_density_reuse(pool, g.kind, ticks_between(g.used, current_tick(pool)), false);
+    if (!g.was_in_use || request.usage == SHMC_PLAIN) {
+        uint32_t age = ticks_between(g.used, current_tick(pool));
+        hit_density_reuse(pool, g.kind, age);
+        /* LRU's reach is that of the whole pool, so it is no rival for a chunk under a small quota.
+         */
+        if (!room || room >= pool->header->used_pages)
+            lru_duel_record(pool->policy, age, false);
+    }
     ghost_remove(pool, key);
 }
 
-void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_info request) {
+void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_info request,
+                  uint32_t room) {
     ASSERT(writer_lock_is_taken(pool));
     uint32_t now = current_tick(pool);
-    learn_from_ghost(pool, key, request);
+    learn_from_ghost(pool, key, request, room);
     policy_mark(pool, e, request);
     STORE(e->mark, MARK_NONE);
     if (request.usage == SHMC_IN_USE)
@@ -130,15 +141,15 @@ void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_
     e->seen_kind = request.kind;
     e->seen_used = now;
     hit_density_track(pool, request.kind, now);
-    pass_time(pool, pages_of(e));
+    pass_time(pool, pages_of(e), room);
 }
 
 void policy_decline(const shmc_pool *pool, const full_key *key, request_info request,
-                    uint32_t pages) {
-    learn_from_ghost(pool, key, request);
+                    uint32_t pages, uint32_t room) {
+    learn_from_ghost(pool, key, request, room);
     ghost_add(pool, key, (ghost){current_tick(pool), request.kind, false});
     hit_density_track(pool, request.kind, current_tick(pool));
-    pass_time(pool, pages);
+    pass_time(pool, pages, room);
 }
 
 void policy_observe(const shmc_pool *pool, entry *e) {
@@ -150,7 +161,8 @@ void policy_observe(const shmc_pool *pool, entry *e) {
     uint32_t used = LOAD(e->used);
     if (was_hit) {
         STORE(e->mark, MARK_NONE);
-        hit_density_reuse(pool, before, ticks_between(e->seen_used, used), true);
+        hit_density_reuse(pool, before, ticks_between(e->seen_used, used));
+        lru_duel_record(pool->policy, ticks_between(e->seen_used, used), true);
     }
     hit_density_forget(pool, before, e->seen_used);
     /* A read tells nothing about its request, so the number of reads is taken for the turn. */
@@ -183,16 +195,20 @@ static bool is_in_use(const shmc_pool *pool, const entry *e, uint64_t now) {
     return is_marked_in_use(e) && is_running(pool, LOAD(e->lease) + pool_hold_time(pool, 0), now);
 }
 
-double policy_score(const shmc_pool *pool, entry *e, uint64_t now) {
+double policy_score(const shmc_pool *pool, entry *e, double stretch, uint64_t now) {
     policy_observe(pool, e);
-    double value = hit_density_value(pool, e->seen_kind % KINDS, policy_age(pool, e));
+    double age = MIN(policy_age(pool, e) * stretch, UINT32_MAX);
+    double value = hit_density_value(pool, e->seen_kind % KINDS, (uint32_t)age);
+    if (retention_left(e, now))
+        return RETAINED_SCORE + value;
     return is_in_use(pool, e, now) ? IN_USE_WEIGHT * value : value;
 }
 
-bool policy_declines(const shmc_pool *pool, request_info request, entry *victim, uint64_t now) {
+bool policy_declines(const shmc_pool *pool, request_info request, entry *victim, double stretch,
+                     uint64_t now) {
     if (request.usage == SHMC_PLAIN || policy_is_useless(pool, victim, entry_word(victim)))
         return false;
     double value = hit_density_value(pool, request.kind, 0) * NEWCOMER_WEIGHT;
-    return policy_score(pool, victim, now) >
+    return policy_score(pool, victim, stretch, now) >
            (request.usage == SHMC_IN_USE ? IN_USE_WEIGHT * value : value);
 }

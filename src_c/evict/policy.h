@@ -23,6 +23,9 @@ typedef struct {
     uint8_t usage;        /* a shmc_usage; a chunk remembers only whether it is SHMC_IN_USE */
 } request_info;
 
+/* A retained chunk scores this much more, which is far above any other score. */
+#define RETAINED_SCORE 1e6
+
 void policy_format(const shmc_pool *pool);
 
 /* ---- These take no lock ---- */
@@ -54,18 +57,22 @@ bool policy_is_useless(const shmc_pool *pool, const entry *e, uint64_t word);
 
 /* ---- These need the writer lock ---- */
 
-void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_info request);
+/* Time passes by the chunk's share of `room`, in pages. With 0, that is the whole pool. */
+void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_info request,
+                  uint32_t room);
 /* A chunk that is not stored leaves a ghost and takes time, as if it were evicted at once. */
 void policy_decline(const shmc_pool *pool, const full_key *key, request_info request,
-                    uint32_t pages);
+                    uint32_t pages, uint32_t room);
 /* The chunk has been removed. One that was evicted, and not deleted or cleared, leaves a ghost. */
 void policy_forget(const shmc_pool *pool, entry *e, bool was_evicted);
 /* Learns from what has happened to the chunk since it was last observed, and clears its mark. */
 void policy_observe(const shmc_pool *pool, entry *e);
 void policy_strand(const shmc_pool *pool, entry *e);
-/* The hits that the chunk should earn for the room and time that it takes. Always above zero. */
-double policy_score(const shmc_pool *pool, entry *e, uint64_t now);
+/* The hits that the chunk should earn for the room and time that it takes. Always above zero.
+ * `stretch` is 1, or that of a quota whose chunks are being compared (pace.h). */
+double policy_score(const shmc_pool *pool, entry *e, double stretch, uint64_t now);
 /* Should this request's chunk stay out of the pool, and the victim stay in? */
-bool policy_declines(const shmc_pool *pool, request_info request, entry *victim, uint64_t now);
+bool policy_declines(const shmc_pool *pool, request_info request, entry *victim, double stretch,
+                     uint64_t now);
 
 #endif

@@ -18,6 +18,7 @@
 #include "move/seal.h"
 #include "sync/lock.h"
 #include "table/chunk.h"
+#include "table/origin.h"
 #include "tier/handle.h"
 
 /* The handle is kept in the deadline, which means nothing while a chunk has no pin. This bit puts
@@ -25,6 +26,7 @@
 #define ORIGINAL (UINT64_C(1) << 63)
 
 #define REUSED_WEIGHT 4.0f
+#define RETAINED_HEAT (2 * REUSED_WEIGHT)
 
 #define PEEK(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
 
@@ -60,11 +62,12 @@ static bool is_lacking(const shmc_move *move, const entry *e) {
 }
 
 /* The policy's scores say little before a pool has turned over, so this goes by the last use. A
- * chunk that was reused ages more slowly. */
+ * chunk that was reused ages more slowly, and a retained one is hotter than any other. */
 static float heat_of(const shmc_pool *pool, const entry *e) {
     if (LOAD(e->mark) == MARK_STRANDED)
         return 0;
-    return (policy_was_reused(e) ? REUSED_WEIGHT : 1) / ((float)policy_age(pool, e) + 1);
+    float heat = (policy_was_reused(e) ? REUSED_WEIGHT : 1) / ((float)policy_age(pool, e) + 1);
+    return retention_left(e, pool_now(pool)) ? RETAINED_HEAT + heat : heat;
 }
 
 static shmc_move_row row_of(const shmc_move *move, uint32_t number) {
@@ -170,6 +173,8 @@ static bool copy_chunk(const shmc_move *move, uint64_t handle, uint64_t limit) {
     for (size_t i = 0; i < SHMC_LABEL / 8; i++)
         label[i] = LOAD(e->label[i]);
     new_chunk chunk = {.nbytes = LOAD(e->nbytes), .label = (char *)label, .now = pool_now(to)};
+    chunk.tenant = entry_tenant(e);
+    chunk.born = LOAD(e->born);
     uint32_t page = LOAD(e->page), pages = pages_for(chunk.nbytes), depth = PEEK(e->depth);
     if (!translate_key(move, e, &chunk.key) || (uint64_t)page + pages > from->capacity ||
         state_of(word) != LIVE || !shmc_tier_is_current(from, handle) ||
@@ -186,6 +191,7 @@ static bool copy_chunk(const shmc_move *move, uint64_t handle, uint64_t limit) {
     found_entry added = chunk_add(move->to, &chunk, after, slot);
     entry *copy = entry_at(to, added.number);
     copy->depth = depth;
+    STORE(copy->owner, tag_for(chunk.tenant));
     STORE(copy->deadline, ORIGINAL | handle);
     copy_batch(&place, &(shmc_value){bytes_at(from, page), chunk.nbytes, 0, NULL}, 1, INTO_POOL);
     if (entry_is_unchanged(e, word))
@@ -230,7 +236,8 @@ static void link_to_parent(const shmc_move *move, uint32_t number, const entry *
 }
 
 static void copy_history(entry *copy, const entry *original) {
-    copy->born = PEEK(original->born);
+    if (entry_is_tagged(original)) /* This has its retention. */
+        STORE(copy->owner, LOAD(original->owner));
     copy->seen_used = LOAD(original->used);
     copy->seen_kind = LOAD(original->kind) % KINDS;
     STORE(copy->used, copy->seen_used);

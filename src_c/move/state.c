@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/namespace.h"
+#include "evict/ledger.h"
 
 uint64_t shmc_note(const shmc_pool *pool, unsigned note) {
     return atomic_load(&pool->header->notes[note % SHMC_NOTES]);
@@ -82,6 +83,27 @@ static void copy_namespace_counters(namespace_slot *to, const namespace_slot *fr
     COPY(to, from, description);
 }
 
+/* The new pool has counted its tenants' pages itself. */
+static void copy_tenancy(const shmc_pool *to, const shmc_pool *from) {
+    tenancy_state *new = &to->header->tenancy;
+    const tenancy_state *old = &from->header->tenancy;
+    STORE(new->max_age, LOAD(old->max_age));
+    STORE(new->quota_pages, LOAD(old->quota_pages));
+    STORE(new->expired, LOAD(old->expired));
+    STORE(new->retained_pages, LOAD(old->retained_pages));
+    COPY(to->fences, from->fences, serials);
+    STORE(new->purges, LOAD(old->purges)); /* It is read last, so no fence is above it. */
+    for (uint32_t i = 0; ledger_exists(from) && i < ledger_size(from); i++) {
+        const tenant_account *before = ledger_at(from, i);
+        tenant_account *after = ledger_find(to, ledger_tenant(before));
+        if (!after)
+            continue;
+        STORE(after->hits, LOAD(before->hits));
+        STORE(after->misses, LOAD(before->misses));
+        STORE(after->retained_pages, LOAD(before->retained_pages));
+    }
+}
+
 void shmc_move_counters(shmc_move *move) {
     const shmc_pool *from = move->from, *to = move->to->pool;
     for (size_t i = 0; i < SHMC_MAX_CLIENTS; i++)
@@ -98,6 +120,7 @@ void shmc_move_counters(shmc_move *move) {
     COPY(to->header, from->header, clears);
     COPY(to->header, from->header, quotas);
     STORE(to->header->quota_count, LOAD(from->header->quota_count));
+    copy_tenancy(to, from);
 }
 
 /* ---- The tiers ---- */

@@ -70,6 +70,7 @@ static bool wait_for_lock(shmc_client *client) {
                 STORE(header->stuck_lock, seen);
             return false;
         }
+        STORE(header->lock_is_wanted, true);
         nanosleep(&(struct timespec){.tv_nsec = sleep_ns}, NULL);
     }
 }
@@ -77,7 +78,8 @@ static bool wait_for_lock(shmc_client *client) {
 bool lock_acquire(shmc_client *client) {
     if (!spin(client) && !wait_for_lock(client))
         return false;
-    dirt_note_turn(client->pool, lock_turn(client->pool));
+    if (dirt_note_turn(client->pool, lock_turn(client->pool)))
+        STORE(client->pool->header->tenancy.ledger_is_doubted, true);
     /* Rule 4: these do nothing unless the last holder died in the middle of a change. */
     journal_replay(client->pool);
     chunk_finish_removal(client->pool);
@@ -93,6 +95,16 @@ void lock_release(shmc_client *client) {
         STORE(header->stuck_lock, 0);
     atomic_store_explicit(&header->lock, LOAD(header->lock) & TURN_MASK, memory_order_release);
     robust_futex_disarm(client);
+}
+
+void lock_give_way(const shmc_pool *pool) {
+    if (!LOAD(pool->header->lock_is_wanted) ||
+        !atomic_exchange(&pool->header->lock_is_wanted, false))
+        return;
+    uint32_t turn = lock_turn(pool);
+    uint64_t give_up = pool_now(pool) + LONGEST_SLEEP_NS;
+    while (lock_turn(pool) == turn && pool_now(pool) < give_up)
+        nanosleep(&(struct timespec){.tv_nsec = FIRST_SLEEP_NS}, NULL);
 }
 
 uint32_t lock_turn(const shmc_pool *pool) { return LOAD(pool->header->lock) & TURN_MASK; }

@@ -6,7 +6,9 @@
 #include "alloc/dirt.h"
 #include "alloc/extents.h"
 #include "evict/clock.h"
+#include "evict/ledger.h"
 #include "table/entry.h"
+#include "table/origin.h"
 
 static void link_to_parent(step *s, uint32_t number, uint32_t parent_number) {
     entry *e = entry_at(s->pool, number), *parent = entry_at(s->pool, parent_number);
@@ -74,10 +76,10 @@ static void fill_entry(shmc_client *client, entry *e, const new_chunk *chunk, ui
     STORE(e->deadline, chunk->now + LOAD(pool->header->pin_timeout_ms) * MILLISECOND);
     STORE(e->lease, 0);
     STORE(e->owner, client->id);
-    e->children = 0;
+    __atomic_store_n(&e->children, 0, __ATOMIC_RELAXED); /* The sweep peeks at it. */
     e->last_child = NONE;
     e->depth = chunk->parent ? entry_at(pool, chunk->parent)->depth + 1 : 0;
-    e->born = (uint32_t)(chunk->now / SECOND);
+    STORE(e->born, chunk->born);
 }
 
 found_entry chunk_add(shmc_client *client, const new_chunk *chunk, uint32_t after, uint32_t slot) {
@@ -89,7 +91,7 @@ found_entry chunk_add(shmc_client *client, const new_chunk *chunk, uint32_t afte
     ASSERT(extent_gap_after(pool, after) >= pages_for(chunk->nbytes));
     uint64_t word = generation_of(LOAD(e->word)) << GENERATION_SHIFT | WRITING;
     fill_entry(client, e, chunk, extent_end(pool, after));
-    policy_admit(pool, e, &chunk->key, chunk->request);
+    policy_admit(pool, e, &chunk->key, chunk->request, chunk->room);
 
     if (chunk->slab != MIXED_SLAB)
         step_set(&s, &pool->header->slab_chunk_pages[chunk->slab], pages_of(e));
@@ -102,6 +104,8 @@ found_entry chunk_add(shmc_client *client, const new_chunk *chunk, uint32_t afte
     step_set_wide(&s, &e->word, word);
     index_insert(&s, &chunk->key, slot, number);
     step_commit(&s);
+    ledger_add(pool, number, chunk->tenant);
+    ledger_review(pool, chunk->parent);
     return (found_entry){number, word};
 }
 
@@ -113,6 +117,7 @@ void chunk_finish_removal(const shmc_pool *pool) {
     if (!number || state_of(word) != DYING)
         return;
     ASSERT(pool->header->used_pages >= pages_of(e));
+    uint32_t parent = chunk_parent(pool, e);
     dirt_mark(pool, LOAD(e->page), pages_of(e));
     step s = {.pool = pool};
     index_remove(&s, e);
@@ -128,13 +133,15 @@ void chunk_finish_removal(const shmc_pool *pool) {
     step_set_wide(&s, &e->word, with_state(word, EMPTY));
     step_set(&s, &header->removing, NONE);
     step_commit(&s);
+    ledger_review(pool, number);
+    ledger_review(pool, parent);
 }
 
 static void count_eviction(const shmc_pool *pool, const entry *e, uint64_t now) {
-    uint32_t age = (uint32_t)(now / SECOND) - e->born;
-    int bucket = (int32_t)age > 0 ? 32 - __builtin_clz(age) : 0;
+    int32_t age = entry_age(e, now);
     ADD(pool->header->evictions, 1);
-    ADD(pool->header->eviction_ages[bucket], 1);
+    if (age < UNKNOWN_AGE)
+        ADD(pool->header->eviction_ages[age > 0 ? 32 - __builtin_clz((uint32_t)age) : 0], 1);
 }
 
 bool chunk_evict(const shmc_pool *pool, uint32_t number, uint64_t now) {
@@ -171,14 +178,17 @@ void chunk_adopt(const shmc_pool *pool, uint32_t number, uint32_t parent) {
     step s = {.pool = pool};
     link_to_parent(&s, number, parent);
     step_commit(&s);
+    ledger_review(pool, parent);
 }
 
 void chunk_disown(const shmc_pool *pool, uint32_t number) {
     entry *e = entry_at(pool, number);
-    if (!chunk_parent(pool, e))
+    uint32_t parent = chunk_parent(pool, e);
+    if (!parent)
         return;
     step s = {.pool = pool};
     unlink_from_parent(&s, e);
     step_set(&s, &e->parent, NONE);
     step_commit(&s);
+    ledger_review(pool, parent);
 }

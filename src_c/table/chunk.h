@@ -15,6 +15,9 @@ typedef struct {
     uint32_t slab;
     request_info request;
     uint64_t now;
+    uint64_t tenant;
+    uint32_t born;
+    uint32_t room; /* the pages within which it competes, which slab_make_room sets */
 } new_chunk;
 
 bool chunk_has_spare_entry(const shmc_pool *pool);

@@ -2,6 +2,7 @@
 #include "table/index.h"
 
 #include "table/entry.h"
+#include "table/origin.h"
 
 /* Below this load a key stays in its first bucket, so that most hits read only one. */
 enum { FIRST_CHOICE_LOAD = 5 };
@@ -51,10 +52,14 @@ found_entry index_find(const shmc_pool *pool, const full_key *key, search wanted
             uint64_t slot = LOAD(bucket->slots[i]);
             if (slot >> 32 != tag_of(key))
                 continue;
-            const entry *e = entry_at(pool, (uint32_t)slot);
+            entry *e = entry_at(pool, (uint32_t)slot);
             uint64_t word = entry_word(e);
-            if (is_match(e, word, key, wanted))
-                return (found_entry){(uint32_t)slot, word};
+            if (!is_match(e, word, key, wanted))
+                continue;
+            if (pool_limits_age(pool) && wanted != FIND_ANY && state_of(word) == LIVE &&
+                origin_expire(pool, e, word, pool_now(pool)))
+                continue;
+            return (found_entry){(uint32_t)slot, word};
         }
     }
     return (found_entry){NONE, 0};
@@ -82,6 +87,8 @@ static inline uint32_t guess(const shmc_pool *pool, const full_key *key) {
 size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key *keys, size_t count,
                       search wanted, uint32_t *numbers) {
     const shmc_pool *pool = client->pool;
+    uint32_t max_age = LOAD(pool->header->tenancy.max_age);
+    uint64_t now = max_age ? pool_now(pool) : 0;
     for (size_t start = 0; start < count; start += GROUP) {
         /* A key costs two dependent cache misses. Prefetching overlaps those of a whole group. */
         size_t size = MIN(count - start, GROUP);
@@ -93,10 +100,13 @@ size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key 
         }
         for (size_t i = 0; i < size; i++)
             guesses[i] = guess(pool, &group[i]);
+        for (size_t i = 0; i < size && max_age; i++)
+            __builtin_prefetch(&entry_at(pool, guesses[i])->born);
         for (size_t i = 0; i < size; i++) {
             uint32_t number = guesses[i];
             const entry *e = entry_at(pool, number);
-            if (!number || !is_match(e, entry_word(e), &group[i], wanted))
+            if (!number || !is_match(e, entry_word(e), &group[i], wanted) ||
+                (max_age && (uint32_t)entry_age(e, now) >= max_age))
                 number = index_find(pool, &group[i], wanted).number;
             if (!number)
                 return start + i;

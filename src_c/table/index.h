@@ -71,6 +71,7 @@ full_key key_of_entry(const shmc_pool *pool, const entry *e);
 
 /* Starts to load the key's buckets into the CPU's cache. */
 void index_prefetch(const shmc_pool *pool, const full_key *key);
+/* Unless any state is wanted, a chunk that is past the pool's maximum age is hidden, not found. */
 found_entry index_find(const shmc_pool *pool, const full_key *key, search wanted);
 /* How many leading keys are found. `numbers`, unless NULL, gets their entries. */
 size_t index_find_run(const shmc_client *client, uint32_t epoch, const shmc_key *keys, size_t count,

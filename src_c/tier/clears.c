@@ -18,6 +18,16 @@ uint64_t shmc_tier_scope(const char *name) {
     return MAX(hash & ~READ, SHMC_TIER_EVERYTHING + 1);
 }
 
+/* One name in 2^17 has a scope in this range too. A clear of it also purges a tenant that nobody
+ * is likely to have. */
+#define TENANT_SCOPES (~READ >> SHMC_TENANT_BITS << SHMC_TENANT_BITS)
+
+uint64_t shmc_tier_tenant_scope(uint64_t tenant) { return TENANT_SCOPES | tenant; }
+
+uint64_t shmc_tier_scope_tenant(uint64_t scope) {
+    return (scope ^ TENANT_SCOPES) >> SHMC_TENANT_BITS ? 0 : scope ^ TENANT_SCOPES;
+}
+
 static uint64_t scope_of(const namespace_slot *space) {
     char name[SHMC_NAMESPACE_NAME];
     text_load(name, space->name, sizeof name);

@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "table/index.h"
+#include "table/origin.h"
 #include "tier/handle.h"
 #include "tier/hooks.h"
 
@@ -66,10 +67,11 @@ void shmc_tier_advance(shmc_pool *pool, unsigned tier, uint64_t count) {
 
 /* Is the chunk there for readers? `word` can then validate what is read next. */
 static bool is_current(const shmc_pool *pool, uint64_t handle, uint64_t *word) {
-    const entry *e = entry_at(pool, (uint32_t)handle);
+    entry *e = entry_at(pool, (uint32_t)handle);
     *word = entry_word(e);
     return state_of(*word) == LIVE && handle_of((uint32_t)handle, *word) == handle &&
-           !entry_is_cleared(pool, e);
+           !entry_is_cleared(pool, e) &&
+           !(pool_limits_age(pool) && origin_expire(pool, e, *word, pool_now(pool)));
 }
 
 static shmc_key key_of(const shmc_pool *pool, const entry *e) {
@@ -100,6 +102,8 @@ int shmc_tier_find(const shmc_pool *pool, uint64_t handle, shmc_tier_chunk *chun
     if (!is_current(pool, handle, &word))
         return SHMC_MISS;
     *chunk = (shmc_tier_chunk){.key = key_of(pool, e), .nbytes = LOAD(e->nbytes)};
+    chunk->origin = origin_of(pool, e);
+    chunk->retained_seconds = retention_left(e, pool_now(pool));
     find_parent(pool, e, chunk);
     text_load(chunk->namespace_name, namespace_of(pool, e)->name, sizeof chunk->namespace_name);
     /* A namespace slot's epoch rises before it gets another name, so this checks the name too. */

@@ -26,6 +26,7 @@ from shmcache._pool.creation import PoolConfig
 from shmcache._pool.location import Location
 from shmcache._pool.move import move, plan
 from shmcache._pool.native import lib
+from shmcache._pool.tenants import Tenancy
 
 
 def value(key, nbytes=256 * KIB):
@@ -195,6 +196,35 @@ def test_client_of_the_last_release_clears_and_deletes_in_the_new_pool(pool):
     wait_for_relay()
     with shmcache.attach(pool, namespace="a") as cache:
         assert (cache.get("kept"), cache.stats().chunks) == (b"1", 1)
+
+
+def test_tenants_keep_their_chunks_their_retention_and_their_purges(pool):
+    with shmcache.create(pool, size="36MiB") as cache:
+        cache._pool.set_tenancy(Tenancy(4 * MIB, 3600))
+        kept, epoch = chain("kept", 4), cache.epoch
+        cache.put_prefix(kept, map(value, kept), tenant="a")
+        assert cache.lookup(kept, tenant="a") == cache.retain(kept, 600) == 4
+        cache.clear_tenant("b")
+        fill(cache, 30)
+        before = cache.stats()
+    del cache
+    resize(pool, "16MiB")
+    with shmcache.attach(pool) as cache:
+        for name in ("tenants", "retained_bytes", "tenant_quota_bytes", "max_age_seconds"):
+            assert getattr(cache.stats(), name) == getattr(before, name)
+        assert [cache.put_prefix([it], [b"x"], epoch=epoch, tenant=it) for it in "bc"] == [0, 1]
+        cache.clear_tenant("a")
+        assert cache.lookup(kept) == 0
+
+
+def test_client_of_the_old_pool_purges_a_tenant_in_the_new_one(pool_name):
+    with shmcache.create(pool_name, size="16MiB") as old:
+        assert old.put("gone", b"x", tenant="a") and old.put("kept", b"x", tenant="b")
+        resize(pool_name, "18MiB")
+        old.clear_tenant("a")
+        with shmcache.attach(pool_name) as new:
+            assert ("gone" in new, "kept" in new) == (False, True)
+    wait_for_relay()
 
 
 def test_clear_that_no_tier_has_heard_of_reaches_the_disk_after_a_resize(pool_name, tmp_path):

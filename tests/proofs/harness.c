@@ -103,8 +103,9 @@ bool is_payload(const user *u, test_key key, const void *bytes) {
 
 int put(user *u, test_key key, test_key parent) {
     fill(u, key, u->buffer);
-    return shmc_put(u->client, (char *)&key, sizeof key, (char *)&parent,
-                    parent ? sizeof parent : 0, u->buffer, size_of(key), 0, NULL);
+    return shmc_put_in_epoch(u->client, (char *)&key, sizeof key, (char *)&parent,
+                             parent ? sizeof parent : 0, u->buffer, size_of(key), 0, NULL,
+                             SHMC_ANY_EPOCH, &(shmc_origin){.tenant = u->tenant});
 }
 
 int reserve(user *u, test_key key, test_key parent, shmc_hold *reservation) {

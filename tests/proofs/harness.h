@@ -2,6 +2,7 @@
 #ifndef HARNESS_H
 #define HARNESS_H
 
+#include "api/tenants.h"
 #include "pool.h"
 
 /* Ends the process with status 1, and says where, unless the condition holds. */
@@ -39,6 +40,7 @@ typedef struct {
     uint64_t scope;
     uint64_t random;
     uint64_t *buffer; /* MAX_VALUE bytes */
+    uint64_t tenant;  /* of what `put` stores, or 0 */
 } user;
 
 int join(user *u, shmc_pool *pool, const char *name, uint64_t seed);

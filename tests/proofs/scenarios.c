@@ -43,6 +43,12 @@ static void at_quota(user *u) {
     REQUIRE(shmc_set_quotas(u->client, &(shmc_quota){5 * SHMC_PAGE, "main"}, 1) == SHMC_OK);
 }
 
+static void tenant_at_quota(user *u) {
+    shmc_set_tenancy(u->client->pool, 5 * SHMC_PAGE, 0);
+    u->tenant = TENANT;
+    roomy(u);
+}
+
 /* Chunk 3 is deleted, but a pin keeps its bytes and its place in the index. */
 static void deleted_but_pinned(user *u) {
     roomy(u);
@@ -144,6 +150,12 @@ static void store_from_device(user *u) {
     store_child(u);
 }
 
+static void store_for_tenant(user *u) {
+    REQUIRE(shmc_put_in_epoch(u->client, (char *)&key, sizeof key, NULL, 0, buffers[0],
+                              size_of(key), 0, NULL, SHMC_ANY_EPOCH,
+                              &(shmc_origin){.tenant = TENANT}) >= SHMC_OK);
+}
+
 static void store_prefix(user *u) {
     REQUIRE(shmc_put_prefix(u->client, (char *)keys, 2, 0, values, 2, SHMC_ANY_EPOCH) >= 0);
 }
@@ -219,6 +231,7 @@ static const scenario SCENARIOS[] = {
     {"evict", full, store_child, .key = NEW, .step_recovery = true},
     {"evict-leaked", full_of_leaked_pins, store, .key = NEW},
     {"evict-for-quota", at_quota, store, .key = NEW},
+    {"evict-for-tenant", tenant_at_quota, store_for_tenant, .key = NEW},
     {"grow-slab", full, store, .key = NEW_AND_LARGE},
     {"move", full_with_leases, store, .key = NEW_AND_LARGE, .moves = true},
     {"learn", due_to_learn, store, .key = NEW, .learns = true},

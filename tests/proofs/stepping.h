@@ -11,6 +11,7 @@ enum {
     SIZES_USED = 3, /* keys are of 1 to 3 pages, and numbered from 0 to NUMBERS - 1 */
     NUMBERS = 32,
     FIRST_RIVAL_NUMBER = 20,
+    TENANT = SHMC_FIRST_TENANT,
 };
 
 /* ---- Time passes only when told to, or by a sleep (virtual_time.c) ---- */

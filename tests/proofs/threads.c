@@ -27,7 +27,7 @@ static void *work_alone(void *seed) {
 }
 
 static void *share_a_client(void *seed) {
-    user u = {shared.client, shared.scope, (uintptr_t)seed, malloc(MAX_VALUE)};
+    user u = {shared.client, shared.scope, (uintptr_t)seed, malloc(MAX_VALUE), 0};
     for (uint64_t i = 0; i < operations; i++) {
         test_key key = key_for(1, (uint32_t)random_below(&u.random, 16));
         if (!get(&u, key))

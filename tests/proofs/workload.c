@@ -3,7 +3,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { PROMPTS = 48, LONGEST_PROMPT = 8 };
+enum { PROMPTS = 48, LONGEST_PROMPT = 8, TENANTS = 12 };
 
 static const char *const SPACES[] = {"a", "b", "limited"};
 static const uint32_t PAGE_COUNTS[] = {1, 1, 1, 2, 2, 5, 17};
@@ -23,6 +23,8 @@ static test_key pick_prompt(worker *w) {
 
 static test_key pick_key(worker *w) { return pick_prompt(w) + (test_key)pick(w, LONGEST_PROMPT); }
 
+static uint64_t pick_tenant(worker *w) { return SHMC_FIRST_TENANT + pick(w, TENANTS); }
+
 static void expect(const worker *w, bool condition) { REQUIRE(condition || w->damaged); }
 
 static void note_read(worker *w, test_key key, const void *bytes) {
@@ -38,6 +40,7 @@ static void note_store(worker *w, int status) {
 /* Now and then of any size, so that slab classes come and go. */
 static void store_one(worker *w) {
     test_key key = pick(w, 8) ? pick_key(w) : key_for(1 + (uint32_t)pick(w, MAX_PAGES), 1 << 20);
+    w->user.tenant = pick(w, 2) ? pick_tenant(w) : 0;
     note_store(w, put(&w->user, key, key % LONGEST_PROMPT && pick(w, 2) ? key - 1 : NO_KEY));
 }
 
@@ -80,6 +83,10 @@ static void serve_prompt(worker *w) {
     }
     REQUIRE(shmc_put_prefix(client, (char *)keys, length, start, values + start, length - start,
                             SHMC_ANY_EPOCH) >= 0);
+    if (!pick(w, 16))
+        REQUIRE(shmc_retain(client, (char *)keys, length, 1) >= 0);
+    if (!pick(w, 64))
+        REQUIRE(shmc_free_unshared(client, (char *)keys, length) >= 0);
 }
 
 static void read_in_place(worker *w) {
@@ -113,7 +120,7 @@ static void attach_again(worker *w) {
 static void keep_house(worker *w) {
     shmc_client *client = w->user.client;
     char problem[200];
-    switch (pick(w, 8)) {
+    switch (pick(w, 9)) {
     case 0:
         REQUIRE(shmc_clear(client) == SHMC_OK);
         break;
@@ -136,6 +143,13 @@ static void keep_house(worker *w) {
     case 5:
         expect(w, erase_bytes(&w->user) >= SHMC_OK);
         break;
+    case 6: {
+        shmc_tenancy_stats stats;
+        shmc_read_tenancy(w->pool, 0, &stats);
+        shmc_set_tenancy(w->pool, pick(w, 100) * SHMC_PAGE, 0);
+        REQUIRE(shmc_purge(client, pick_tenant(w)) >= SHMC_OK);
+        break;
+    }
     default:
         attach_again(w);
     }

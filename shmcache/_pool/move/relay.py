@@ -11,10 +11,10 @@ import threading
 import time
 
 from shmcache._pool import erasure
-from shmcache._pool.mapping import Pool
+from shmcache._pool.mapping import Pool, retry_while_busy
 from shmcache._pool.native import NULL, ffi, lib, require_ok
 from shmcache._pool.tier.area import Outcome, Request, TierArea
-from shmcache._pool.tier.requests import EVERYTHING, follow_delete
+from shmcache._pool.tier.requests import EVERYTHING, follow_delete, tenant_in
 from shmcache.errors import ShmCacheError
 
 log = logging.getLogger(__name__)
@@ -109,6 +109,9 @@ class Relay:
         if name or scope == EVERYTHING:
             encoded = name.encode() if name else NULL
             require_ok(lib.shmc_clear_for(self._new.admin_client, encoded, _REASON))
+            return
+        if tenant := tenant_in(scope):
+            retry_while_busy(lib.shmc_clear_tenant, self._new.admin_client, tenant, _REASON)
             return
         # Only its scope is known. These are the steps of any clear.
         lib.shmc_tier_empty(handle, scope)

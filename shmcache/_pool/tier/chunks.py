@@ -15,6 +15,7 @@ from shmcache._pool.mapping import Pool
 from shmcache._pool.native import OK, ffi, lib, text_of
 from shmcache._pool.ownership import keeping
 from shmcache._pool.prefix_store import PrefixStore
+from shmcache._pool.tenants import NO_ORIGIN, Origin
 from shmcache.errors import PutRefused, PutResult, ShmCacheError
 
 KEY_BYTES = 33
@@ -43,6 +44,8 @@ class Chunk(NamedTuple):
     parent_handle: int
     parent: bytes
     nbytes: int
+    origin: Origin = NO_ORIGIN
+    retained_seconds: int = 0
     run_bytes: int = 0  # Set by a writer: the bytes of it, its first child, that one's, and so on.
 
 
@@ -108,7 +111,13 @@ class Loader:
         return max(0, int(lib.shmc_tier_present(self._client, _pack(keys), len(keys))))
 
     def reserve(
-        self, key: bytes, parent: bytes, nbytes: int, label: bytes, epoch: int
+        self,
+        key: bytes,
+        parent: bytes,
+        nbytes: int,
+        label: bytes,
+        epoch: int,
+        origin: Origin = NO_ORIGIN,
     ) -> Reservation | None:
         """Room for one record, or None if its key is present or being written.
 
@@ -125,6 +134,7 @@ class Loader:
             # A larger chunk takes its room from a run of smaller ones, which need not be leaves.
             lib.shmc_tier_spare_prefix(self._client, self._store._state, position - 1)
             self._largest = nbytes
+        self._store.origin = origin
         batch = self._store.reserve(position, 1, nbytes, label)
         if batch.refusal is not None:
             raise PutRefused(batch.refusal)
@@ -181,9 +191,9 @@ class Chunks:
             return None
         namespace = text_of(found.namespace_name, lib.SHMC_NAMESPACE_NAME)
         parent = key_of(found.parent) if found.parent_handle else NO_PARENT
-        return Chunk(
-            handle, namespace, key_of(found.key), found.parent_handle, parent, found.nbytes
-        )
+        origin = Origin(found.origin.tenant, found.origin.computed_ms)
+        names = handle, namespace, key_of(found.key), found.parent_handle, parent
+        return Chunk(*names, found.nbytes, origin, found.retained_seconds)
 
     def ancestor(self, handle: int, distance: int) -> int:
         """The handle of the chunk that lies `distance` nearer to the head of the prefix, or 0."""

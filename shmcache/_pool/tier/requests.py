@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import threading
 import time
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ EVERYTHING: int = lib.SHMC_TIER_EVERYTHING
 _ANSWERED: int = lib.SHMC_TIER_ANSWERED
 _CLEAR_SECONDS = 4.0  # This allows for a slow server, and for other nodes' leases to end.
 _DELETE_SECONDS = 1.0
+_DRIVE_SECONDS = 3.0
 
 _KEEP_POOL = "Until then, do not destroy the pool or reboot, or the clear may be lost."
 _NO_DAEMON = f"no daemon answers. The clear gets there once one runs with that tier. {_KEEP_POOL}"
@@ -43,6 +45,16 @@ class Reach(NamedTuple):
 def scope_of(namespace: str | None) -> int:
     """The number by which a clear names a namespace, or all of them."""
     return EVERYTHING if namespace is None else int(lib.shmc_tier_scope(namespace.encode()))
+
+
+def tenant_scope(tenant: int) -> int:
+    """The number by which a clear names a tenant."""
+    return int(lib.shmc_tier_tenant_scope(tenant))
+
+
+def tenant_in(scope: int) -> int:
+    """The tenant that a scope names, or 0 if it names namespaces."""
+    return int(lib.shmc_tier_scope_tenant(scope))
 
 
 def prefetch(pool: MappedPool, client: Any, packed_keys: bytes, timeout: float) -> Future[int]:
@@ -94,7 +106,7 @@ def has_remote_tier(pool: MappedPool) -> bool:
     return bool(lib.shmc_tier_enabled(pool.handle) >> TIER_NAMES.index("remote") & 1)
 
 
-def follow_clear(pool: MappedPool, namespace: str | None) -> Reach:
+def follow_clear(pool: MappedPool, scope: int) -> Reach:
     """Waits for the daemon to carry a clear to the tiers. Until then only the pool knows of it."""
     handle, everywhere = pool.handle, ffi.new("int *")
     asked, enabled = lib.shmc_tier_clears_asked(handle), lib.shmc_tier_enabled(handle)
@@ -108,7 +120,7 @@ def follow_clear(pool: MappedPool, namespace: str | None) -> Reach:
             break
         lib.shmc_tier_wait(handle, _ANSWERED, doorbell, POLL_MS)
     else:
-        if _leave_clear_files(pool, namespace):
+        if _leave_clear_files(pool, scope):
             causes["disk"] = _NOTE_LEFT
     reach = Reach([], {})
     for tier, name in enumerate(TIER_NAMES):
@@ -128,15 +140,28 @@ def folders_of(handle: Any) -> list[bytes]:
     return bytes(ffi.string(lines)).split(b"\n")
 
 
-def _leave_clear_files(pool: MappedPool, namespace: str | None) -> bool:
-    """Tells each drive's directory that this process can see, which outlives a reboot."""
-    told = [
-        _leave_clear_file(path, namespace, pool.foreign_owner) for path in folders_of(pool.handle)
-    ]
-    return all(told)
+def _leave_clear_files(pool: MappedPool, scope: int) -> bool:
+    """Tells each drive's directory that this process can see, which outlives a reboot.
+
+    A call to a hung mount never returns, so each drive gets a thread that can be left behind.
+    """
+    told = dict.fromkeys(folders_of(pool.handle), False)
+
+    def tell(path: bytes) -> None:
+        told[path] = _leave_clear_file(path, scope, pool.foreign_owner)
+
+    deadline, threads = time.monotonic() + _DRIVE_SECONDS, []
+    for path in filter(None, list(told)):
+        thread = threading.Thread(target=tell, args=(path,), name="shmcache-clear", daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python is exiting, or is out of threads.
+            thread.start()
+            threads.append(thread)
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return all(told.values())
 
 
-def _leave_clear_file(path: bytes, namespace: str | None, owner: int | None) -> bool:
+def _leave_clear_file(path: bytes, scope: int, owner: int | None) -> bool:
     try:
         with open_path(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
             # In another container the path may lead to something else.
@@ -144,7 +169,7 @@ def _leave_clear_file(path: bytes, namespace: str | None, owner: int | None) -> 
             if owner not in (None, table.st_uid):
                 return False  # A planted pool must not make root write in another user's folder.
             with contextlib.suppress(FileExistsError):
-                os.mknod(f"cleared-{scope_of(namespace):016x}", 0o600, dir_fd=folder[0])
+                os.mknod(f"cleared-{scope:016x}", 0o600, dir_fd=folder[0])
             os.fsync(folder[0])
     except OSError:
         return False

@@ -371,7 +371,7 @@ class Worker:
                 reason = "not_finite"
                 message = f"the KV of request {job.request_id} has a NaN or an infinity, so it is "
                 self._connection.warn_once(reason, message + "not saved; the engine may be faulty")
-            elif cancelled.is_set() or client.epoch != epoch:
+            elif cancelled.is_set() or client.is_outdated(epoch, 0):
                 reason = "reused" if cancelled.is_set() else "stale"
             else:
                 reason = "no_parent" if stop < rows.first else "refused"

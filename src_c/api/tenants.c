@@ -1,0 +1,92 @@
+/* The settings for tenants, and the purge of one. */
+#include "api/tenants.h"
+
+#include "api/erase.h"
+#include "api/fences.h"
+#include "evict/ledger.h"
+#include "sync/liveness.h"
+#include "sync/lock.h"
+#include "table/entry.h"
+#include "table/origin.h"
+
+/* An entry changes under a purge only if it is committed, moved or evicted at that very moment. */
+enum { ATTEMPTS = 16 };
+
+void shmc_set_tenancy(shmc_pool *pool, uint64_t quota_bytes, uint32_t max_age) {
+    uint64_t pages = quota_bytes ? MAX(quota_bytes / SHMC_PAGE, 1) : 0;
+    atomic_store(&pool->header->tenancy.quota_pages, (uint32_t)MIN(pages, UINT32_MAX));
+    atomic_store(&pool->header->tenancy.max_age, MIN(max_age, UNKNOWN_AGE));
+}
+
+uint64_t shmc_tenant_quota(const shmc_pool *pool) {
+    return (uint64_t)LOAD(pool->header->tenancy.quota_pages) * SHMC_PAGE;
+}
+
+uint32_t shmc_max_age(const shmc_pool *pool) { return LOAD(pool->header->tenancy.max_age); }
+
+static void raise_fences(const shmc_pool *pool, uint64_t tenant) {
+    uint32_t serial = atomic_fetch_add(&pool->header->tenancy.purges, 1) + 1;
+    for (int which = 0; which < 2; which++)
+        fence_raise(fence_of(pool, tenant, which), serial);
+    for (size_t i = 0; i < FENCES && tenant == SHMC_EVERY_TENANT; i++)
+        fence_raise(&pool->fences->serials[i], serial);
+}
+
+static bool belongs_to(const entry *e, uint64_t tenant) {
+    return tenant == SHMC_EVERY_TENANT ? entry_tenant(e) != 0 : entry_tenant(e) == tenant;
+}
+
+/* Returns false if the tenant's chunk in this entry may still be found, now or later. */
+static bool hide(shmc_client *client, entry *e, uint64_t tenant) {
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        uint64_t word = entry_word(e);
+        entry_state state = state_of(word);
+        if (!belongs_to(e, tenant) || (state != WRITING && state != LIVE && state != DYING))
+            return true;
+        if (state == DYING) { /* The lock's holder may be moving it, and bring it back. */
+            if (!lock_acquire(client))
+                return false;
+            lock_release(client);
+        } else if (entry_move(e, word, state, state == LIVE ? HIDDEN : ABANDONED)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+int shmc_purge(shmc_client *client, uint64_t tenant) {
+    int status = shmc_usable(client);
+    if (status != SHMC_OK)
+        return status;
+    if (!tenant || tenant > TENANT_MASK)
+        return SHMC_BAD_KEY;
+    const shmc_pool *pool = client->pool;
+    raise_fences(pool, tenant);
+    for (uint32_t number = FIRST_ENTRY, used = entries_used(pool); number < used; number++) {
+        entry *e = entry_at(pool, number);
+        if (belongs_to(e, tenant) && !hide(client, e, tenant))
+            status = SHMC_BUSY;
+    }
+    tenant_account *a = ledger_find(pool, tenant);
+    if (a) {
+        STORE(a->hits, 0);
+        STORE(a->misses, 0);
+    }
+    erase_request(pool); /* Chunks that were evicted earlier may have left bytes too. */
+    return status;
+}
+
+int shmc_count_for_tenant(shmc_client *client, uint64_t tenant, uint64_t hits, uint64_t misses) {
+    int status = client_ready(client);
+    if (status == SHMC_OK && tenant)
+        ledger_count(client->pool, tenant & TENANT_MASK, hits, misses);
+    return status;
+}
+
+int shmc_is_outdated(const shmc_client *client, uint64_t tenant, int64_t epoch) {
+    int status = client_ready(client);
+    if (status != SHMC_OK)
+        return status;
+    return (uint32_t)epoch != (uint32_t)epoch_now(client) ||
+           fence_stops(client->pool, tenant, epoch);
+}
