@@ -8,6 +8,9 @@ WORKDIR /src
 COPY . .
 RUN make wheel
 
+FROM wheel AS bundle
+RUN build/wheel-tools/bin/python deploy/bundle/build.py dist/*.whl /bundle
+
 FROM ${VLLM_IMAGE} AS vllm
 # With the installed versions as constraints, pip fails rather than replace a package of vLLM's.
 RUN --mount=type=bind,from=wheel,source=/src/dist,target=/wheel \
@@ -19,6 +22,8 @@ RUN --mount=type=bind,from=wheel,source=/src/dist,target=/wheel \
 FROM python:3.12-slim-bookworm AS daemon
 RUN --mount=type=bind,from=wheel,source=/src/dist,target=/wheel \
     python3 -m pip install --no-cache-dir --only-binary :all: /wheel/*.whl
+# An init container copies this folder to a stock vLLM, which needs it on PYTHONPATH.
+COPY --from=bundle /bundle /bundle
 USER 10001:10001
 # The daemon handles signals as PID 1, so it needs no init process.
 ENTRYPOINT ["shmcache"]

@@ -176,6 +176,26 @@ def test_dockerfile_changes_no_package_of_vllm(clone, no_compiler, tmp_path, poo
     assert_works(programs, pool_name, tmp_path)
 
 
+@pytest.mark.parametrize("python", PYTHONS)
+def test_bundle_adds_shmcache_and_replaces_no_package(clone, wheel, python, tmp_path, pool_name):
+    version = run(python, "--version", cwd=tmp_path).split()[1].rpartition(".")[0]
+    bundle = tmp_path / "bundle"
+    run("build/wheel-tools/bin/python", "deploy/bundle/build.py", wheel, bundle, version, cwd=clone)
+    programs = new_environment(python, tmp_path)
+    shell("pip install click numpy rich xxhash", programs, tmp_path)
+    code = f"""
+import shmcache, xxhash
+from importlib.metadata import entry_points
+shmcache.create({pool_name!r}, size='16MiB').put('key', b'value')
+print(xxhash.__file__, entry_points(group='vllm.general_plugins')['shmcache'].load().__name__)
+"""
+    options = {"cwd": tmp_path, "PYTHONPATH": str(bundle)}
+    xxhash, plugin = run(programs / "python", "-c", code, **options).split()
+    assert (Path(xxhash).is_relative_to(programs.parent), plugin) == (True, "register")
+    check = ["-m", "shmcache", "check", "--pool", pool_name]
+    assert "1 chunk" in run(programs / "python", *check, **options)
+
+
 def test_systemd_recipe_installs_the_wheel(clone, no_compiler, tmp_path, pool_name):
     (block,) = (text for text in code_blocks("operating/deploy.md", "sh") if "systemctl" in text)
     line = block.splitlines()[0].replace("/opt/", f"{tmp_path}/").replace("python3", PYTHONS[-1])
