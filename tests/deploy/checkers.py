@@ -28,16 +28,12 @@ def test_dockerfile_passes_hadolint():
     assert not run("hadolint", DEPLOY / "Dockerfile")
 
 
-@pytest.mark.parametrize("manifest", sorted(DEPLOY.glob("kubernetes/*")), ids=lambda p: p.name)
-def test_manifest_matches_the_schema_of_kubernetes(manifest):
-    assert "passed" in run("kubernetes-validate", "--strict", manifest)
-
-
 def test_unit_passes_systemd_analyze(tmp_path):
     unit = (DEPLOY / "systemd/shmcache.service").read_text()
     installed_here = unit.replace("/opt/shmcache/bin", str(Path(sys.executable).parent))
     (tmp_path / "shmcache.service").write_text(installed_here)
-    assert "shmcache" not in run("systemd-analyze", "verify", tmp_path / "shmcache.service")
+    units = [tmp_path / "shmcache.service", DEPLOY / "systemd/shmcache.slice"]
+    assert "shmcache" not in run("systemd-analyze", "verify", *units)
     (tmp_path / "etc").mkdir()
     users = DEPLOY / "systemd/shmcache.sysusers"
     assert "shmcache" in run("systemd-sysusers", "--dry-run", f"--root={tmp_path}", users)

@@ -1,5 +1,6 @@
 """The commands of docs/operating/deploy.md, run as far as they can be with no Docker, systemd or
 cluster. tests/install runs the Dockerfile's own commands, and the line that installs the wheel.
+`make check-deploy` runs those for Kubernetes.
 """
 
 import json
@@ -15,7 +16,6 @@ from pathlib import Path
 
 import click
 import pytest
-import yaml
 from daemons import COMMAND, PATIENCE, environment, run_cli
 from dockerfile_stages import DOCKERFILE, stages
 from pages import code_blocks
@@ -25,7 +25,7 @@ from shmcache._util.sizes import parse_size
 from shmcache.cli.daemon import daemon
 
 ROOT = Path(__file__).parents[2]
-DOCKER, SYSTEMD, KUBERNETES = code_blocks("operating/deploy.md", "sh")
+DOCKER, SYSTEMD, _ = code_blocks("operating/deploy.md", "sh")
 SMALL = "64MiB"
 
 
@@ -70,6 +70,13 @@ def test_containers_agree_with_the_images_and_with_each_other():
     assert needed <= parse_size(ours["memory"][0].upper() + "iB")
     assert ours["memory_swap"] == ours["memory"]
 
+    (volume,) = commands(DOCKER, "docker volume create", "-o")
+    assert volume["words"] == (ours["v"][0].partition(":")[0],)
+    options = dict(option.split("=", 1) for option in volume["o"])
+    assert options["type"] == "tmpfs"
+    owner = "uid={},gid={},mode=0750".format(*dict(stages()["daemon"])["USER"].split(":"))
+    assert owner in options["o"]
+
 
 def test_the_container_starts_a_daemon_whose_stats_docker_exec_shows():
     container, _ = containers()
@@ -78,8 +85,8 @@ def test_the_container_starts_a_daemon_whose_stats_docker_exec_shows():
     assert (name,) == container["name"]
     assert [program] == json.loads(dict(stages()["daemon"])["ENTRYPOINT"]) == ["shmcache"]
 
-    outside, inside = container["v"][0].split(":")
-    with tempfile.TemporaryDirectory(dir=outside) as volume:
+    _, inside = container["v"][0].split(":")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as volume:
         variables = dict(pair.replace(inside, volume).split("=") for pair in container["e"])
         # The group is the container's own, and later flags replace earlier ones.
         flags = [*container["words"][1:], "--size", SMALL, "--group", str(os.getegid())]
@@ -138,18 +145,6 @@ def test_systemd_block_enables_a_unit_that_starts(machine, pool_name):
                 process.terminate()
     assert process.returncode == 0
     assert run_cli("check", "--pool", pool_name).returncode == 0
-
-
-def test_kubectl_applies_manifests_of_the_images_that_docker_builds():
-    (apply,) = commands(KUBERNETES, "kubectl apply", "-f")
-    used = [
-        container["image"].rpartition("/")[2].partition(":")[0]
-        for file in apply["f"]
-        for container in yaml.safe_load((ROOT / file).read_text())["spec"]["template"]["spec"][
-            "containers"
-        ]
-    ]
-    assert used == list(images())
 
 
 def test_files_that_the_page_names_exist():

@@ -1,4 +1,4 @@
-"""The recipes' commands parse, their memory adds up, and the metrics that they name exist."""
+"""The recipes' commands parse, and the metrics that they name exist."""
 
 import json
 import re
@@ -6,51 +6,12 @@ import shlex
 from pathlib import Path
 
 import pytest
-import yaml
 
 from shmcache._daemon.metrics import metrics_of
-from shmcache._pool import limits
-from shmcache._util.sizes import parse_size
 from shmcache.cli.daemon import daemon
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
-
-
-def pod_of(name):
-    return yaml.safe_load((DEPLOY / "kubernetes" / name).read_text())["spec"]["template"]["spec"]
-
-
-def container_of(pod, name):
-    return next(c for c in pod["containers"] + pod.get("initContainers", []) if c["name"] == name)
-
-
-def pool_of(pod, container):
-    """The volume that holds the container's pool, and the file's name in it."""
-    path = Path(next(v["value"] for v in container["env"] if v["name"] == "SHMCACHE_POOL"))
-    mount = next(m for m in container["volumeMounts"] if Path(m["mountPath"]) == path.parent)
-    return next(v for v in pod["volumes"] if v["name"] == mount["name"]), path.name
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs"), [("daemonset.yaml", "vllm.yaml"), ("one-pod.yaml", "one-pod.yaml")]
-)
-def test_daemon_fits_its_pod_and_the_engine_reaches_its_pool(ours, theirs):
-    pod, engine_pod = pod_of(ours), pod_of(theirs)
-    container, engine = container_of(pod, "shmcache"), container_of(engine_pod, "vllm")
-    command, *flags = container["args"]
-    assert command == daemon.name
-    given = daemon.make_context(command, flags).params
-    needed = given["size"] + limits.kernel_cost(given["size"]) + 2 * limits.DAEMON_BYTES
-    assert needed <= parse_size(container["resources"]["limits"]["memory"])
-    assert given["metrics"] == ("0.0.0.0", container["ports"][0]["containerPort"])
-
-    assert pool_of(pod, container) == pool_of(engine_pod, engine)
-    user, engine_user = pod["securityContext"], engine_pod["securityContext"]
-    if user["runAsUser"] != engine_user["runAsUser"]:
-        assert given["group"] == user["runAsGroup"]
-        assert given["group"] in engine_user["supplementalGroups"]
-    assert {"name": "SHMCACHE_VLLM", "value": "1"} in engine["env"]
 
 
 def test_unit_and_image_start_a_daemon(monkeypatch):

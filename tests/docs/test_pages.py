@@ -20,7 +20,7 @@ RUN_BY = {
     "engines/sglang.md": {"integrations/sglang/whole_servers.py": 2},
     "engines/transformers.md": {"integrations/transformers/test_prompt_cache.py": 1},
     "engines/vllm.md": {"docs/engines/test_first_steps.py": 1},
-    "operating/deploy.md": {"deploy/test_deploy_page.py": 3},
+    "operating/deploy.md": {"deploy/test_deploy_page.py": 2, "deploy/chart_on_a_cluster.py": 2},
     "operating/install.md": {"install/test_install.py": 4},
     "operating/pool.md": {"docs/test_examples.py": 1},
     "operating/recipes.md": {"docs/engines/test_recipes.py": 6},

@@ -1,22 +1,22 @@
-"""The commands in the recipes with a router parse, and agree with one another."""
+"""The commands of the chart with a router parse, and agree with one another."""
 
-from pathlib import Path
-
-import yaml
+from helm_chart import pods, render
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm_router.launch_router import parse_router_args
 
-RECIPES = Path(__file__).parents[3] / "deploy/kubernetes"
 
-
-def parsed(recipe):
+def parsed(mode):
     """The router's arguments, and each engine's."""
-    workloads = yaml.safe_load_all((RECIPES / recipe).read_text())
-    pods = [item["spec"]["template"]["spec"] for item in workloads if "template" in item["spec"]]
-    containers = [container for pod in pods for container in pod["containers"]]
-    assert all({"name": "SHMCACHE_VLLM", "value": "1"} in one["env"] for one in containers[:-1])
-    *engines, router = [one["command"] + one.get("args", []) for one in containers]
+    vllm = {"model": "Qwen/Qwen3-8B", "replicas": 2}
+    specs = pods(render({"vllm": vllm, "router": {"mode": mode, "image": "router"}})).values()
+    commands = {
+        one["name"]: one.get("command", []) + one["args"]
+        for spec in specs
+        for one in spec["containers"]
+    }
+    router = commands["router"]
+    engines = [commands[name] for name in ("vllm", "prefill", "decode") if name in commands]
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.add_argument("--host")
     parser.add_argument("--port")
@@ -27,7 +27,7 @@ def parsed(recipe):
 
 
 def test_the_router_listens_to_the_events_of_each_engine():
-    router, (engine,) = parsed("router.yaml")
+    router, (engine,) = parsed("kv-aware")
     assert engine.kv_events_config.enable_kv_cache_events
     assert (router.kv_event_model, router.kv_event_block_size) == (engine.model, engine.block_size)
     port = engine.kv_events_config.endpoint.rpartition(":")[2]
@@ -37,7 +37,7 @@ def test_the_router_listens_to_the_events_of_each_engine():
 
 
 def test_the_router_reaches_a_prefill_and_a_decode_engine_that_share():
-    router, (prefill, decode) = parsed("prefill-decode.yaml")
+    router, (prefill, decode) = parsed("prefill-decode")
     assert router.prefill_urls[0][0] == f"http://{prefill.host}:{prefill.port}"
     assert router.decode_urls == [f"http://{decode.host}:{decode.port}"]
     assert prefill.model == decode.model
