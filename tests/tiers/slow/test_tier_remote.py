@@ -178,7 +178,7 @@ def test_server_that_trickles_or_talks_nonsense_is_given_up(monkeypatch, opening
 
 
 @pytest.mark.parametrize("event", ["evicted", "replaced"])
-def test_record_that_changes_while_it_is_read_is_a_plain_miss(boot, serve, monkeypatch, event):
+def test_record_that_changes_while_it_is_read_is_not_damaged(boot, serve, monkeypatch, event):
     server = serve()
     node, other = boot(remote=server.url), boot(remote=server.url)
     node.store(["key"], [b"first"])
@@ -192,9 +192,8 @@ def test_record_that_changes_while_it_is_read_is_a_plain_miss(boot, serve, monke
         return reserve(*arguments)
 
     monkeypatch.setattr(Loader, "reserve", reserve_late)
-    assert node.reboot().fetch(["key"], [None]) == 0
+    assert node.reboot().fetch(["key"], [b"other"]) == (event == "replaced")
     assert node.tier("remote")["errors"] == 0
-    assert node.fetch(["key"], [b"other"]) == (event == "replaced")
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
