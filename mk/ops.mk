@@ -1,4 +1,4 @@
-.PHONY: check-deploy bench-memory stats-picture
+.PHONY: check-deploy bench-memory bench-restarts stats-picture
 
 CHECKERS := $(CACHE)/deploy-checkers
 KUBERNETES := $(CACHE)/kubernetes-1.34
@@ -24,6 +24,9 @@ check-deploy: setup $(CHECKERS)/.installed $(KUBERNETES)/.installed ## Check dep
 
 bench-memory: setup ## Account for the memory of a 16 GiB pool under eight clients
 	$(PY) bench/pool/memory.py $(ARGS)
+
+bench-restarts: setup ## Measure a resize's time and memory, and the speed of warming
+	unshare --mount --map-root-user $(PY) bench/pool/restarts.py $(ARGS)
 
 stats-picture: setup ## Draw docs/reference/stats.svg
 	$(PY) tools/stats_picture.py

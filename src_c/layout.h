@@ -191,6 +191,13 @@ typedef struct {
     _Atomic uint64_t tokens[TOKEN_COUNTERS]; /* an extension */
 } counter_stripe;
 
+/* What the disk tier has of a namespace. It counts only while `name` is the low half of its scope.
+ */
+typedef struct {
+    _Atomic uint32_t name, chunks;
+    _Atomic uint64_t bytes;
+} disk_share;
+
 typedef struct {
     alignas(CACHE_LINE) _Atomic uint32_t state;
     _Atomic uint32_t epoch; /* only grows, also when the slot gets another name */
@@ -200,7 +207,8 @@ typedef struct {
     _Atomic uint64_t last_occupied; /* advisory: when a client last joined or left */
     quota_pace pace;
     _Atomic uint32_t retained_pages; /* advisory: see api/retention.c */
-    uint32_t spare[6];
+    disk_share on_disk;
+    uint32_t spare[2];
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];

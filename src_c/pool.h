@@ -62,6 +62,7 @@ struct shmc_client {
     unsigned forks; /* fork_count() at the time of attaching */
     _Atomic bool retired;
     bool loads_from_tier; /* its commits are chunks that the daemon read from a tier */
+    bool warms;           /* see tier/warming.c */
     liveness_lock own_lock;
     liveness_lock daemon_lock;
 };

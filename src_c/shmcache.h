@@ -246,7 +246,7 @@ typedef struct {
 } shmc_client_stats;
 
 typedef struct {
-    uint64_t chunks, bytes, hits, misses, quota_bytes;
+    uint64_t chunks, bytes, hits, misses, quota_bytes, disk_chunks, disk_bytes;
     shmc_tokens tokens;
     char name[256];          /* empty for an unused position */
     const char *description; /* in the pool, so it may be torn and lack its NUL */

@@ -10,7 +10,7 @@ import shmcache
 
 @contextmanager
 def pool_on_disk(name, folder):
-    flags = ["--rm", "--disk", folder, "--disk-size", "64MiB"]
+    flags = ["--rm", "--disk", folder, "--disk-size", "64MiB", "--warm", "off"]
     with Daemon(name, *flags), shmcache.attach(name) as cache:
         yield cache
         eventually(

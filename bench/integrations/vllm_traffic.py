@@ -145,7 +145,7 @@ def with_shmcache(model, workload):
             fill(sim, workload.cached)
             return measure(sim, workload)
     with tempfile.TemporaryDirectory() as folder:
-        flags = "--disk", folder, "--disk-size", "256MiB"
+        flags = "--disk", folder, "--disk-size", "256MiB", "--warm", "off"
         with Daemon(pool, *flags, size=workload.pool_size), engine() as sim:
             fill(sim, workload.cached, wait_for_the_disk)
         with Daemon(pool, *flags, size=workload.pool_size), engine() as sim:

@@ -46,7 +46,7 @@ def timed(work: Callable[[], object]) -> float:
 def node(size: int, flags: Sequence[str]) -> Iterator[tuple[shmcache.Cache, Any]]:
     """A daemon with a new pool."""
     command = [sys.executable, "-m", "shmcache", "daemon", "--rm", "--pool", POOL]
-    command += ["--size", str(size), *flags]
+    command += ["--size", str(size), "--warm", "off", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as daemon:
         try:
             if not any(b"ready" in line for line in daemon.stdout):

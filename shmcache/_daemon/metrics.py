@@ -45,6 +45,8 @@ _NAMESPACE = (
     ("chunks", "namespace_chunks", "Chunks of a namespace."),
     ("bytes", "namespace_bytes", "Bytes of a namespace."),
     ("quota_bytes", "namespace_quota_bytes", "The quota of a namespace that has one."),
+    ("disk_chunks", "namespace_disk_chunks", "Chunks of a namespace in the disk tier."),
+    ("disk_bytes", "namespace_disk_bytes", "Bytes of a namespace in the disk tier."),
     ("hits", "namespace_hits_total", "Keys found in a namespace."),
     ("misses", "namespace_misses_total", "Keys not found in a namespace."),
 )
@@ -74,6 +76,8 @@ _TIER = (
     ("backlog", "tier_backlog_chunks", "Chunks waiting to be written to a tier."),
     ("skipped", "tier_skipped_total", "Chunks not written because a tier fell behind."),
     ("erase_backlog", "tier_erase_backlog", "Clears and deletes that a tier has yet to erase."),
+    ("warmed_bytes", "tier_warmed_bytes_total", "Bytes that warming has loaded from a tier."),
+    ("warming_bytes", "tier_warming_bytes", "About how many more bytes warming will load."),
     ("errors", "tier_errors_total", "Failed operations of a tier."),
 )
 _AGE_BOUNDS = [2**power for power in range(21)]  # up to 12 days

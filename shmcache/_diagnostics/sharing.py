@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shmcache._pool.remarks import FIXED_SIZE, MODEL
+from shmcache._pool.remarks import FIXED_SIZE, MODEL, RESTORED
 from shmcache._pool.stats import NamespaceStats, Stats
 
 _FEW_FIELDS = 2
@@ -57,7 +57,7 @@ def _unlike_fields(one: NamespaceStats, other: NamespaceStats) -> tuple[str, ...
 
 def differences(namespaces: Sequence[NamespaceStats]) -> Iterator[Difference]:
     """Compare each namespace with the closest one before it, if any is alike."""
-    described = [it for it in namespaces if it.fields]
+    described = [it for it in namespaces if it.fields and RESTORED not in it.fields]
     for position, namespace in enumerate(described):
         pairs = (
             Difference(namespace, other, _unlike_fields(namespace, other))
@@ -110,5 +110,8 @@ def _differ_only_in_size(one: NamespaceStats, other: NamespaceStats) -> bool:
 def notable_namespaces(stats: Stats, most: int) -> list[NamespaceStats]:
     """Up to `most` namespaces, by name. It prefers those with clients, and then the largest."""
     attached = {client.namespace for client in stats.clients}
-    ranked = sorted(stats.namespaces, key=lambda it: (it.name not in attached, -it.bytes, it.name))
+    ranked = sorted(
+        stats.namespaces,
+        key=lambda it: (it.name not in attached, -it.bytes, -it.disk_bytes, it.name),
+    )
     return sorted(ranked[:most], key=lambda it: it.name)

@@ -9,5 +9,7 @@ COPIES = "_copies"
 FIXED_SIZE = "_fixed_size"
 #: The model's name as the user gave it.
 MODEL = "_model"
+#: Marks a description that the daemon has taken from its disk, which keeps only the model.
+RESTORED = "_restored"
 #: A sentence that says why the engine does not share.
 WARNING = "_warning"

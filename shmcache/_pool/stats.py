@@ -130,6 +130,8 @@ class NamespaceStats:
         quota_bytes: Its quota, or None.
         fields: What its clients gave to `Cache.describe`.
         tokens: What its engines have reported about their requests.
+        disk_chunks: The chunks that the disk tier has of it, as the daemon last counted them.
+        disk_bytes: The size of their files.
     """
 
     name: str
@@ -140,6 +142,8 @@ class NamespaceStats:
     quota_bytes: int | None
     fields: dict[str, str]
     tokens: TokenStats = TokenStats()
+    disk_chunks: int = 0
+    disk_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -223,6 +227,8 @@ class TierStats:
         skipped: Chunks that were not written because it fell behind.
         errors: Operations that failed.
         erase_backlog: Clears and deletes whose chunks it has yet to erase.
+        warmed_bytes: Bytes that warming has loaded from it into the pool.
+        warming_bytes: About how many more it will load. This is 0 once warming is over.
     """
 
     name: str
@@ -235,6 +241,8 @@ class TierStats:
     skipped: int
     errors: int
     erase_backlog: int = 0
+    warmed_bytes: int = 0
+    warming_bytes: int = 0
 
 
 @dataclass(frozen=True)

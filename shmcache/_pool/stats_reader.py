@@ -108,13 +108,27 @@ def _tenancy(handle: Any) -> dict[str, Any]:
     }
 
 
-def _tiers(handle: Any) -> tuple[TierStats, ...]:
+def _warming(handle: Any, tier: str, free: int) -> dict[str, int]:
+    loaded = left = 0
+    if tier == "disk":
+        loaded = lib.shmc_note(handle, lib.SHMC_NOTE_WARMED_BYTES)
+        left = min(lib.shmc_note(handle, lib.SHMC_NOTE_BYTES_TO_WARM), max(free, 1))
+    return {"warmed_bytes": loaded, "warming_bytes": left}
+
+
+def _tiers(handle: Any, free: int) -> tuple[TierStats, ...]:
     tiers = ffi.new("shmc_tier_figures[]", lib.SHMC_TIERS)
     count = lib.shmc_tier_stats(handle, tiers, len(tiers))
     numbers = (tier for tier in range(len(tiers)) if lib.shmc_tier_enabled(handle) >> tier & 1)
     backlogs = (lib.shmc_tier_erase_backlog(handle, number) for number in numbers)
     return tuple(
-        _record(TierStats, tier, name=_name(tier), erase_backlog=next(backlogs, 0))
+        _record(
+            TierStats,
+            tier,
+            name=_name(tier),
+            erase_backlog=next(backlogs, 0),
+            **_warming(handle, _name(tier), free),
+        )
         for tier in tiers[0:count]
     )
 
@@ -190,7 +204,7 @@ def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
             if slab.chunks
         ),
         **_tenancy(handle),
-        tiers=_tiers(handle),
+        tiers=_tiers(handle, raw.capacity_bytes - sum(held)),
         tokens=_tokens(raw.tokens),
         quotas=tuple(_quota(quota, namespaces) for quota in raw.quotas[0 : raw.quota_count]),
         recent_clears=tuple(

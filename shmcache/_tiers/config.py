@@ -44,6 +44,7 @@ class TierConfig:
     Attributes:
         disk: A directory, or one for each drive.
         disk_size: The size of every drive, or one for each.
+        warm: Whether to refill a new pool from the disk.
         drives: Each directory, with its size.
     """
 
@@ -53,6 +54,7 @@ class TierConfig:
     disk_compression: Mode = "auto"
     remote_compression: Mode = "auto"
     cores: int = field(default_factory=usable_cpus)
+    warm: bool = True
     url: RemoteUrl | None = field(default=None, init=False)
     drives: dict[Path, int] = field(default_factory=dict, init=False)
     # This lacks the drives that did not answer.

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from shmcache._pool.chunk import Reservation
 from shmcache._pool.tier.area import DISK, REMOTE, Outcome, Request, TierArea
-from shmcache._pool.tier.chunks import Chunks, Loader
+from shmcache._pool.tier.chunks import NO_PARENT, Chunks, Loader
 from shmcache._tiers.base import Tier
 from shmcache._tiers.invalidation import Clears
 from shmcache._tiers.record import Header, TierError
@@ -28,7 +28,7 @@ _OTHER_WRITER_SECONDS = 1.0
 _MAX_WAITING = 24
 
 
-class _Withdrawn(Exception):
+class Withdrawn(Exception):
     """Nobody waits for this prefetch any more."""
 
 
@@ -40,6 +40,7 @@ class _Task:
     reached: int = 0  # How many leading keys are present.
     before_remote: int | None = None
     misses: list[tuple[Tier, int]] = field(default_factory=list)
+    is_wanted: Callable[[], bool] | None = None  # For a request that is not in the pool's queue.
 
 
 class Reader:
@@ -57,6 +58,7 @@ class Reader:
         self._lock = threading.Lock()
         self._waiting: dict[Tier, deque[_Task]] = {tier: deque() for tier in tiers}
         self._arrived = {tier: threading.Condition(self._lock) for tier in tiers}
+        self._warming, self._has_warmed = threading.Lock(), False
 
     def dispatch(self) -> None:
         """Waits for one request, and puts it in the queue of its first tier."""
@@ -85,13 +87,38 @@ class Reader:
             else:
                 self._prefetch(task, tier)
             self._pass_on(task)
-        except _Withdrawn:
+        except Withdrawn:
             self._answer(task, Outcome.EXHAUSTED)
         except PutRefused:
             self._answer(task, Outcome.NO_ROOM)
         except BaseException:
             self._area.answer(task.request)
             raise
+
+    def warm(
+        self,
+        disk: Tier,
+        namespace: str,
+        parent: bytes,
+        keys: list[bytes],
+        is_wanted: Callable[[], bool],
+    ) -> bool:
+        """Loads the chunks that follow `parent` into free room. True if the pool then has all.
+
+        Raises `PutRefused`, or `Withdrawn` as soon as they are not wanted.
+        """
+        task = _Task(Request(0, False, namespace, keys, 0), [], is_wanted=is_wanted)
+        if self._sync:
+            self._sync.wait_until_trusted(task.taken_at)
+        loader = self._chunks.loader(namespace, keys, lease=False)
+        loader.only_warm()
+        if parent != NO_PARENT and not loader.present([parent]):
+            return False
+        task.reached = loader.present(keys)
+        with self._warming:
+            self._has_warmed = True
+            self._read(task, disk, loader)
+        return loader.present(keys) == len(keys)
 
     def wake(self) -> None:
         """Ends the waits of `serve`."""
@@ -149,6 +176,12 @@ class Reader:
                 tier.remove(keyspace, key)
         except TierError as error:
             tier.counters.fail(str(error))
+        if tier.counters.tier == DISK and self._has_warmed:
+            # Warming may have loaded the chunks since the client deleted them from the pool.
+            loader = self._chunks.loader(task.request.namespace, task.request.keys, lease=False)
+            with self._warming:
+                for key in task.request.keys:
+                    loader.delete(key)
 
     def _prefetch(self, task: _Task, tier: Tier) -> None:
         keys = task.request.keys
@@ -200,5 +233,6 @@ class Reader:
             time.sleep(0.002)
 
     def _require_wanted(self, task: _Task) -> None:
-        if self._stopping() or not self._area.is_wanted(task.request):
-            raise _Withdrawn
+        is_wanted = task.is_wanted() if task.is_wanted else self._area.is_wanted(task.request)
+        if self._stopping() or not is_wanted:
+            raise Withdrawn

@@ -22,6 +22,7 @@ from __future__ import annotations
 import hashlib
 import struct
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import xxhash
 
@@ -65,6 +66,19 @@ def keyspace_in(raw: bytes) -> Keyspace | None:
     _, version, _, _, stamp, *_, length = _FIXED.unpack_from(raw)
     namespace = raw[_FIXED.size : _FIXED.size + length].decode(errors="replace")
     return Keyspace(namespace, stamp) if version == VERSION else None
+
+
+class Identity(NamedTuple):
+    keyspace: Keyspace
+    key: bytes
+    parent: bytes
+
+
+def identity_in(raw: bytes) -> Identity | None:
+    """As `keyspace_in`, with the record's keys. Nothing is verified."""
+    if (keyspace := keyspace_in(raw)) is None:
+        return None
+    return Identity(keyspace, *_FIXED.unpack_from(raw)[5:7])
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from pathlib import Path
 from shmcache._pool.mapping import Pool
 from shmcache._pool.tier.area import DISK, REMOTE, TierArea
 from shmcache._pool.tier.chunks import Chunks
+from shmcache._pool.tier.disk_figures import DiskFigures
 from shmcache._tiers.base import Tier
 from shmcache._tiers.compression import Compression
 from shmcache._tiers.config import TierConfig
@@ -23,6 +24,7 @@ from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.disk.drive import Drive
 from shmcache._tiers.disk.first_calls import ask_each, no_answer_from
 from shmcache._tiers.disk.folder import DiskFolder, FolderInUse
+from shmcache._tiers.disk.namespaces import DiskNamespaces
 from shmcache._tiers.disk.tier import DiskTier
 from shmcache._tiers.hits import Hits
 from shmcache._tiers.invalidation import Clears
@@ -31,6 +33,7 @@ from shmcache._tiers.record import TierError
 from shmcache._tiers.remote.owed import OwedRemovals
 from shmcache._tiers.remote.tier import RemoteTier
 from shmcache._tiers.server_sync import ServerSync
+from shmcache._tiers.warming import Warming
 from shmcache._tiers.writer import Writer
 from shmcache.errors import ShmCacheError
 
@@ -151,6 +154,26 @@ class TierService:
             drive.store.loaded.wait(began + _LOAD_SECONDS - time.monotonic())
             drive.store.listed.wait(began + _LIST_SECONDS - time.monotonic())
         disk.publish_size()
+        self._start_survey(disk).wait(began + _LIST_SECONDS - time.monotonic())
+
+    def _start_survey(self, disk: DiskTier) -> threading.Event:
+        """Starts to show the disk's namespaces, and to warm. The event is set once they show."""
+        figures = DiskFigures(self._pool)
+        namespaces = DiskNamespaces(self._area, figures, disk.drives)
+        warming = Warming(self._area, figures, disk, namespaces, self._reader, self._stopping)
+        warming.set_due(self._config.warm)
+
+        def step() -> bool:
+            namespaces.refresh()
+            if is_counted := namespaces.counted.is_set():
+                warming.run()
+            if self._stopping.wait(_SWEEP_SECONDS if is_counted else _POLL_SECONDS):
+                namespaces.save_models()
+                return False
+            return True
+
+        self._spawn("disk-survey", step, disk.counters)
+        return namespaces.counted
 
     def _open_clears(self, disk: DiskTier | None) -> Clears:
         try:

@@ -15,6 +15,7 @@ from shmcache._pool import erasure
 from shmcache._pool.location import Location, user_name
 from shmcache._pool.mapping import Pool, encode_namespace
 from shmcache._pool.quotas import names_model
+from shmcache._pool.remarks import RESTORED
 from shmcache._pool.stats import NamespaceStats
 from shmcache._pool.stats_reader import read_tenant
 from shmcache._pool.tier.requests import Reach, has_remote_tier
@@ -133,7 +134,8 @@ def _finish_erasure(pool: Pool) -> list[str]:
 def _meant_by(typed: str, known: Sequence[NamespaceStats]) -> list[str]:
     """`typed`, and the namespaces that it names by their model."""
     # An engine that caches for itself alone has such a name as its real one.
-    if any(it.name == typed and it.fields and "_superseded" not in it.fields for it in known):
+    fields = next((it.fields for it in known if it.name == typed), {})
+    if fields and not fields.keys() & {"_superseded", RESTORED}:
         return [typed]
     literal = glob.escape(typed)
     named = [it.name for it in known if names_model(literal, it.name, it.fields)]

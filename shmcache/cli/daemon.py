@@ -176,6 +176,12 @@ def _compression_flag(tier: str) -> Callable[[_Command], _Command]:
     multiple=True,
 )
 @_compression_flag("disk")
+@_flag(
+    "warm",
+    "Refill a new pool from the disk, in the background.",
+    type=click.Choice(["on", "off"], case_sensitive=False),
+    default="on",
+)
 @_flag("remote", "Keep chunks in Valkey or Redis too.", metavar="URL")
 @_compression_flag("remote")
 @_flag(
@@ -200,6 +206,7 @@ def daemon(
     disk: tuple[str, ...],
     disk_size: tuple[int, ...],
     disk_compression: Mode,
+    warm: str,
     remote: str | None,
     remote_compression: Mode,
     log_level: str,
@@ -212,7 +219,9 @@ def daemon(
         raise click.UsageError(f"--quota can be given {MAX_QUOTAS} times. Use globs.")
     try:
         configure_copy_threads()
-        tiers = TierConfig(disk, disk_size, remote, disk_compression, remote_compression)
+        tiers = TierConfig(
+            disk, disk_size, remote, disk_compression, remote_compression, warm=warm == "on"
+        )
         pool_config = replace(
             PoolConfig.of(size, pin_timeout, min_chunk),
             huge_pages=huge_pages != "off",

@@ -52,7 +52,7 @@ def view(stats: Stats, earlier: Earlier | None = None) -> RenderableType:
     used = [
         it
         for it in stats.namespaces
-        if it.name in attached or it.chunks or it.hits or it.misses or it.fields
+        if it.name in attached or it.chunks or it.hits or it.misses or it.fields or it.disk_chunks
     ]
     namespaces = sharing.notable_namespaces(replace(stats, namespaces=tuple(used)), _ROWS)
     sections: list[Sequence[RenderableType]] = [
@@ -69,7 +69,7 @@ def view(stats: Stats, earlier: Earlier | None = None) -> RenderableType:
         list(_tenants(stats)),
         list(_clients(stats, namespaces)),
         list(_slabs(stats)),
-        list(_tiers(stats)),
+        [*_tiers(stats), *_warming(stats)],
     ]
     parts = [part for section in sections if section for part in (Text(), *section)]
     return Group(*parts[1:])
@@ -218,12 +218,14 @@ def _namespaces(namespaces: Sequence[NamespaceStats]) -> Iterator[RenderableType
     if not namespaces:
         return
     quotas = any(namespace.quota_bytes for namespace in namespaces)
+    disk = any(namespace.disk_bytes for namespace in namespaces)
     rows = [
         [
             f"#{number}",
             _title(namespace),
             f"{namespace.chunks:,}",
             format_size(namespace.bytes),
+            *([format_size(namespace.disk_bytes)] if disk else []),
             *(
                 [format_size(namespace.quota_bytes) if namespace.quota_bytes else "-"]
                 if quotas
@@ -233,7 +235,15 @@ def _namespaces(namespaces: Sequence[NamespaceStats]) -> Iterator[RenderableType
         ]
         for number, namespace in enumerate(namespaces, 1)
     ]
-    headings = ["", "namespace", "chunks", "bytes", *(["quota"] if quotas else []), "hits"]
+    headings = [
+        "",
+        "namespace",
+        "chunks",
+        "bytes",
+        *["on disk"] * disk,
+        *["quota"] * quotas,
+        "hits",
+    ]
     yield table(headings, rows, text=(1,))
 
 
@@ -309,6 +319,18 @@ def _slabs(stats: Stats) -> Iterator[RenderableType]:
     if rows:
         yield table(["slab", "chunks", "bytes", "of pool"], rows, text=(0,))
         yield from _cut_short(len(stats.slabs))
+
+
+def _warming(stats: Stats) -> Iterator[Text]:
+    for tier in stats.tiers:
+        loaded, left = tier.warmed_bytes, tier.warming_bytes
+        if left:
+            yield paragraph(
+                f"Warming from the disk: {format_size(loaded)} of about "
+                f"{format_size(loaded + left)} ({100 * loaded // (loaded + left)}%)."
+            )
+        elif loaded:
+            yield paragraph(f"Warmed with {format_size(loaded)} from the disk.")
 
 
 def _tiers(stats: Stats) -> Iterator[Table]:

@@ -113,11 +113,18 @@ static namespace_slot *least_valuable(const shmc_pool *pool, const bool *occupie
     return least;
 }
 
-/* Returns a free slot, which it makes by dropping a name if it has to, or NULL. */
-static namespace_slot *reclaim_slot(const shmc_pool *pool) {
+static namespace_slot *free_slot(const shmc_pool *pool) {
     for (uint32_t i = 0; i < pool->namespace_count; i++)
         if (LOAD(pool->namespaces[i].state) == NAMESPACE_FREE)
             return &pool->namespaces[i];
+    return NULL;
+}
+
+/* Returns a free slot, which it makes by dropping a name if it has to, or NULL. */
+static namespace_slot *reclaim_slot(const shmc_pool *pool) {
+    namespace_slot *unused = free_slot(pool);
+    if (unused)
+        return unused;
 
     bool occupied[SHMC_MAX_NAMESPACES] = {false};
     client_reap(pool, SHMC_MAX_CLIENTS);
@@ -146,6 +153,18 @@ static void assign_name(const shmc_pool *pool, namespace_slot *ns, const char *n
         STORE(ns->stripes[i].misses, 0);
     }
     quota_apply(pool, ns, 0);
+}
+
+int namespace_add(const shmc_pool *pool, const char *name, const char *description) {
+    if (namespace_find(pool, name))
+        return SHMC_EXISTS;
+    namespace_slot *ns = free_slot(pool);
+    if (!ns)
+        return SHMC_NO_NAMESPACE;
+    assign_name(pool, ns, name);
+    text_store(ns->description, description, SHMC_NAMESPACE_DESCRIPTION);
+    atomic_store(&ns->state, NAMESPACE_NAMED);
+    return SHMC_OK;
 }
 
 int namespace_join(shmc_client *client, const char *name) {

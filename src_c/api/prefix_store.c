@@ -36,6 +36,8 @@ static prefix_use continue_with_tail(const prefix *p) {
 static prefix_use begin_use(const prefix *p, shmc_usage usage) {
     if (was_cleared(p))
         return (prefix_use){0};
+    if (p->client->warms)
+        return (prefix_use){.present = prefix_find(p, 0, p->length, FIND_LIVE_OR_WRITING, NULL)};
     full_key last = p->length > 1 ? prefix_key(p, p->length - 1) : (full_key){0};
     return key_is_tail(&last) ? continue_with_tail(p) : prefix_mark(p, FOR_STORE, usage, 0);
 }

@@ -15,6 +15,7 @@
 #include "table/entry.h"
 #include "table/origin.h"
 #include "tier/hooks.h"
+#include "tier/warming.h"
 
 enum { CHUNKS_PER_SWEEP = 8 };
 
@@ -97,7 +98,8 @@ int reservation_make(shmc_client *client, store_batch *batch, const full_key *ke
     chunk.parent = parent ? find_present(client, parent, chunk.now) : NONE;
     uint32_t existing = find_present(client, key, chunk.now);
     if (existing) {
-        policy_refresh(pool, entry_at(pool, existing));
+        if (!client->warms)
+            policy_refresh(pool, entry_at(pool, existing));
         if (chunk.parent)
             chunk_adopt(pool, existing, chunk.parent);
         return SHMC_EXISTS;
@@ -115,7 +117,9 @@ int reservation_make(shmc_client *client, store_batch *batch, const full_key *ke
     chunk.nbytes = (uint32_t)value->nbytes;
     chunk.slab = slab_for(pool, pages);
     chunk.request = batch->request ? *batch->request : infer_request(pool, &chunk);
-    int status = slab_make_room(client, &chunk, &batch->victims, &after);
+    int status = client->warms ? warming_check_room(client, &chunk) : SHMC_OK;
+    if (status == SHMC_OK)
+        status = slab_make_room(client, &chunk, &batch->victims, &after);
     batch->room = chunk.room;
     if (status != SHMC_OK)
         return status;
@@ -153,7 +157,10 @@ static bool commit(shmc_client *client, shmc_hold *reservation) {
         return false;
     SUBTRACT(client->slot->writing_pages, pages_for(reservation->nbytes));
     count_event(client, COUNT_STORES, 1);
-    if (LOAD(pool->tier->enabled) && !stays_in_pool)
+    if (client->warms)
+        ADD(pool->header->notes[SHMC_NOTE_WARMED_BYTES],
+            (uint64_t)pages_for(reservation->nbytes) * SHMC_PAGE);
+    else if (LOAD(pool->tier->enabled) && !stays_in_pool)
         tier_committed(client, reservation->entry, with_state(reservation->word, LIVE));
     reservation->entry = NONE;
     return true;

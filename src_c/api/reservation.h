@@ -28,7 +28,7 @@ int reservation_make(shmc_client *client, store_batch *batch, const full_key *ke
 
 /* Adds to the client's counter for `result`, if that is a refusal. Returns `result`. */
 static inline int count_refusal(shmc_client *client, int result) {
-    if (result >= SHMC_FULL && result <= SHMC_NO_PARENT)
+    if (result >= SHMC_FULL && result <= SHMC_NO_PARENT && !client->warms)
         count_event(client, (counter_id)(COUNT_FULL + result - SHMC_FULL), 1);
     return result;
 }

@@ -6,6 +6,7 @@
 #include "api/quota.h"
 #include "sync/liveness.h"
 #include "table/entry.h"
+#include "tier/warming.h"
 
 static void add_chunks(const shmc_pool *pool, shmc_stats *stats) {
     uint64_t now = pool_now(pool), room = stats->capacity_bytes;
@@ -99,6 +100,7 @@ static void add_namespaces(const shmc_pool *pool, shmc_stats *stats) {
         text_load(ns->name, slot->name, sizeof ns->name);
         ns->description = (const char *)slot->description;
         ns->quota_bytes = (uint64_t)LOAD(slot->quota_pages) * SHMC_PAGE;
+        warming_read_on_disk(pool, slot, ns);
         bool has_tokens = namespace_has_extensions(slot, ns->name);
         for (size_t stripe = 0; stripe < STRIPES; stripe++) {
             if (has_tokens)

@@ -18,6 +18,8 @@ enum {
 #define IN_USE_WEIGHT 0.3
 /* An engine's save costs a copy, so it is valued a little below a chunk that is there already. */
 #define NEWCOMER_WEIGHT 0.8
+/* This is far below any hit density. */
+#define WARMED_VALUE 1e-12
 
 void policy_format(const shmc_pool *pool) { hit_density_update(pool); }
 
@@ -80,7 +82,7 @@ void policy_mark_read(const shmc_pool *pool, entry *e) {
 
 void policy_refresh(const shmc_pool *pool, entry *e) {
     STORE(e->used, current_tick(pool));
-    if (LOAD(e->mark) == MARK_STRANDED)
+    if (LOAD(e->mark) >= MARK_STRANDED)
         STORE(e->mark, MARK_NONE);
 }
 
@@ -144,6 +146,23 @@ void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_
     pass_time(pool, pages_of(e), room);
 }
 
+/* Filling a pool takes one turnover. So if this goes back by the share of it that is in use, it
+ * comes before each chunk that was stored, and each that was admitted in this way. */
+void policy_admit_as_oldest(const shmc_pool *pool, entry *e, const full_key *key) {
+    ASSERT(writer_lock_is_taken(pool));
+    uint64_t by_pages = (uint64_t)pool->header->used_pages * TICKS_PER_TURNOVER / pool->capacity;
+    uint64_t by_entries = (uint64_t)entries_used(pool) * TICKS_PER_TURNOVER / pool->entry_count;
+    ghost g;
+    if (ghost_find(pool, key, &g))
+        ghost_remove(pool, key);
+    set_request(e, (request_info){.request_hash = policy_request_hash(key)});
+    STORE(e->mark, MARK_WARMED);
+    e->seen_kind = 0;
+    e->seen_used = current_tick(pool) - TICKS_PER_PERIOD - (uint32_t)MAX(by_pages, by_entries);
+    STORE(e->used, e->seen_used);
+    hit_density_track(pool, e->seen_kind, e->seen_used);
+}
+
 void policy_decline(const shmc_pool *pool, const full_key *key, request_info request,
                     uint32_t pages, uint32_t room) {
     learn_from_ghost(pool, key, request, room);
@@ -201,6 +220,8 @@ double policy_score(const shmc_pool *pool, entry *e, double stretch, uint64_t no
     double value = hit_density_value(pool, e->seen_kind % KINDS, (uint32_t)age);
     if (retention_left(e, now))
         return RETAINED_SCORE + value;
+    if (LOAD(e->mark) == MARK_WARMED)
+        return WARMED_VALUE / (age + 1);
     return is_in_use(pool, e, now) ? IN_USE_WEIGHT * value : value;
 }
 

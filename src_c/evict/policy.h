@@ -14,8 +14,9 @@
 #include "evict/ticks.h"
 #include "table/index.h"
 
-/* A chunk is stranded when its parent has gone, so that no prefix can reach it. */
-typedef enum { MARK_NONE, MARK_READ, MARK_REQUEST, MARK_STRANDED } entry_mark;
+/* A chunk is stranded when its parent has gone, so that no prefix can reach it. One that warming
+ * has loaded is marked so until its first use, and is worth less than any that has been used. */
+typedef enum { MARK_NONE, MARK_READ, MARK_REQUEST, MARK_STRANDED, MARK_WARMED } entry_mark;
 
 typedef struct {
     uint8_t kind;
@@ -60,6 +61,8 @@ bool policy_is_useless(const shmc_pool *pool, const entry *e, uint64_t word);
 /* Time passes by the chunk's share of `room`, in pages. With 0, that is the whole pool. */
 void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_info request,
                   uint32_t room);
+/* Admits a chunk that nobody has asked for, to a pool that has yet to fill. No time passes. */
+void policy_admit_as_oldest(const shmc_pool *pool, entry *e, const full_key *key);
 /* A chunk that is not stored leaves a ghost and takes time, as if it were evicted at once. */
 void policy_decline(const shmc_pool *pool, const full_key *key, request_info request,
                     uint32_t pages, uint32_t room);

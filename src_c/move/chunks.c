@@ -243,7 +243,8 @@ static void copy_history(entry *copy, const entry *original) {
     STORE(copy->used, copy->seen_used);
     STORE(copy->kind, copy->seen_kind);
     STORE(copy->request_hash, LOAD(original->request_hash));
-    STORE(copy->mark, LOAD(original->mark) == MARK_STRANDED ? MARK_STRANDED : MARK_NONE);
+    uint8_t mark = LOAD(original->mark);
+    STORE(copy->mark, mark >= MARK_STRANDED ? mark : MARK_NONE);
 }
 
 /* The policy keeps what it has learned, and its time. Ghosts are filed by a hash that differs for

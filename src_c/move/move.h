@@ -12,7 +12,7 @@ enum {
     SHMC_NOTE_RELATIVE_SIZE, /* the relative size that it was made with */
     SHMC_NOTE_STAGE,         /* one of the stages below */
     SHMC_NOTE_FALSE_TIER,    /* its disk tier was switched on only for the relay */
-    SHMC_NOTE_WARMING,       /* see shmcache/_pool/warming.py, as for the next two */
+    SHMC_NOTE_WARMED_FROM,   /* the destination of the disk from which warming has finished */
     SHMC_NOTE_WARMED_BYTES,
     SHMC_NOTE_BYTES_TO_WARM,
     SHMC_NOTES = 8

@@ -111,6 +111,7 @@ void shmc_move_counters(shmc_move *move) {
     for (uint32_t i = 0; i < from->namespace_count; i++)
         if (move->slots[i])
             copy_namespace_counters(&to->namespaces[move->slots[i] - 1], &from->namespaces[i]);
+    COPY(to->header, from->header, notes[SHMC_NOTE_WARMED_BYTES]);
     COPY(to->header, from->header, expired_pins);
     COPY(to->header, from->header, dead_clients);
     COPY(to->header, from->header, evictions);

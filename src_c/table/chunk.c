@@ -91,7 +91,10 @@ found_entry chunk_add(shmc_client *client, const new_chunk *chunk, uint32_t afte
     ASSERT(extent_gap_after(pool, after) >= pages_for(chunk->nbytes));
     uint64_t word = generation_of(LOAD(e->word)) << GENERATION_SHIFT | WRITING;
     fill_entry(client, e, chunk, extent_end(pool, after));
-    policy_admit(pool, e, &chunk->key, chunk->request, chunk->room);
+    if (client->warms)
+        policy_admit_as_oldest(pool, e, &chunk->key);
+    else
+        policy_admit(pool, e, &chunk->key, chunk->request, chunk->room);
 
     if (chunk->slab != MIXED_SLAB)
         step_set(&s, &pool->header->slab_chunk_pages[chunk->slab], pages_of(e));

@@ -39,6 +39,7 @@ static bool same_name(const void *a, const void *b) { return !memcmp(a, b, NAME_
 
 static void note_change(table *t, uint32_t number) {
     t->shown.changed[number / SHMC_DISK_PAGE_ROWS] = 1;
+    t->shown.changes++;
 }
 
 /* ---- The hash table. A name is a hash already. ---- */

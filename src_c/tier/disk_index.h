@@ -28,6 +28,7 @@ typedef struct {
     uint32_t row_count;
     uint32_t records;
     uint64_t total_bytes;
+    uint64_t changes; /* it rises whenever a row changes */
 } shmc_disk_index;
 
 /* ---- The index (tier/disk_index.c). A name is 16 bytes. ---- */

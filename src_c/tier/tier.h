@@ -173,6 +173,18 @@ void shmc_tier_lease(shmc_client *client, const char *key, uint32_t ms);
 /* The most bytes that the client's namespace can hold, or an error. */
 int64_t shmc_tier_capacity(const shmc_client *client);
 
+/* ---- Warming, and the disk's namespaces (tier/warming.c) ---- */
+
+/* From now on, this client's stores evict nothing, and count as no use of any chunk. */
+void shmc_tier_become_warmer(shmc_client *client);
+/* Does a client wait for a prefetch or a delete? */
+int shmc_tier_has_requests(const shmc_pool *pool);
+/* Makes a namespace if a slot is free. SHMC_OK, SHMC_EXISTS, SHMC_BUSY or SHMC_NO_NAMESPACE. */
+int shmc_tier_name(shmc_client *client, const char *name, const char *description);
+/* False if the pool has no such namespace. */
+int shmc_tier_set_on_disk(shmc_pool *pool, const char *name, uint32_t chunks, uint64_t bytes);
+void shmc_tier_reset_on_disk(shmc_pool *pool);
+
 /* ---- Clears (tier/clears.c; shmcache/_tiers/invalidation.py says why they hold) ---- */
 
 /* The number by which clears name a namespace. Tiers store it, so it never changes. */

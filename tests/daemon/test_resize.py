@@ -85,7 +85,7 @@ def pool(request):
 
 
 def test_daemon_with_a_new_size_keeps_the_chunks_and_all_that_is_known_of_them(pool_name, tmp_path):
-    disk = ("--disk", tmp_path, "--disk-size", "64MiB", "--quota", "a*=8MiB")
+    disk = ("--disk", tmp_path, "--disk-size", "64MiB", "--quota", "a*=8MiB", "--warm", "off")
     array = np.arange(24, dtype=np.float16).reshape(2, 3, 4)
     with Daemon(pool_name, *disk, size="32MiB"):
         old = shmcache.attach(pool_name, namespace="a")
@@ -100,8 +100,11 @@ def test_daemon_with_a_new_size_keeps_the_chunks_and_all_that_is_known_of_them(p
         assert "resized from 32 MiB, kept 18 of 18 chunks (4.0" in daemon.stdout
         new = shmcache.attach(pool_name, namespace="a")
         after = new.stats()
-        for name in ("namespaces", "hits", "misses", "stores", "recent_clears", "quotas"):
+        for name in ("hits", "misses", "stores", "recent_clears", "quotas"):
             assert getattr(after, name) == getattr(before, name)
+        assert replace(after.namespaces[0], disk_chunks=0, disk_bytes=0) == replace(
+            before.namespaces[0], disk_chunks=0, disk_bytes=0
+        )
         assert (after.size_bytes, new.epoch, old.replaced()) == (48 * MIB, epoch, True)
         assert present(new, chains) == {0, 1, 2, 3}
         with new.pin("a long key " * 9) as moved:

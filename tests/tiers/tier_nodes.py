@@ -37,13 +37,15 @@ def records(folder):
 
 
 class Node:
-    """`disk` is a directory, or a list of them."""
+    """`disk` is a directory, or a list of them. Unless `warm`, a reboot leaves the pool empty."""
 
-    def __init__(self, *, size=32 * MIB, disk=None, disk_size=64 * MIB, remote=None, **options):
+    def __init__(
+        self, *, size=32 * MIB, disk=None, disk_size=64 * MIB, remote=None, warm=False, **options
+    ):
         self.options = options
         self.size = size
         folders = disk and list(map(str, disk if isinstance(disk, list) else [disk]))
-        self.config = TierConfig(folders, disk and disk_size, remote)
+        self.config = TierConfig(folders, disk and disk_size, remote, warm=warm)
         self.pool = f"test-tiers-{secrets.token_hex(6)}"
         self.cache = None
         self._running = None
@@ -109,6 +111,8 @@ class DaemonNode(Node):
         config, flags = self.config, [*self.flags]
         for folder, size in config.drives.items():
             flags += ["--disk", folder, "--disk-size", size]
+        if not config.warm:
+            flags += ["--warm", "off"]
         if config.remote:
             flags += ["--remote", config.remote]
         self.daemon = Daemon(self.pool, *flags, size=self.size, prefix=self.wrapper)

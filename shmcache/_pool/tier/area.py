@@ -163,6 +163,9 @@ class TierArea:
             lib.shmc_tier_finish(self._handle, ticket)
             raise
 
+    def has_requests(self) -> bool:
+        return bool(lib.shmc_tier_has_requests(self._handle))
+
     def is_wanted(self, request: Request) -> bool:
         return bool(lib.shmc_tier_is_open(self._handle, request.ticket))
 

@@ -104,6 +104,13 @@ class Loader:
         self._position = 0
         self._largest = -1  # The largest chunk for which the prefix has been spared.
 
+    def only_warm(self) -> None:
+        """From now on it evicts nothing, and what it loads counts as the least recently used."""
+        lib.shmc_tier_become_warmer(self._client)
+
+    def delete(self, key: bytes) -> None:
+        lib.shmc_delete(self._client, key[1:], key[0])
+
     def epoch(self) -> int:
         return int(lib.shmc_epoch(self._client))
 

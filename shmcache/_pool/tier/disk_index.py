@@ -96,6 +96,10 @@ class DiskIndex:
         return int(self._index.total_bytes)
 
     @property
+    def changes(self) -> int:
+        return int(self._index.changes)
+
+    @property
     def row_count(self) -> int:
         return int(self._index.row_count)
 

@@ -4,6 +4,7 @@
     DIR/marks                        the table of clears, and a random ID for this table
     DIR/records-ID/                  one file for each record
     DIR/index-ID                     a copy of the index of those files (see `index_file`)
+    DIR/models-ID                    the namespaces' models (see `namespaces`)
     DIR/cleared-SCOPE                empty; left by a client that cleared while no daemon ran
     DIR/stamp-SCOPE-VALUE-PUBLISHED  empty; a row of the table, while `marks` cannot be written
     DIR/marks.base                   read if `marks` is empty, as version 0.2 left a full disk
@@ -75,6 +76,7 @@ class DiskFolder:
             raise
         self.records = path / f"records-{self._id:016x}"
         self.index = path / f"index-{self._id:016x}"
+        self.models = path / f"models-{self._id:016x}"
 
     def close(self) -> None:
         self._lock.close()
@@ -142,7 +144,8 @@ class DiskFolder:
 
     def remove_outdated(self, note_progress: Callable[[], None]) -> None:
         """Removes the records and the indexes that belong to a table that was lost."""
-        for path in {*self._named("index").values()} - {self.index}:
+        hints = {*self._named("index").values(), *self._named("models").values()}
+        for path in hints - {self.index, self.models}:
             with contextlib.suppress(OSError):
                 path.unlink()
         for path in {*self._named("records").values()} - {self.records}:

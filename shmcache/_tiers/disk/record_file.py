@@ -24,7 +24,7 @@ import xxhash
 from shmcache._pool.tier.disk_index import allocate
 from shmcache._pool.tier.planes import buffer_address
 from shmcache._tiers import codec
-from shmcache._tiers.record import BadRecord, Header, Keyspace
+from shmcache._tiers.record import BadRecord, Header, Identity, Keyspace, identity_in
 
 BLOCK = 4096
 STAGING_BYTES = 2 << 20
@@ -166,6 +166,9 @@ class RecordFile:
         if self._move(os.pwritev, buffers, offset) != wanted:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self.moved_bytes += wanted
+
+    def read_identity(self) -> Identity | None:
+        return identity_in(bytes(scratch.header[: self._read(scratch.header, 0)]))
 
     def read_header(self, keyspace: Keyspace, key: bytes) -> Header:
         block = scratch.header

@@ -101,6 +101,11 @@ class DiskStore:
     def total_bytes(self) -> int:
         return self._index.total_bytes
 
+    @property
+    def changes(self) -> int:
+        """A number that differs after any change to the index."""
+        return self._index.changes
+
     def get(self, name: bytes) -> Stored | None:
         with self._lock:
             record = self._index.get(name)
@@ -120,6 +125,13 @@ class DiskStore:
             oldest = self._index.victim()
         is_purged = self._purged is self._stamp_of
         return not is_purged or (oldest is not None and oldest.used == CONDEMNED)
+
+    def slices(self) -> Iterator[Rows]:
+        """Copies of the index's rows, a part at a time."""
+        for start in range(0, self._index.row_count, _ROWS_PER_SLICE):
+            with self._lock:
+                rows = self._index.rows(start, _ROWS_PER_SLICE)
+            yield rows
 
     def path_of(self, file_name: str) -> str:
         return f"{self._folder.records}/{file_name}"

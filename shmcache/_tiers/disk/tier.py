@@ -9,6 +9,7 @@ whole. A chunk that begins a prompt, or branches off one, goes to the drive whos
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -157,6 +158,12 @@ class DiskTier:
         return sorted(drives, key=rank) if len(drives) > 1 else drives
 
     # Reading
+
+    def for_background(self, threads: int, counters: TierCounters) -> DiskTier:
+        """The same drives, for reads that take fewer threads and are counted apart."""
+        other = copy.copy(self)
+        other._threads, other.counters = threads, counters
+        return other
 
     def read(self, keyspace: Keyspace, keys: Sequence[bytes], reserve: Reserve) -> None:
         for guess in (True, False):

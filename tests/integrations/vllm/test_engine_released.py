@@ -68,7 +68,7 @@ def upgrade(llama, pool_name, tmp_path, start_engine):
 
     def reboot():
         daemons[-1].stop()
-        daemons.append(Daemon(pool_name, *flags, "--rm"))
+        daemons.append(Daemon(pool_name, *flags, "--rm", "--warm", "off"))
 
     try:
         yield old, start_engine(llama, pool_name, OPTIONS, enable_lora=True), adapter, reboot
@@ -110,6 +110,7 @@ def test_an_upgraded_engine_shares_with_the_release(upgrade, pool_name):
     old.close()
     eventually(lambda: not any(tier.backlog for tier in stats().tiers), 60)
     reboot()
+    eventually(lambda: any("weights" in it.fields for it in stats().namespaces), 60)
     eventually(lambda: 32 * MIB in [it.quota_bytes for it in stats().namespaces], 60)
     check_hit(generate(second), on_disk[0])
 

@@ -50,9 +50,10 @@ def test_kv_crosses_pools_through_a_server_and_outlives_its_pool_on_disk(
         second.close()
 
     with node(here, *disk) as tiers:
+        eventually(lambda: not tiers()["disk"].warming_bytes, 60)
         (reused,) = start_engine(llama, here, PATIENT).generate([PROMPT])
         assert reused.cached == 5 * CHUNK
-        assert tiers()["disk"].hits == 5
+        assert tiers()["disk"].hits == 0  # Warming had brought it into the pool.
         assert_same_output([reused], expected)
 
 
@@ -71,7 +72,7 @@ def _finish(llm):
 @pytest.fixture
 def cold_disk(llama, start_engine, pool_name, tmp_path):
     """The flags of a disk tier that holds a long prompt, with that prompt and its output."""
-    disk = ["--disk", tmp_path / "disk", "--disk-size", "64MiB"]
+    disk = ["--disk", tmp_path / "disk", "--disk-size", "64MiB", "--warm", "off"]
     with node(pool_name, *disk) as tiers, start_engine(llama, pool_name) as engine:
         expected = engine.generate([tokens := new_prompt(15 * CHUNK + 9)])
         eventually(lambda: not tiers()["disk"].backlog, 60)

@@ -27,7 +27,7 @@ def cold(simulate, pool_name, tmp_path, monkeypatch):
     """Gives an engine and its daemon, with some prompts on the disk and none in the pool."""
     monkeypatch.setattr(read_ahead, "GRACE_SECONDS", 60)  # A loaded machine is slow.
     monkeypatch.setattr(read_ahead, "CAP_SECONDS", 60)
-    flags = ["--rm", "--disk", tmp_path, "--disk-size", "128MiB"]
+    flags = ["--rm", "--disk", tmp_path, "--disk-size", "128MiB", "--warm", "off"]
 
     def start(shape, prompts, writer_size="16MiB", **options):
         with Daemon(pool_name, *flags, size=writer_size):
