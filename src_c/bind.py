@@ -10,6 +10,7 @@ HEADERS = [
     "shmcache.h",
     "api/chunks.h",
     "api/tenants.h",
+    "api/transcripts.h",
     "memory.h",
     "tier/tier.h",
     "tier/disk_index.h",

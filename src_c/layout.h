@@ -208,7 +208,7 @@ typedef struct {
     quota_pace pace;
     _Atomic uint32_t retained_pages; /* advisory: see api/retention.c */
     disk_share on_disk;
-    uint32_t spare[2];
+    _Atomic uint64_t announced;            /* advisory: see api/transcripts.c */
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from shmcache._client.cache import Cache
 from shmcache._device.settings import check_gpu_settings
 from shmcache._pool import prefix_usage, reports, tenants
+from shmcache._pool.catalog import Catalog, Listing
 from shmcache._pool.copy_threads import configure_copy_threads
 from shmcache._pool.keys import TAIL_MARK, Key, pack_keys
 from shmcache._pool.location import Location, PoolArgument
@@ -25,22 +26,31 @@ from shmcache._pool.tenants import (
 )
 from shmcache._pool.tier import prefetch
 from shmcache._pool.tier.prefetch import Prefetch
+from shmcache._pool.transcripts import CHAIN, STATES, WINDOWS, Transcript, Transcripts, id_of
 
 if TYPE_CHECKING:
     from shmcache._device.gpu import Gpu
     from shmcache._device.host_range import HostRange
 
 __all__ = [
+    "CHAIN",
     "FINISH_REASONS",
     "MAX_RETENTION",
     "NO_ORIGIN",
+    "STATES",
     "TAIL_MARK",
+    "WINDOWS",
+    "Catalog",
     "EngineClient",
+    "Listing",
     "Origin",
     "PoolEpoch",
     "Prefetch",
+    "Transcript",
+    "Transcripts",
     "Usage",
     "checked_pool_name",
+    "id_of",
     "namespace_epoch",
     "tenant_of",
     "with_purges_of",
@@ -150,6 +160,10 @@ class EngineClient(Cache):
     def clear_because(self, reason: str) -> None:
         """Like `clear`. The daemon's log and `stats` show the first 63 bytes of `reason`."""
         self._pool.clear(self._namespace, client=self._client, reason=reason)
+
+    def transcripts(self) -> Transcripts:
+        """The tokens of the namespace's chunks, which KV events need."""
+        return Transcripts(self._client)
 
     # The tiers. None of these calls waits for one.
 

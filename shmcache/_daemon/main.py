@@ -14,6 +14,7 @@ from shmcache._daemon.adoption import check_adopted, take_pool
 from shmcache._daemon.log import FoldingHandler, LineWriter
 from shmcache._daemon.maintenance import Maintenance, stats_without_fields
 from shmcache._daemon.progress import AllocationProgress
+from shmcache._daemon.transcripts import TranscriptKeeper
 from shmcache._pool import limits
 from shmcache._pool.creation import PoolConfig
 from shmcache._pool.location import Location
@@ -158,9 +159,12 @@ class Daemon:
         process.notify_ready()
 
     def _maintain(self, maintenance: Maintenance) -> None:
+        assert self._pool is not None and self._tiers is not None
+        transcripts = TranscriptKeeper(self._pool, self._tiers)
         while True:
             began = time.monotonic()
             maintenance.step()
+            transcripts.step()
             is_erasing = maintenance.erase()
             self._log.report_repeats()
             self._last_round = time.monotonic()

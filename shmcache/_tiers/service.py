@@ -24,6 +24,7 @@ from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.disk.drive import Drive
 from shmcache._tiers.disk.first_calls import ask_each, no_answer_from
 from shmcache._tiers.disk.folder import DiskFolder, FolderInUse
+from shmcache._tiers.disk.inventory import Inventory
 from shmcache._tiers.disk.namespaces import DiskNamespaces
 from shmcache._tiers.disk.tier import DiskTier
 from shmcache._tiers.hits import Hits
@@ -63,6 +64,7 @@ class TierService:
         self._config = config
         self._area = TierArea(pool)
         self._sync: ServerSync | None = None
+        self._disk: DiskTier | None = None
         self._threads: list[threading.Thread] = []
         self._held = contextlib.ExitStack()
         self._wakers: list[Callable[[], None]] = []
@@ -104,6 +106,12 @@ class TierService:
         if disk:
             self._start_drives(disk)
         self._spawn_writers(chunks, tiers)
+
+    def inventory(self, namespace: str) -> Inventory | None:
+        """What tells which of a namespace's chunks the disk has. None if there is no disk."""
+        if self._disk is None:
+            return None
+        return Inventory(self._disk, partial(self._clears.keyspace, namespace, DISK))
 
     def _destinations(self, disk: DiskTier | None) -> dict[int, str]:
         destinations = {}

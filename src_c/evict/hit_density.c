@@ -12,6 +12,8 @@
 
 #include "evict/lru_duel.h"
 #include "evict/ticks.h"
+#include "table/entry.h"
+#include "table/index.h"
 
 /* In a pool of few chunks almost every store ends a period, and an update is costly. */
 enum { MIN_STORES_BETWEEN_UPDATES = 8 };
@@ -151,11 +153,20 @@ static void hit_densities(const double rates[AGES], double values[AGES]) {
     }
 }
 
+/* Transcripts are not tracked. They have slab classes of their own, which any leaf gives away. */
+static double tracked_chunks(const shmc_pool *pool) {
+    double chunks = 0;
+    for (size_t slab = 0; slab < SHMC_MAX_SLABS; slab++) {
+        const chunk_group *group = &pool->header->slabs[slab];
+        if (group->chunks && !entry_is_transcript(entry_at(pool, group->ring.hand)))
+            chunks += group->chunks;
+    }
+    return chunks;
+}
+
 void hit_density_update(const shmc_pool *pool) {
     policy_state *policy = pool->policy;
-    double chunks = 1, overall[AGES], rates[AGES], densities[AGES];
-    for (size_t slab = 0; slab < SHMC_MAX_SLABS; slab++)
-        chunks += pool->header->slabs[slab].chunks;
+    double chunks = 1 + tracked_chunks(pool), overall[AGES], rates[AGES], densities[AGES];
     lru_duel_review(policy, policy->learned_period, chunks);
     overall_rates(policy, chunks, overall);
     for (size_t kind = 0; kind < KINDS; kind++) {

@@ -163,6 +163,12 @@ void policy_admit_as_oldest(const shmc_pool *pool, entry *e, const full_key *key
     hit_density_track(pool, e->seen_kind, e->seen_used);
 }
 
+void policy_ignore(const shmc_pool *pool, entry *e) {
+    hit_density_forget(pool, e->seen_kind % KINDS, e->seen_used);
+    e->seen_used -= PERIODS * TICKS_PER_PERIOD;
+    STORE(e->used, e->seen_used);
+}
+
 void policy_decline(const shmc_pool *pool, const full_key *key, request_info request,
                     uint32_t pages, uint32_t room) {
     learn_from_ghost(pool, key, request, room);

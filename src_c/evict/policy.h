@@ -63,6 +63,8 @@ void policy_admit(const shmc_pool *pool, entry *e, const full_key *key, request_
                   uint32_t room);
 /* Admits a chunk that nobody has asked for, to a pool that has yet to fill. No time passes. */
 void policy_admit_as_oldest(const shmc_pool *pool, entry *e, const full_key *key);
+/* For a value just admitted that nobody will hit. It teaches nothing, and counts as the oldest. */
+void policy_ignore(const shmc_pool *pool, entry *e);
 /* A chunk that is not stored leaves a ghost and takes time, as if it were evicted at once. */
 void policy_decline(const shmc_pool *pool, const full_key *key, request_info request,
                     uint32_t pages, uint32_t room);

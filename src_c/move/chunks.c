@@ -27,6 +27,9 @@
 
 #define REUSED_WEIGHT 4.0f
 #define RETAINED_HEAT (2 * REUSED_WEIGHT)
+/* Transcripts have no age and are small, so they go first. Any whose chunk stays behind is dropped
+ * later. */
+#define TRANSCRIPT_HEAT (2 * RETAINED_HEAT)
 
 #define PEEK(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
 
@@ -66,6 +69,8 @@ static bool is_lacking(const shmc_move *move, const entry *e) {
 static float heat_of(const shmc_pool *pool, const entry *e) {
     if (LOAD(e->mark) == MARK_STRANDED)
         return 0;
+    if (entry_is_transcript(e))
+        return TRANSCRIPT_HEAT;
     float heat = (policy_was_reused(e) ? REUSED_WEIGHT : 1) / ((float)policy_age(pool, e) + 1);
     return retention_left(e, pool_now(pool)) ? RETAINED_HEAT + heat : heat;
 }
@@ -106,8 +111,10 @@ static int by_address(const void *a, const void *b) {
 
 static void want_what_fits(shmc_move *move) {
     uint32_t capacity = UINT32_MAX, room = UINT32_MAX, entries = UINT32_MAX, rank = 0;
+    uint32_t transcripts = UINT32_MAX;
     if (move->to) {
         const shmc_pool *to = move->to->pool;
+        transcripts = transcripts_allowed(to, to->capacity);
         capacity = to->capacity;
         room = capacity - to->header->used_pages;
         entries = to->entry_count - FIRST_ENTRY;
@@ -117,6 +124,10 @@ static void want_what_fits(shmc_move *move) {
     for (shmc_move_row *row = move->rows; row < move->rows + move->row_count; row++) {
         if (row->state != SHMC_ROW_WANTED)
             continue;
+        if (row->heat == TRANSCRIPT_HEAT && rank >= transcripts) {
+            row->state = SHMC_ROW_UNWANTED;
+            continue;
+        }
         if (entries && row->pages <= room - rank) {
             entries--;
             row->rank = rank += row->pages;
@@ -245,6 +256,8 @@ static void copy_history(entry *copy, const entry *original) {
     STORE(copy->request_hash, LOAD(original->request_hash));
     uint8_t mark = LOAD(original->mark);
     STORE(copy->mark, mark >= MARK_STRANDED ? mark : MARK_NONE);
+    if (entry_is_transcript(copy))
+        STORE(copy->lease, LOAD(original->lease));
 }
 
 /* The policy keeps what it has learned, and its time. Ghosts are filed by a hash that differs for

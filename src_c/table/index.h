@@ -67,6 +67,19 @@ static inline bool entry_is_tail(const entry *e) {
     return key_is_tail(&(full_key){.words = {LOAD(e->key[0])}, .length = LOAD(e->key_length)});
 }
 
+/* A transcript (api/transcripts.c) passes for a tail. The last byte is its format's version. */
+#define TRANSCRIPT_MARK TAIL_MARK "tokens\x00\x01"
+
+static inline bool entry_is_transcript(const entry *e) {
+    const uint64_t words[] = {LOAD(e->key[0]), LOAD(e->key[1])};
+    return LOAD(e->key_length) == SHMC_KEY && memcmp(words, TRANSCRIPT_MARK, sizeof words) == 0;
+}
+
+/* How many transcripts may be kept in this many pages while their chunks are elsewhere. */
+static inline uint32_t transcripts_allowed(const shmc_pool *pool, uint32_t pages) {
+    return MIN(pages / 32, pool->entry_count / 2);
+}
+
 full_key key_of_entry(const shmc_pool *pool, const entry *e);
 
 /* Starts to load the key's buckets into the CPU's cache. */

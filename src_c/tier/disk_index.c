@@ -260,6 +260,13 @@ int shmc_disk_get(shmc_disk_index *index, const char *name, shmc_disk_row *row) 
     return number != 0;
 }
 
+void shmc_disk_holds(shmc_disk_index *index, const char *names, size_t count, uint8_t *held) {
+    for (size_t i = 0; i < count; i++) {
+        uint32_t number = find_record(table_of(index), names + i * sizeof index->rows->name);
+        held[i] = number && index->rows[number].used != SHMC_DISK_CONDEMNED;
+    }
+}
+
 int shmc_disk_remove(shmc_disk_index *index, const char *name) {
     uint32_t number = find_record(table_of(index), name);
     if (number)

@@ -45,6 +45,8 @@ int shmc_disk_get(shmc_disk_index *index, const char *name, shmc_disk_row *row);
 int shmc_disk_remove(shmc_disk_index *index, const char *name);
 int shmc_disk_set_used(shmc_disk_index *index, const char *name, int64_t used);
 int shmc_disk_is_leaf(shmc_disk_index *index, const char *name);
+/* For each of `count` names, whether there is such a record that is not condemned. */
+void shmc_disk_holds(shmc_disk_index *index, const char *names, size_t count, uint8_t *held);
 /* Copies the least recently used leaf that is none of the `count` names in `spare`. */
 int shmc_disk_victim(shmc_disk_index *index, const char *spare, size_t count, shmc_disk_row *row);
 /* Condemns the records in these rows. */

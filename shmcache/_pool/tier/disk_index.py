@@ -120,6 +120,12 @@ class DiskIndex:
     def get(self, name: bytes) -> Stored | None:
         return self._record_if(lib.shmc_disk_get(self._index, name, self._found))
 
+    def holds(self, names: bytes) -> bytearray:
+        """Given names end to end, a 1 for each that has a record which is not condemned."""
+        held = bytearray(len(names) // len(ROOT))
+        lib.shmc_disk_holds(self._index, names, len(held), ffi.from_buffer("uint8_t[]", held))
+        return held
+
     def add(self, record: Stored) -> None:
         """Adds a record that is not in the index."""
         _ROW.pack_into(self._found_bytes, 0, *record)

@@ -111,6 +111,10 @@ class DiskStore:
             record = self._index.get(name)
         return record if record and record.used != CONDEMNED else None
 
+    def holds(self, names: bytes) -> bytearray:
+        with self._lock:
+            return self._index.holds(names)
+
     def is_leaf(self, name: bytes) -> bool:
         with self._lock:
             return self._index.is_leaf(name)

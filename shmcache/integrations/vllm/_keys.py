@@ -25,7 +25,8 @@ _DIGEST_BYTES = 28
 
 
 @functools.lru_cache(maxsize=64)
-def _root(salt: str | None, variant: str) -> bytes:
+def root_digest(salt: str | None, variant: str) -> bytes:
+    """The digest that a prompt's first chunk follows."""
     return hashlib.sha256(json.dumps([salt, variant]).encode()).digest()[:_DIGEST_BYTES]
 
 
@@ -46,7 +47,7 @@ class Digests:
         self._request = request
         self._chunk_tokens = chunk_tokens
         self._lookahead = lookahead
-        self._root = _root(request.cache_salt or None, variant)
+        self._root = root_digest(request.cache_salt or None, variant)
         self._digests: list[bytes] = []
         #: By chunk, the digests of its tails of 1, 2 and more tokens.
         self._tails: dict[int, list[bytes]] = {}
@@ -68,6 +69,10 @@ class Digests:
         for chunk in range(len(self._digests), min(end, self.known())):
             self._digests.append(self._hash(chunk))
         return self._digests[first:end]
+
+    def made(self, end: int) -> list[bytes]:
+        """Those before `end` that are made already, as is each that was found or saved."""
+        return self._digests[:end]
 
     def tails(self, chunk: int, most_tokens: int) -> list[bytes]:
         """The digests of a chunk's tails that end at `most_tokens` or before, shortest first."""

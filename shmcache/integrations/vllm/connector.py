@@ -51,7 +51,6 @@ _UNCACHED_ANSWERS: dict[str, Callable[[], Any]] = {
     "build_connector_meta": _messages.ConnectorMetadata,
     "request_finished": lambda: (False, None),
     "request_finished_all_groups": lambda: (False, None),
-    "take_events": tuple,
     "reset_cache": lambda: True,
     "get_transfer_results": lambda: base.KVConnectorTransferResults(),
 }
@@ -60,7 +59,7 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 def _never_raises(hook: F) -> F:
-    """For events and metrics: a failure is logged once, and gives the uncached answer."""
+    """For metrics: a failure is logged once, and gives the uncached answer."""
 
     @functools.wraps(hook)
     def guarded(*arguments: Any, **keywords: Any) -> Any:
@@ -98,13 +97,13 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._handshakes_in_reports = self._reset_is_due = False
         #: In the scheduler, those that have come. In a worker, its own until it is reported.
         self._handshakes: list[_messages.Handshake | _messages.NoHandshake] = []
-        self._handshakes_due = 0.0
+        self._handshakes_due, self._idle_steps_end = 0.0, time.monotonic() + _HANDSHAKE_SECONDS
         #: The exception that was being handled when the step began, which is not the step's own.
         self._exception_before_step: BaseException | None = None
         with self._starting():
             self._check_hooks()
             _internals.check()
-            self._encoded_media = _internals.watch_encoder_cache()
+            self._engine = _internals.watch_scheduler()
             self._groups = _internals.cache_groups(vllm_config, kv_cache_config)
             _groups.refuse_unsupported(vllm_config, self._groups)
             _groups.choose_chunk_tokens(self._groups, self._options.chunk_tokens)
@@ -191,7 +190,7 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             manager, counters = self._kv_cache_manager, self._counters
             self._scheduler = Scheduler(
                 *(config, options, self._groups, manager, ranks, counters),
-                encoded_media=self._encoded_media,
+                engine=self._engine,
                 siblings_keep_own_kv=self._siblings_keep_own_kv,
             )
             _plugin.keep_stepping(config, self._scheduler)
@@ -310,7 +309,10 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler is not None and self._scheduler.has_pending_block_frees()
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler is not None and self._scheduler.has_pending_push_work()
+        if self._scheduler is None:  # Routers should not wait for a request to start this side.
+            wanted = self._handshakes_in_reports and _internals.publishes_events(self._vllm_config)
+            return wanted and not self._failure and time.monotonic() < self._idle_steps_end
+        return self._scheduler.has_pending_push_work()
 
     def reset_cache(self) -> bool:
         self._reset_is_due = self._scheduler is None
@@ -368,11 +370,7 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             return _messages.WorkerMetadata(handshakes=handshakes)
         return self._worker.build_connector_worker_meta() if self._worker else None
 
-    # Events and metrics
-
-    @_never_raises
-    def take_events(self) -> Iterable[Any]:
-        return self._scheduler.events.take() if self._scheduler else ()
+    # Metrics
 
     @_never_raises
     def get_external_cache_hit_sources(

@@ -23,6 +23,7 @@ IGNORED = {
     "Another hook that we use covers it.": """
         bind_gpu_block_pool get_finished get_block_ids_with_load_errors set_xfer_handshake_metadata
         on_kv_cache_ready get_kv_connector_kv_cache_events""",
+    "An idle engine would never call it, so a thread publishes our events.": "take_events",
     "We need nothing special of the KV's memory, its layout or the model's graphs.": """
         get_mem_pool_context set_host_xfer_buffer_ops get_required_kvcache_layout finish_forward
         requires_piecewise_for_cudagraph reset_capture_state requests_sliding_window_replay""",

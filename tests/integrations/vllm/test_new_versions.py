@@ -9,13 +9,12 @@ from daemons import invoke
 from simulated_groups import Full
 from simulation import CHUNK, Shape, Worker, warning_in
 from tiny_models import prompt
-from vllm.config import KVEventsConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 import shmcache
 from shmcache.integrations.vllm import _groups, _metrics, _worker
-from shmcache.integrations.vllm._scheduler import events, scheduler
+from shmcache.integrations.vllm._scheduler import scheduler
 from shmcache.integrations.vllm.connector import ShmCacheConnector
 
 TOKENS = prompt(4 * CHUNK + 1, "versions")
@@ -113,14 +112,10 @@ import shmcache.integrations.vllm.connector"""
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"),
-    [(events, "BlockStored"), (_metrics, "ConnectorStats"), (scheduler, "CacheHitSource")],
+    ("owner", "name"), [(_metrics, "ConnectorStats"), (scheduler, "CacheHitSource")]
 )
-def test_events_and_metrics_never_raise_into_the_scheduler(simulate, monkeypatch, owner, name):
-    def publish(config):
-        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-
-    sim = simulate(change=publish)
+def test_metrics_never_raise_into_the_scheduler(simulate, monkeypatch, owner, name):
+    sim = simulate()
     monkeypatch.setattr(owner, name, None)
     loads = sim.watch_loads()
     sim.run(TOKENS), sim.run(TOKENS)

@@ -138,6 +138,11 @@ class SchedulerIdentity:
     def has_ever_changed(self) -> bool:
         return any(status.changes for status in self._statuses)
 
+    @property
+    def variant(self) -> str:
+        """That of a request with no adapter."""
+        return self._update and f"@{self._update}"
+
     def doubt_weights(self, *, thoroughly: bool) -> None:
         """Have the weights sampled, or `thoroughly` summed, before the next request's lookup."""
         self._unverified_step = self.step + 1
@@ -175,7 +180,7 @@ class SchedulerIdentity:
         return IdentityQuery(
             self.step,
             self.generation,
-            wants_report=is_open or self._adapters.in_use or self._is_hashing(),
+            wants_report=is_open or self._adapters.in_use or self.is_hashing(),
             sample=checks,
             is_awaited=not computes and self._verified_step() < self._unverified_step,
             checksums=self._checksums,
@@ -245,7 +250,7 @@ class SchedulerIdentity:
     def _scope(self, request: Request) -> Scope | None:
         if self._namespace is None or not self._knows_weights() or not self._has_keys(request):
             return None
-        return Scope(self._namespace.name, self._update and f"@{self._update}", self.generation)
+        return Scope(self._namespace.name, self.variant, self.generation)
 
     def _has_keys(self, request: Request) -> bool:
         if request.resumable:  # A streaming session takes tokens back.
@@ -257,7 +262,7 @@ class SchedulerIdentity:
             not request.mm_features or by_content or self._config.cache_config.enable_prefix_caching
         )
 
-    def _is_hashing(self) -> bool:
+    def is_hashing(self) -> bool:
         return None in self._files and not self._update
 
     def _waits(self, request: Request, own: RequestIdentity, blocked: bool) -> bool:
@@ -268,7 +273,7 @@ class SchedulerIdentity:
         step, since = own.waiting_since or (self.step, now)
         # Workers report only in a step, so an idle engine does not know that the hash has ended.
         may_have_hashed = (
-            self._is_hashing()
+            self.is_hashing()
             and now > self._reported_at + _RECENT_SECONDS
             and min(self._reported_steps) <= step
         )

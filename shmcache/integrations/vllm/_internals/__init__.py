@@ -1,6 +1,6 @@
 """Everything that the connector takes from vLLM's insides, and every test of vLLM's version.
 
-`blocks.py` holds the part that changes the scheduler's blocks and steps, and is checked from here.
+`blocks.py` changes the scheduler's blocks and steps, and `events.py` makes and publishes KV events.
 The rest of the connector uses only vLLM's connector interface, its public settings, and the fields
 of a `Request` that are listed here. `check` proves at start-up that all of this is still there.
 So that it can say what is missing, this module imports nothing of vLLM until it is needed.
@@ -46,7 +46,10 @@ _NAMES = {
     "current_platform": "vllm.platforms:current_platform",
     "environment_variables": "vllm.envs:environment_variables",
     "get_adapter_absolute_path": "vllm.lora.utils:get_adapter_absolute_path",
+    "get_hash_fn_by_name": "vllm.utils.hashing:get_hash_fn_by_name",
+    "get_request_block_hasher": "vllm.v1.core.kv_cache_utils:get_request_block_hasher",
     "group_kernel_blocks": "vllm.v1.kv_cache_interface:group_kernel_blocks",
+    "kv_cache_utils": "vllm.v1.core:kv_cache_utils",
     "maybe_convert_block_hash": "vllm.v1.core.kv_cache_utils:maybe_convert_block_hash",
     "resolve_block_hashes": "vllm.v1.core.kv_cache_utils:resolve_block_hashes",
     "to_event_extra_keys": "vllm.v1.core.kv_cache_utils:to_event_extra_keys",
@@ -56,8 +59,8 @@ _ATTRIBUTES = {
     "Request": """
         request_id status priority arrival_time all_token_ids output_token_ids num_tokens
         max_tokens num_prompt_tokens num_computed_tokens num_in_flight_tokens shared_prefix_boundary
-        block_hashes cache_salt lora_request mm_features prompt_embeds prompt_is_token_ids
-        resumable session_id kv_transfer_params is_finished""",
+        cache_salt lora_request mm_features prompt_embeds prompt_is_token_ids
+        resumable kv_transfer_params is_finished""",
     "Scheduler": "_mamba_block_aligned_split",
     "KVConnectorBlockState": "boundary_state_offloads",
     "SchedulerOutput": """
@@ -66,7 +69,7 @@ _ATTRIBUTES = {
     "KVConnectorOutput": "finished_recving kv_connector_worker_meta",
     "KVCacheManager": """
         block_pool coordinator enable_caching kv_cache_event_metadata get_blocks allocate_slots
-        get_computed_blocks cache_blocks evict_blocks free reset_prefix_cache""",
+        get_computed_blocks cache_blocks evict_blocks free reset_prefix_cache take_events""",
     "BlockPool": """
         blocks touch free_blocks get_new_blocks get_num_free_blocks enable_kv_cache_events
         hash_block_size num_hash_lookahead_tokens""",
@@ -198,14 +201,15 @@ def offloads_to_own_memory(settings: dict[str, Any]) -> bool:
     return issubclass(spec, CPUOffloadingSpec) and not settings.get("secondary_tiers")
 
 
-def watch_encoder_cache() -> Callable[[], Collection[str] | None]:
-    """A function that gives the media in the encoder cache of the scheduler that is being made.
-
-    It gives None for a scheduler or a cache of another design.
-    """
+def watch_scheduler() -> Callable[[], Any]:
+    """A weak reference to the scheduler that is being made. One of another design gives None."""
     scheduler = _outermost_caller(get("Scheduler"))
-    alive = weakref.ref(scheduler) if scheduler else lambda: None
-    return lambda: getattr(getattr(alive(), "encoder_cache_manager", None), "cached", None)
+    return weakref.ref(scheduler) if scheduler else lambda: None
+
+
+def encoded_media(scheduler: Any) -> Collection[str] | None:
+    """The media in a scheduler's encoder cache, or None for a cache of another design."""
+    return getattr(getattr(scheduler, "encoder_cache_manager", None), "cached", None)
 
 
 def _outermost_caller(kind: type) -> Any:
@@ -233,6 +237,11 @@ def reads_no_cache(request: Request) -> bool:
     if version() < (0, 34):
         return bool(request.skip_reading_prefix_cache)
     return bool(request.skip_reading_external_kv)
+
+
+def publishes_events(config: VllmConfig) -> bool:
+    events = config.kv_events_config
+    return bool(events and events.enable_kv_cache_events and events.publisher != "null")
 
 
 def weights_come_from_peers(config: VllmConfig) -> bool:

@@ -36,9 +36,6 @@ class EngineBlocks:
         for group_manager in self.group_managers:
             require("SingleTypeKVCacheManager", group_manager)
         self.prefix_caching = bool(manager.enable_caching)
-        self.publishes_events = bool(self._pool.enable_kv_cache_events)
-        prefix = "_" if version() < (0, 34) else ""
-        self._extra_keys = getattr(self._pool, f"{prefix}generate_event_extra_keys")
         self._holds: Counter[int] = Counter()
 
     def watch_resets(self, before: Callable[[], None], after: Callable[[], None]) -> None:
@@ -174,33 +171,6 @@ class EngineBlocks:
 
     def end_reservation(self) -> None:
         vars(self._manager).pop("allocate_slots", None)
-
-    def block_hashes(self, request: Request, block_tokens: int) -> Any:
-        """The engine's own hashes of the request's blocks. Events carry `maybe_convert`ed ones."""
-        resolve = get("resolve_block_hashes")
-        return resolve(request.block_hashes, self._pool.hash_block_size, block_tokens)
-
-    def event_fields(self, request: Request, group: int, blocks: range, size: int) -> Any:
-        """The fields of the event that vLLM would make for these blocks, but for their hashes."""
-        pool, lora, tokens = self._pool, request.lora_request, request.all_token_ids
-        extra_keys, media = [], 0
-        for block in blocks:
-            keys, media = self._extra_keys(request, block * size, (block + 1) * size, media)
-            extra_keys.append(keys)
-        ends, ahead = [(block + 1) * size for block in blocks], pool.num_hash_lookahead_tokens
-        kind, window = self._manager.kv_cache_event_metadata[group]
-        return {
-            "token_ids": tokens[blocks.start * size : blocks.stop * size],
-            "lookahead_token_ids": [tokens[end : end + ahead] for end in ends] if ahead else None,
-            "extra_keys": get("to_event_extra_keys")(extra_keys),
-            "lora_id": lora and lora.adapter_id,
-            "lora_name": lora and lora.name,
-            "session_id": request.session_id,
-            "block_size": size,
-            "group_idx": group,
-            "kv_cache_spec_kind": kind,
-            "kv_cache_spec_sliding_window": window,
-        }
 
     def _reset(
         self, reset: Callable[[], bool], before: Callable[[], None], after: Callable[[], None]

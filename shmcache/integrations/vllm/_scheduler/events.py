@@ -1,198 +1,229 @@
-"""Tells cache-aware routers what the pool holds, through vLLM's own stream of KV events.
+"""The scheduler's thread for KV events, which works whether or not the engine takes steps.
 
-A chunk is announced as the `CPU` medium, under the engine's own block hashes and block size, once
-a request of this engine has found or saved it. It is withdrawn once the pool has lost it.
-
-The pool does not say what it evicts, so this polls. The announced chunks form a tree, and the pool
-evicts a prefix from its end, so only the tree's leaves need polling.
+It has two jobs. While any engine of the namespace publishes events, it writes a transcript of each
+chunk that this engine's requests find or save. And if this engine publishes, it runs the announcer.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+import functools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored, KVCacheEvent
+from vllm.config import VllmConfig
 
-from shmcache._client.engine import EngineClient, PoolEpoch
-from shmcache.integrations._common.connection import Connection
-from shmcache.integrations.vllm import _internals
-from shmcache.integrations.vllm._groups import Layout
-from shmcache.integrations.vllm._internals.blocks import EngineBlocks
+from shmcache._client.engine import EngineClient, Transcript, id_of
+from shmcache.integrations.vllm import _internals, _metrics
+from shmcache.integrations.vllm._groups import DraftWindowGroup, Layout, ShardGroup
+from shmcache.integrations.vllm._identity.scheduler import SchedulerIdentity
+from shmcache.integrations.vllm._internals.events import EventMaker, EventStream, Stem
+from shmcache.integrations.vllm._keys import root_digest
+from shmcache.integrations.vllm._options import Options
+from shmcache.integrations.vllm._scheduler.announcer import Announcer
 from shmcache.integrations.vllm._scheduler.prefix import Prefix
 
-#: With 256 tokens in a chunk this covers eight million tokens, in about 40 MiB.
-MAX_CHUNKS = 32768
-_POLLS_PER_STEP = 32
-_REMOVALS_PER_STEP = 512
-_CHUNKS_PER_REMOVAL = 256
+POLL_SECONDS = 0.2
+#: The pause between two turns while there is more to do, and after a fault or with no announcer.
+_BUSY_SECONDS, _QUIET_SECONDS = 0.002, 1.0
+_CLOSE_SECONDS = 2.0
+#: If the thread falls so many requests behind, later ones get transcripts at their next hit.
+_MAX_WAITING = 1024
 
 
-@dataclass(eq=False, slots=True)
-class Announced:
-    #: The engine's own hashes of the chunk's blocks. The last one names the chunk.
-    hashes: Sequence[Hashable]
-    digest: bytes
-    parent: Announced | None
-    #: What else a hit that ends here needs, such as a state checkpoint. None if no hit ends here.
-    end_keys: Sequence[bytes] | None
-    children: int = 0
+class _Prompt(NamedTuple):
+    """As much of a request as the thread needs. Its tokens only ever grow."""
 
-
-class Announcements:
-    """The chunks that routers have been told of."""
-
-    def __init__(self) -> None:
-        self._chunks: dict[Hashable, Announced] = {}  # A parent comes before its children.
-        self._to_poll: OrderedDict[Announced, None] = OrderedDict()
-        self._by_age: OrderedDict[Announced, None] = OrderedDict()  # Both hold just the leaves.
-
-    def get(self, last_hash: Hashable) -> Announced | None:
-        return self._chunks.get(last_hash)
-
-    def add(self, chunk: Announced) -> None:
-        self._chunks[chunk.hashes[-1]] = chunk
-        self._to_poll[chunk] = self._by_age[chunk] = None
-        if parent := chunk.parent:
-            parent.children += 1
-            self._to_poll.pop(parent, None)
-            self._by_age.pop(parent, None)
-
-    def refresh(self, chunk: Announced) -> None:
-        """The chunk was used, so it is the last to go when the table is full."""
-        if chunk in self._by_age:
-            self._by_age.move_to_end(chunk)
-
-    def remove_lost(self, is_held: Callable[[Announced], bool]) -> list[Announced]:
-        """Poll some leaves, and remove those that are gone or overflow the table."""
-        removed = []
-        while len(self._chunks) > MAX_CHUNKS:
-            removed.append(self._remove(next(iter(self._by_age))))
-        polls = min(_POLLS_PER_STEP, len(self._to_poll))
-        while polls and self._to_poll and len(removed) < _REMOVALS_PER_STEP:
-            if is_held(leaf := next(iter(self._to_poll))):
-                self._to_poll.move_to_end(leaf)
-                polls -= 1
-            else:
-                removed.append(self._remove(leaf))
-        return removed
-
-    def remove_all(self) -> list[Announced]:
-        """Empty the table. Like `remove_lost`, it returns children before their parents."""
-        removed = list(reversed(self._chunks.values()))
-        self._chunks.clear()
-        self._to_poll.clear()
-        self._by_age.clear()
-        return removed
-
-    def _remove(self, leaf: Announced) -> Announced:
-        del self._chunks[leaf.hashes[-1]], self._to_poll[leaf], self._by_age[leaf]
-        if parent := leaf.parent:
-            parent.children -= 1
-            if not parent.children:
-                for leaves in (self._to_poll, self._by_age):
-                    leaves[parent] = None
-                    leaves.move_to_end(parent, last=False)
-        return leaf
+    namespace: str
+    weights: str
+    root: int
+    stem: Stem
+    digests: list[bytes]
+    tokens: Sequence[int]
+    media: list[tuple[str, int, int]]
 
 
 class KVEvents:
-    """Makes the events for the chunks that the pool has gained and lost.
-
-    With the engine's events off, this does nothing.
-    """
+    """`manager` is vLLM's `KVCacheManager`, and `engine` gives its scheduler."""
 
     def __init__(
-        self, blocks: EngineBlocks, connection: Connection, layout: Layout, *, loads: bool
+        self,
+        config: VllmConfig,
+        options: Options,
+        layout: Layout,
+        identity: SchedulerIdentity,
+        manager: Any,
+        engine: Callable[[], Any],
     ) -> None:
-        self._blocks, self._connection, self._layout = blocks, connection, layout
+        self._identity, self._connection = identity, identity.connection
+        self._chunk, self._lookahead = layout.chunk_tokens, config.num_prefill_lookahead_tokens
+        windows, states = _windows_and_states(layout)
+        kinds = layout.chained, windows, states
+        self._parts = tuple(tuple(part.keys([b""])[0] for part in kind) for kind in kinds)
+        self._waiting: dict[str, _Prompt] = {}
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        self._stream: EventStream | None = None
+        self._announcer: Announcer | None = None
         # What an engine will not load is no reason to send it a prompt.
-        self._enabled = loads and blocks.publishes_events
-        # Routers match prompts in one group of full attention, and would count a second twice.
-        self._group = (layout.chained or layout.windowed)[0].group
-        self._announced = Announcements()
-        self._changed: dict[Prefix, None] = {}
-        self._source: tuple[str | None, PoolEpoch] | None = None
+        if _internals.publishes_events(config) and config.kv_transfer_config.is_kv_consumer:
+            try:
+                # Routers match prompts in one group, and would count a second twice.
+                group = (layout.chained or layout.windowed)[0].group
+                block = layout.groups[group].block_tokens
+                maker = EventMaker(config, manager, group, block, self._chunk)
+                self._stream = EventStream(engine())
+                reach = functools.partial(_first_needed, layout, windows)
+                reads_disk = options.prefetch_timeout != 0
+                self._announcer = Announcer(self._stream, maker, reach, reads_disk=reads_disk)
+                self._connection.attempt(lambda client: client.transcripts().announce(), None)
+                self._start()
+            except Exception:
+                _metrics.log_failure("the set-up of KV events")
 
-    def notice(self, prefix: Prefix) -> None:
-        """The pool may have more of this prefix than was announced: it hit, or a save ended."""
-        if self._enabled:
-            self._changed[prefix] = None
+    # On the scheduler's thread
 
-    def forget_all(self) -> None:
-        """Routers have dropped all that they knew of this engine."""
-        self._announced.remove_all()
+    def notice(self, prefix: Prefix, most_tokens: int) -> None:
+        """The pool may have chunks of this prefix that lack transcripts: it hit, or a save ended.
 
-    def withdraw_all(self) -> None:
-        """What was announced is KV of other weights."""
-        self._source, self._changed = None, {}
-
-    def take(self) -> list[KVCacheEvent]:
-        """This step's events."""
-        if not self._enabled:
-            return []
-        changed, self._changed = self._changed, {}
-        events: list[KVCacheEvent] = []
-        source = self._connection.attempt(lambda it: (it.namespace, it.pool_epoch), None)
-        if source != self._source:
-            self._source = source
-            events += self._removals(self._announced.remove_all())
-        for prefix in changed:
-            events += self._announce(prefix)
-        return events + self._removals(self._connection.attempt(self._remove_lost, []))
-
-    def _announce(self, prefix: Prefix) -> list[BlockStored]:
-        request, layout = prefix.request, self._layout
-        size, per_chunk = (group := layout.groups[self._group]).block_tokens, group.chunk_blocks
-        hashes = self._blocks.block_hashes(request, size)
-        convert = _internals.get("maybe_convert_block_hash")
-        end = min(
-            layout.shareable_chunks(request), prefix.digests.known(), len(hashes) // per_chunk
+        `most_tokens` is how many leading tokens the request allows to be saved.
+        """
+        request, scope = prefix.request, prefix.scope
+        if not self._announcer and not prefix.attempt(_wants_transcripts, False):
+            return
+        # No router can match embeddings, and an earlier generation may be of other weights.
+        if request.prompt_embeds is not None or scope.generation != self._identity.generation:
+            return
+        if len(self._waiting) >= _MAX_WAITING:
+            return
+        salt = request.cache_salt or None
+        self._waiting[request.request_id] = _Prompt(
+            scope.namespace,
+            self._identity.variant,
+            id_of(root_digest(salt, scope.variant)),
+            Stem(salt, request.lora_request),
+            prefix.digests.made(most_tokens // self._chunk),
+            request.all_token_ids,
+            [
+                (item.identifier, item.mm_position.offset, item.mm_position.length)
+                for item in request.mm_features or ()
+            ],
         )
-        # Beyond the deepest window or checkpoint, a prompt would not hit.
-        if not (end := prefix.usable(prefix.find_chain(end))):
-            return []
-        first, parent = end, None
-        while first and not parent:
-            parent = self._announced.get(convert(hashes[first * per_chunk - 1]))
-            first -= not parent
-        blocks = range(first * per_chunk, end * per_chunk)
-        new = [convert(hashes[block]) for block in blocks]
-        event = BlockStored(
-            block_hashes=new,
-            parent_block_hash=parent.hashes[-1] if parent else None,
-            medium=MEDIUM_CPU,
-            **self._blocks.event_fields(request, self._group, blocks, size),
-        )
-        for position, digest in enumerate(prefix.digests.get(first, end)):
-            own = new[position * per_chunk : (position + 1) * per_chunk]
-            parent = Announced(own, digest, parent, None if layout.windowed else ())
-            self._announced.add(parent)
-        assert parent is not None
-        parent.end_keys = [key for keys in prefix.windows(end).values() for key in keys]
-        self._announced.refresh(parent)
-        return [event] if new else []
+        self._start()
+        if not self._announcer:  # Otherwise the thread comes round by itself.
+            self._wake.set()
 
-    def _remove_lost(self, client: EngineClient) -> list[Announced]:
-        def is_held(chunk: Announced) -> bool:
-            if chunk.end_keys is None:
-                return False
-            chained = (part.keys([chunk.digest])[0] for part in self._layout.chained)
-            return all(key in client for key in (*chained, *chunk.end_keys))
+    def after_reset(self) -> None:
+        """vLLM has reset its own cache, which makes routers forget the pool's chunks too."""
+        if self._stream:
+            try:
+                self._stream.after_reset()
+            except Exception:
+                _metrics.log_failure("publishing a reset")
 
-        return self._announced.remove_lost(is_held)
+    def awaits_namespace(self) -> bool:
+        """Whether the engine should step, since workers report only then that a hash has ended."""
+        return self._announcer is not None and self._identity.is_hashing()
 
-    def _removals(self, chunks: list[Announced]) -> list[BlockRemoved]:
-        return [
-            BlockRemoved(
-                [
-                    block
-                    for chunk in chunks[first:][:_CHUNKS_PER_REMOVAL]
-                    for block in chunk.hashes[::-1]
-                ],
-                MEDIUM_CPU,
-                self._group,
+    def close(self) -> None:
+        """The thread first writes the transcripts that are due."""
+        self._closed = True
+        self._wake.set()
+        if self._thread:
+            self._thread.join(_CLOSE_SECONDS)
+
+    def _start(self) -> None:
+        if self._thread is None:
+            arguments = weakref.ref(self), self._wake
+            self._thread = threading.Thread(
+                target=_run, args=arguments, name="shmcache-events", daemon=True
             )
-            for first in range(0, len(chunks), _CHUNKS_PER_REMOVAL)
-        ]
+            try:
+                self._thread.start()
+            except RuntimeError:
+                self._thread = None
+                _metrics.log_failure("starting the thread for KV events")
+
+    # On the thread for events
+
+    def turn(self) -> float | None:
+        """Do what is due. Returns how long to wait for more, or None once closed."""
+        announcer, is_last = self._announcer, self._closed
+        try:
+            weights = self._identity.variant
+            if announcer:
+                announcer.use_weights(weights)
+            for name in list(self._waiting):
+                prompt = self._waiting.pop(name)
+                self._connection.attempt(functools.partial(self._transcribe, prompt), None)
+                if announcer and prompt.weights == weights:
+                    announcer.learn(prompt.root, prompt.stem)
+            if announcer and not is_last:
+                announcer.catch_up(self._connection.client())
+                return _BUSY_SECONDS if announcer.publish() else POLL_SECONDS
+        except Exception:
+            if not self._closed:
+                _metrics.log_failure("announcing the pool to routers")
+            if announcer:
+                announcer.start_over()
+        if is_last and self._stream:
+            self._stream.close()
+        return None if is_last else _QUIET_SECONDS
+
+    def _transcribe(self, prompt: _Prompt, client: EngineClient) -> None:
+        is_wanted = self._announcer or _wants_transcripts(client)
+        if not is_wanted or client.namespace != prompt.namespace:
+            return
+        transcripts, digests, (chain, _, states) = client.transcripts(), prompt.digests, self._parts
+        if (first := transcripts.count(digests)) == len(digests):
+            return
+        keys = [[digest + suffix for digest in digests[first:]] for suffix in chain or states[:1]]
+        # With no chain, the chunks before a checkpoint exist only as its past.
+        count = min(map(client.find, keys)) if chain else client.find_last(keys[0])
+        for position in range(first, first + count):
+            start = position * self._chunk
+            end = start + self._chunk + self._lookahead
+            transcript = Transcript(
+                digests[position],
+                id_of(digests[position - 1]) if position else prompt.root,
+                position,
+                self._parts,
+                prompt.tokens[start:end],
+                [
+                    (name, offset - start, length)
+                    for name, offset, length in prompt.media
+                    if offset < end and start < offset + length
+                ],
+            )
+            if not transcripts.put(transcript, keys[0][position - first if chain else count - 1]):
+                return
+
+
+def _run(reference: weakref.ref[KVEvents], wake: threading.Event) -> None:
+    """Run until the events are closed or no longer referenced."""
+    while (events := reference()) is not None and (pause := events.turn()) is not None:
+        del events
+        if wake.wait(pause):
+            wake.clear()
+            time.sleep(_BUSY_SECONDS)  # The scheduler's step goes first.
+
+
+def _wants_transcripts(client: EngineClient) -> bool:
+    return client.transcripts().are_wanted()
+
+
+def _windows_and_states(layout: Layout) -> tuple[list[ShardGroup], list[ShardGroup]]:
+    """A drafter's window is in neither list, since it lies at a request's end, not at a hit's."""
+    states = [part for part in layout.windowed if part.group in layout.checkpointed]
+    others = (part for part in layout.windowed if part not in states)
+    return [p for p in others if not isinstance(layout.groups[p.group], DraftWindowGroup)], states
+
+
+def _first_needed(layout: Layout, windows: Sequence[ShardGroup], hit: int) -> int:
+    tokens = hit * layout.chunk_tokens + 1
+    return min(
+        (layout.groups[part.group].first_needed(hit, tokens) for part in windows), default=hit
+    )

@@ -11,7 +11,7 @@ Three rules keep it safe.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -23,7 +23,7 @@ from vllm.v1.request import Request
 from shmcache._client.engine import Usage
 from shmcache.integrations.vllm._groups import Layout, choose_chunk_tokens
 from shmcache.integrations.vllm._identity.scheduler import Access, SchedulerIdentity
-from shmcache.integrations.vllm._internals import CacheGroup
+from shmcache.integrations.vllm._internals import CacheGroup, encoded_media
 from shmcache.integrations.vllm._internals.blocks import EngineBlocks, end_steps_at
 from shmcache.integrations.vllm._messages import ConnectorMetadata, Ranks
 from shmcache.integrations.vllm._metrics import Counters
@@ -47,7 +47,7 @@ _SOURCES = {"disk": CacheHitSource.DISK, "remote": CacheHitSource.EXTERNAL_UNSPE
 
 
 class Scheduler:
-    """`manager` is vLLM's `KVCacheManager`, and `encoded_media` lists its encoder cache.
+    """`manager` is vLLM's `KVCacheManager`, and `engine` gives its scheduler.
 
     `siblings_keep_own_kv` says that other connectors can supply only what this engine computed.
     """
@@ -61,7 +61,7 @@ class Scheduler:
         ranks: Ranks,
         counters: Counters,
         *,
-        encoded_media: Callable[[], Collection[str] | None],
+        engine: Callable[[], Any],
         siblings_keep_own_kv: bool,
     ) -> None:
         self._siblings_keep_own_kv = siblings_keep_own_kv
@@ -86,7 +86,7 @@ class Scheduler:
         self._jobs = Jobs(layout, blocks, len(ranks.handshakes), counters)
         self._admission = Admission(config, layout, blocks, self.requests)
         self._read_ahead = ReadAhead(options.prefetch_timeout, chunk, config.max_concurrent_batches)
-        self._stale = StaleBlocks(blocks, encoded_media)
+        self._stale = StaleBlocks(blocks, lambda: encoded_media(engine()))
         self._trace = None
         if options.trace_dir:
             self._trace = TraceRecorder(options.trace_dir, chunk, options.trace_size)
@@ -96,11 +96,11 @@ class Scheduler:
         self._lookup = Lookup(
             config, layout, self.identity, self.requests, self._jobs, self._read_ahead
         )
-        self.events = KVEvents(blocks, self.connection, layout, loads=self._role.is_kv_consumer)
+        self.events = KVEvents(config, options, layout, self.identity, manager, engine)
         self._plan = ConnectorMetadata(roles=ranks.roles(self.connection.pool))
         self._waiting_needs_room = False
         # vLLM's reset also tells routers to forget all of this engine's blocks, ours included.
-        blocks.watch_resets(self._before_reset, self.events.forget_all)
+        blocks.watch_resets(self._before_reset, self.events.after_reset)
 
     # WAITING and READING: vLLM asks how much of a request can be loaded
 
@@ -186,7 +186,7 @@ class Scheduler:
             if self._is_saved(state, hit):
                 state.saves = self._plan_saves(state, prefix, hit, load_tokens)
             self._mark(state, prefix, hit, lease=load_tokens > 0)
-            self.events.notice(prefix)
+            self.events.notice(prefix, state.controls.max_offload_tokens)
         if prefix is not None and load_tokens:
             hit.tokens = load_tokens
             self._jobs.add_load(state, prefix, hit)
@@ -304,7 +304,6 @@ class Scheduler:
             if self.identity.update(report.ranks):
                 phases = (Phase.LOADING, Phase.RUNNING)
                 self._stale.weights_changed(it for it in self.requests if it.phase in phases)
-                self.events.withdraw_all()
             for transfer in self._jobs.take_ended(report):
                 if isinstance(transfer, Load):
                     self._load_ended(transfer)
@@ -323,7 +322,7 @@ class Scheduler:
 
     def has_pending_push_work(self) -> bool:
         """Whether the engine must go on stepping, for jobs to be sent and to be reported."""
-        return bool(self._jobs or self._plan.clear)
+        return bool(self._jobs or self._plan.clear or self.events.awaits_namespace())
 
     def _load_ended(self, load: Load) -> None:
         state = load.state
@@ -351,7 +350,7 @@ class Scheduler:
 
     def _save_ended(self, save: Save) -> None:
         state, saves = save.state, save.plan
-        self.events.notice(saves.prefix)
+        self.events.notice(saves.prefix, state.controls.max_offload_tokens)
         if save.stopped_at is not None:
             saves.fell_short(save.job, save.stopped_at)
         # The mark at the request's end came too early for the chunks of this save.
@@ -415,6 +414,7 @@ class Scheduler:
             self._end_read(state)
         if self._trace:
             self._trace.close()
+        self.events.close()
         self.connection.close()
 
     def _before_reset(self) -> None:
