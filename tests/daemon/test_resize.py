@@ -9,7 +9,6 @@ import threading
 import time
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,7 +20,7 @@ from support import KIB, MIB, chain, eventually
 import shmcache
 from shmcache._daemon.adoption import take_pool
 from shmcache._daemon.progress import AllocationProgress
-from shmcache._pool import limits
+from shmcache._pool import creation, limits
 from shmcache._pool.creation import PoolConfig
 from shmcache._pool.location import Location
 from shmcache._pool.move import move, plan
@@ -336,17 +335,30 @@ def test_pool_that_is_destroyed_during_its_move_stays_destroyed(pool, monkeypatc
     assert not Location.of(pool).look() and not Location.of(pool).has_companions()
 
 
-def test_engine_does_not_make_a_new_pool_over_an_unfinished_move(tight, monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "step", "size"), [(creation, "format_settings", 40), (plan.Plan, "hand_over", 36)]
+)
+def test_only_the_next_daemon_finishes_a_move_and_it_gets_its_own_size(
+    tight, monkeypatch, owner, step, size
+):
     with shmcache.create(tight, size="24MiB") as cache:
         chains = fill(cache, 2)
     del cache
+    real = getattr(owner, step)
+
+    def die_once_begun(*arguments):
+        if (file := Location.of(tight).new.look()) and file.st_size:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-        patch.setattr(plan.Plan, "hand_over", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(owner, step, die_once_begun)
         resize(tight, "32MiB")
     gc.collect()
     with pytest.raises(shmcache.PoolNotFound, match="died while it resized"):
         shmcache.create(tight, size="16MiB")
-    assert "kept 8 of 8" in resize(tight, "32MiB")
+    assert "kept 8 of 8" in resize(tight, size * MIB)
+    assert tight.stat().st_size == size * MIB
     with shmcache.attach(tight) as cache:
         assert present(cache, chains) == {0, 1}
 

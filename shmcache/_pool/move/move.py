@@ -332,9 +332,10 @@ class Move:
         return [limit.after_freeing(freed) for limit in found]
 
     def _allocated(self) -> int:
-        """The memory that the old pool has now."""
-        file = self._location.old.look()
-        return (file or self._old.file).st_blocks * 512
+        """The memory that the old pool has now, and any that a killed move took for the new."""
+        location = self._location
+        files = location.old.look() or location.look(), location.new.look()
+        return sum(file.st_blocks * 512 for file in files if file)
 
     def _room(self) -> int:
         return limits.largest_pool(self._limits(), extra=_SLACK_BYTES)
