@@ -106,12 +106,16 @@ def at_each_bytecode(call, check, *, handler=interrupt, expected=KeyboardInterru
 
 
 def resources_of(pool_name):
-    """This process's descriptors, and its mappings of the pool."""
-    return descriptors(), Path("/proc/self/maps").read_text().count(pool_name)
+    """This process's descriptors, and the number of its mappings of the pool.
+
+    A thread of an earlier test may still close a descriptor, so only a gain is a fault.
+    """
+    return descriptors() | {Path("/proc/self/maps").read_text().count(pool_name)}
 
 
 def descriptors():
-    return sorted(os.listdir("/proc/self/fd"))
+    links = list(Path("/proc/self/fd").iterdir())
+    return {(link.name, os.path.realpath(link)) for link in links if link.is_symlink()}
 
 
 def check_and_refill(cache, clients=1):
@@ -138,7 +142,7 @@ def cache(pool_name):
 def test_interrupted_call_leaks_nothing_and_the_next_one_works(cache, pool_name, name):
     resources = resources_of(pool_name)
     at_each_bytecode(lambda: CALLS[name](cache), lambda: check_and_refill(cache))
-    assert resources_of(pool_name) == resources
+    assert resources_of(pool_name) <= resources
 
 
 def test_interrupted_reserve_frees_the_key_even_while_its_traceback_is_kept(cache):
@@ -162,14 +166,14 @@ def test_handler_may_close_the_cache_during_a_call(cache, pool_name, name):
     def check():
         clients.pop().close()
         check_and_refill(cache)
-        assert descriptors() == resources[0]
+        assert descriptors() <= resources
         clients.append(shmcache.attach(pool_name))
 
     # ShmCacheError covers both CacheClosed and a reservation that the close has ended.
     options = {"handler": lambda: clients[0].close(), "expected": ShmCacheError}
     at_each_bytecode(lambda: CALLS[name](clients[0]), check, **options)
     clients[0].close()
-    assert resources_of(pool_name) == resources
+    assert resources_of(pool_name) <= resources
 
 
 @pytest.mark.parametrize("handler", ["interrupt", "close"])
@@ -186,7 +190,7 @@ def test_close_can_be_interrupted_and_called_again(cache, pool_name, handler):
         with pytest.raises(CacheClosed):
             held[0].get(OLD[0])
         check_and_refill(cache)
-        assert descriptors() == resources[0]
+        assert descriptors() <= resources
         attach_and_reserve()
 
     def close():
@@ -202,11 +206,11 @@ def test_interrupted_attach_leaks_no_client_and_no_descriptor(cache, pool_name, 
     resources = resources_of(pool_name)
 
     def check():
-        assert descriptors() == resources[0]
+        assert descriptors() <= resources
         assert len(cache.stats().clients) == 1
 
     at_each_bytecode(lambda: shmcache.attach(form.format(pool_name)), check)
-    assert resources_of(pool_name) == resources
+    assert resources_of(pool_name) <= resources
     assert cache.stats().dead_clients == 0
 
 
@@ -223,14 +227,14 @@ def test_interrupted_create_and_destroy_leave_a_whole_pool_or_none(pool_name):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def check():
-        eventually(lambda: descriptors() == resources[0])  # a thread may be just ending
+        eventually(lambda: descriptors() <= resources)  # a thread may be just ending
         if path.exists() and path.stat().st_size:
             with shmcache.attach(pool_name) as cache:
                 assert cache.put("key", b"value")
         shmcache.destroy(pool_name)
 
     at_each_bytecode(create_and_destroy, check, before=check_that_a_rival_need_not_wait)
-    assert resources_of(pool_name) == resources
+    assert resources_of(pool_name) <= resources
 
 
 def test_a_thread_that_outlasts_two_interrupts_writes_to_no_other_file(
@@ -268,7 +272,7 @@ def test_a_thread_that_outlasts_two_interrupts_writes_to_no_other_file(
     finally:
         given_up.set()
         signal.signal(signal.SIGUSR1, before)
-    eventually(lambda: resources_of(pool_name) == resources)
+    eventually(lambda: resources_of(pool_name) <= resources)
 
 
 def test_interrupted_prefetch_from_disk_leaves_later_ones_working(pool_name, tmp_path):
@@ -282,4 +286,4 @@ def test_interrupted_prefetch_from_disk_leaves_later_ones_working(pool_name, tmp
             assert cache.prefetch(["absent"], timeout=600).result(60) == 0
 
         at_each_bytecode(lambda: cache.prefetch(["absent"], timeout=600), check)
-        assert resources_of(pool_name) == resources
+        assert resources_of(pool_name) <= resources
