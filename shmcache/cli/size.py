@@ -59,6 +59,14 @@ _USUAL_SIZES = (16 * GIB, 64 * GIB, 256 * GIB, 1024 * GIB)
     help="For a model with recurrent state, the tokens for which one checkpoint is kept.",
 )
 @click.option(
+    "--conversation-tokens",
+    type=click.IntRange(min=1, max=1 << 30),
+    default=8192,
+    show_default=True,
+    metavar="N",
+    help="The length of a typical conversation, each of which leaves a tail.",
+)
+@click.option(
     "--ignore-field",
     "ignored",
     multiple=True,
@@ -74,26 +82,30 @@ def size(
     ranks: int,
     chunk_tokens: int,
     checkpoint_tokens: int,
+    conversation_tokens: int,
     ignored: tuple[str, ...],
 ) -> None:
     """Show a model's bytes per token, and tokens per pool.
 
     MODEL is a Hugging Face config.json, its folder, or a name such as Qwen/Qwen3-8B.
     """
-    kv = model_size(load_config(model), kv_dtype, ranks, ignored)
+    kv = model_size(load_config(model), kv_dtype, ranks, ignored, chunk_tokens)
     chunk = kv.bytes_per_token * chunk_tokens
-    state = (kv.checkpoint_bytes or 0) / checkpoint_tokens
+    other = (kv.checkpoint_bytes or 0) / checkpoint_tokens + kv.tail_bytes / conversation_tokens
     tokens = {
-        pool: tokens_in_pool(pool, kv.bytes_per_token, chunk_tokens, ranks, state)
+        pool: tokens_in_pool(pool, kv.bytes_per_token, chunk_tokens, ranks, other)
         for pool in sizes or sorted({*_running_size(location), *_USUAL_SIZES})
     }
     if as_json:
         pools = [{"size_bytes": pool, "tokens": count} for pool, count in tokens.items()]
         chunks = {"chunk_tokens": chunk_tokens, "chunk_bytes": chunk}
-        chunks["checkpoint_tokens"] = checkpoint_tokens
+        chunks |= {
+            "checkpoint_tokens": checkpoint_tokens,
+            "conversation_tokens": conversation_tokens,
+        }
         print_json({"model": model, **asdict(kv), **chunks, "pools": pools})
     else:
-        show(_report(model, kv, chunk_tokens, checkpoint_tokens, tokens))
+        show(_report(model, kv, chunk_tokens, checkpoint_tokens, conversation_tokens, tokens))
 
 
 def _running_size(location: Location) -> list[int]:
@@ -103,7 +115,12 @@ def _running_size(location: Location) -> list[int]:
 
 
 def _report(
-    model: str, kv: ModelSize, chunk_tokens: int, checkpoint_tokens: int, tokens: dict[int, int]
+    model: str,
+    kv: ModelSize,
+    chunk_tokens: int,
+    checkpoint_tokens: int,
+    conversation_tokens: int,
+    tokens: dict[int, int],
 ) -> RenderableType:
     chunk, notes = kv.bytes_per_token * chunk_tokens, list(kv.notes)
     rank_chunk = kv.rank_bytes_per_token * chunk_tokens
@@ -114,6 +131,11 @@ def _report(
         sizes.append(
             f"{format_size(kv.checkpoint_bytes)} per checkpoint of {kv.state_layers} recurrent "
             f"layers, counted once for every {checkpoint_tokens:,} tokens"
+        )
+    if kv.tail_bytes:
+        sizes.append(
+            f"{format_size(kv.tail_bytes)} for the tail of each conversation of "
+            f"{conversation_tokens:,} tokens"
         )
     if rank_chunk > GIB:
         notes.append("A chunk is at most 1 GiB on each rank. Lower chunk_tokens if need be.")

@@ -170,7 +170,33 @@ PUBLISHED = {
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_shapes_of_published_models_give_what_vllm_allocates(name):
     config, dtype, expected = PUBLISHED[name]
-    assert model_size(config, dtype).bytes_per_token == expected
+    assert model_size(config, dtype, chunk_tokens=128).bytes_per_token == expected
+
+
+GPT_OSS = {**heads(36, 64, 8, 64), "model_type": "gpt_oss", "sliding_window": 128}
+
+
+@pytest.mark.parametrize(
+    ("config", "chunk_tokens", "expected"),
+    [
+        (GPT_OSS, 256, 18 * 2048 + 18 * 1024),
+        (GPT_OSS, 1024, 18 * 2048 + 18 * 256),
+        (GPT_OSS, 64, 36 * 2048),
+        ({**GPT_OSS, "sliding_window": 129}, 256, 18 * 2048 + 18 * 8 * 144),
+        ({**GPT_OSS, "sliding_window": None, "attention_chunk_size": 128}, 256, 36 * 2048),
+        (V4, 256, 28_962 - 43 * 584 // 2),
+    ],
+)
+def test_a_short_window_counts_only_at_the_end_of_each_chunk(config, chunk_tokens, expected):
+    assert model_size(config, chunk_tokens=chunk_tokens).bytes_per_token == expected
+
+
+def test_a_tail_is_a_whole_chunk_with_its_state():
+    assert model_size(GPT_OSS).tail_bytes == 256 * 36 * 2048
+    assert model_size(V4).tail_bytes == 0
+    nemotron = {**NEMOTRON_H, "hybrid_override_pattern": "ME" * 23 + "*" * 6}
+    for size, block in ((model_size(QWEN3_NEXT), 544), (model_size(nemotron), 2096)):
+        assert size.tail_bytes == block * size.bytes_per_token + size.checkpoint_bytes
 
 
 @pytest.mark.parametrize(
@@ -256,7 +282,7 @@ def test_the_command_counts_checkpoints_and_ranks(tmp_path):
     assert "37.7 MiB per checkpoint of 36 recurrent layers" in run(*flags).output
     report = json.loads(run(*flags, "--checkpoint-tokens", "1024", "--json").output)
     assert (report["bytes_per_token"], report["rank_bytes_per_token"]) == (24576, 12288)
-    room = (64 << 30) / (24576 + report["checkpoint_bytes"] / 1024)
+    room = (64 << 30) / (24576 + report["checkpoint_bytes"] / 1024 + report["tail_bytes"] / 8192)
     assert 0.99 * room < report["pools"][0]["tokens"] <= room
 
 

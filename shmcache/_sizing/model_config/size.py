@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from shmcache._sizing.model_config.state import layer_state
 from shmcache._sizing.model_config.unknown import may_change_kv
 
 _PAGE = 4096
+#: vLLM's smallest block, in tokens. Its larger ones are multiples of this.
+_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,16 @@ class ModelSize:
     state_layers: int
     #: The bytes of the recurrent state after some number of tokens, or None if they are unknown.
     checkpoint_bytes: int | None
+    #: What a conversation leaves beyond its whole chunks and their checkpoints.
+    tail_bytes: int
 
 
 def model_size(
-    config: Config, kv_dtype: str | None = None, ranks: int = 1, ignored: Collection[str] = ()
+    config: Config,
+    kv_dtype: str | None = None,
+    ranks: int = 1,
+    ignored: Collection[str] = (),
+    chunk_tokens: int = 256,
 ) -> ModelSize:
     """Size the KV of the model that `config` describes, on `ranks` tensor-parallel ranks.
 
@@ -74,6 +83,11 @@ def model_size(
             "config. It is not counted, so a pool holds fewer tokens than shown."
         )
     sliding = sum(1 for layer in kv if layer.window_bytes)
+    checkpoint = sum(state.nbytes(model_dtype) for state in states if state)
+    tail = 0 if is_compressed(fields) else _tail_bytes(kv, checkpoint, len(states), chunk_tokens)
+    kept = _kept_tokens(fields, window, chunk_tokens)
+    notes += _window_notes(kv, window, kept, chunk_tokens)
+    kv = [_with_window_cut(layer, kept, chunk_tokens) for layer in kv]
     groups = Counter(layer.formula for layer in kv)
     return ModelSize(
         attention=kv[0].attention,
@@ -83,14 +97,42 @@ def model_size(
         kv_dtype=dtype,
         bytes_per_token=round(sum(layer.token_bytes for layer in kv)),
         formula=" + ".join(f"{count} layers x {formula}" for formula, count in groups.items()),
-        notes=(*notes, *_notes(fields, kv, window, ranks, ignored)),
+        notes=(*notes, *_notes(fields, kv, ranks, ignored)),
         tensor_parallel_size=ranks,
         rank_bytes_per_token=round(sum(layer.token_bytes / layer.shards for layer in kv)),
         state_layers=len(states),
-        checkpoint_bytes=(
-            sum(state.nbytes(model_dtype) for state in states if state) if all(states) else None
-        ),
+        checkpoint_bytes=checkpoint if all(states) else None,
+        tail_bytes=tail,
     )
+
+
+def _kept_tokens(config: Fields, window: int | None, chunk_tokens: int) -> int:
+    """How many of a chunk's tokens the vLLM connector stores for a layer with a window."""
+    if window is None or window == config.count("attention_chunk_size"):
+        return chunk_tokens
+    return min(chunk_tokens, -(-window // _BLOCK) * _BLOCK)
+
+
+def _with_window_cut(layer: LayerKV, kept: int, chunk_tokens: int) -> LayerKV:
+    if not layer.window_bytes or kept == chunk_tokens:
+        return layer
+    dropped, share = layer.window_bytes * (1 - kept / chunk_tokens), f" x {kept}/{chunk_tokens}"
+    is_all_window = layer.window_bytes == layer.token_bytes
+    formula = (
+        layer.formula + share if is_all_window else layer.formula.replace("row", f"row{share}")
+    )
+    return layer._replace(token_bytes=layer.token_bytes - dropped, formula=formula)
+
+
+def _tail_bytes(kv: list[LayerKV], checkpoint: int, state_layers: int, chunk_tokens: int) -> int:
+    """A tail takes the room of a whole chunk, in a short window too, and has its own checkpoint."""
+    token_bytes = sum(layer.token_bytes for layer in kv)
+    if not checkpoint:
+        return round(token_bytes * chunk_tokens)
+    # vLLM makes a hybrid's block so long that one layer's page can hold one layer's state.
+    block = math.ceil(checkpoint / state_layers / (token_bytes / len(kv)) / _BLOCK) * _BLOCK
+    tails = 1 if block >= chunk_tokens else 2  # The prompt's last whole block then ends one too.
+    return tails * round(token_bytes * max(block, chunk_tokens) + checkpoint)
 
 
 def _without_cache(layer: kinds.Layer) -> kinds.Layer:
@@ -123,16 +165,24 @@ def _refuse_unknown_fields(config: Fields, ignored: Collection[str]) -> None:
         )
 
 
-def _notes(
-    config: Fields, kv: list[LayerKV], window: int | None, ranks: int, ignored: Collection[str]
-) -> list[str]:
+def _window_notes(kv: list[LayerKV], window: int | None, kept: int, chunk_tokens: int) -> list[str]:
+    if not (sliding := [layer.window_bytes for layer in kv if layer.window_bytes]):
+        return []
+    layers = f"{len(sliding)} of the {len(kv)} layers have a window of {window or 'a few'} tokens"
+    if kept < chunk_tokens:
+        whole = round(sum(layer.token_bytes for layer in kv))
+        return [
+            f"{layers}, so the vLLM connector stores only their last {kept} of each chunk. A "
+            f"backend that stores every token needs {whole:,} bytes for each."
+        ]
+    return [
+        f"{layers}, which takes {sum(sliding):,} of these bytes. They count in full, since a later "
+        "prompt may share a prefix that ends with any chunk."
+    ]
+
+
+def _notes(config: Fields, kv: list[LayerKV], ranks: int, ignored: Collection[str]) -> list[str]:
     notes = []
-    if sliding := [layer.window_bytes for layer in kv if layer.window_bytes]:
-        notes.append(
-            f"{len(sliding)} of the {len(kv)} layers have a window of {window or 'a few'} tokens, "
-            f"which takes {sum(sliding):,} of these bytes. They count in full, since a later "
-            "prompt may share a prefix that ends anywhere."
-        )
     if is_compressed(config):
         notes.append("The working state of the compressors is not counted.")
     if any(layer.shards < ranks for layer in kv):
@@ -153,10 +203,10 @@ def tokens_in_pool(
     bytes_per_token: int,
     chunk_tokens: int,
     ranks: int = 1,
-    state_bytes_per_token: float = 0.0,
+    other_bytes_per_token: float = 0.0,
 ) -> int:
     """Return how many tokens a pool holds at least, in whole chunks that are padded to pages."""
     pages = ranks * -(-bytes_per_token * chunk_tokens // (ranks * _PAGE))
-    chunk = pages * _PAGE + state_bytes_per_token * chunk_tokens
+    chunk = pages * _PAGE + other_bytes_per_token * chunk_tokens
     metadata = (6 << 20) + pool_bytes // 300  # This is a little high for the default min_chunk.
     return int((pool_bytes - metadata) // chunk) * chunk_tokens

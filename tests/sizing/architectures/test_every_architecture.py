@@ -78,7 +78,7 @@ def test_the_size_is_what_transformers_allocates(kind, record_property):
             config = transformers.AutoConfig.for_model(kind, **SETTINGS.get(kind, {}))
             if hasattr(config, "is_decoder"):  # BERT and its relatives keep KV only if asked to.
                 config.is_decoder = True
-            size = model_size(json.loads(config.to_json_string()), "bfloat16")
+            size = model_size(json.loads(config.to_json_string()), "bfloat16", chunk_tokens=1)
             cache = meta_device.cache_after(meta_device.build(config), tokens)
     except Exception as error:
         if kind in WIDELY_USED:
