@@ -181,7 +181,8 @@ typedef struct {
     alignas(CACHE_LINE) _Atomic char name[SHMC_CLIENT_NAME];
 } client_slot;
 
-enum { TOKEN_COUNTERS = sizeof(shmc_tokens) / 8 };
+/* The fields of shmc_tokens lie in two places, since the later ones did not fit after the first. */
+enum { TOKEN_COUNTERS = 6, LATER_TOKEN_COUNTERS = sizeof(shmc_tokens) / 8 - TOKEN_COUNTERS };
 
 typedef enum { NAMESPACE_FREE, NAMESPACE_NAMED, NAMESPACE_CONTESTED } namespace_state;
 
@@ -210,6 +211,10 @@ typedef struct {
     disk_share on_disk;
     _Atomic uint64_t announced;            /* advisory: see api/transcripts.c */
     alignas(CACHE_LINE) chunk_group group; /* chunks of older epochs too, until they are freed */
+    /* More extensions. They count only while `later_name` is the hash of `name`. */
+    _Atomic uint32_t later_name;
+    _Atomic uint32_t token_nanoseconds; /* see shmc_share_speed */
+    _Atomic uint64_t later_tokens[LATER_TOKEN_COUNTERS];
     counter_stripe stripes[STRIPES];
     _Atomic char name[SHMC_NAMESPACE_NAME];
     _Atomic char description[SHMC_NAMESPACE_DESCRIPTION];
@@ -329,7 +334,7 @@ typedef struct {
     tenancy_state tenancy;
     uint64_t spare[27];
     _Atomic uint64_t notes[SHMC_NOTES]; /* see move/move.h */
-    uint64_t last_spare[5];
+    _Atomic uint64_t later_tokens[LATER_TOKEN_COUNTERS];
 } pool_header;
 
 typedef struct {

@@ -191,12 +191,20 @@ int shmc_note_device(shmc_client *client, uint64_t registered_bytes, uint64_t fa
                      const char *method);
 
 /* Prompt tokens that an engine's own cache missed: those that the pool served, and the rest by the
- * reason that it did not. */
+ * reason that it did not. The last field is the time that computing the served ones would take. */
 typedef struct {
     uint64_t served, never_seen, evicted, too_short, skipped, too_late;
+    uint64_t declined, elsewhere, incomplete, not_kept, saved_microseconds;
 } shmc_tokens;
 
 int shmc_report_tokens(shmc_client *client, const shmc_tokens *tokens);
+/* Records an engine's prefill time for one token in its namespace, unless that is given as 0.
+ * Returns the last time that was recorded there, or 0, or an error. */
+int64_t shmc_share_speed(shmc_client *client, uint32_t nanoseconds);
+/* Remembers for a while that a request had these keys, whether or not they are stored. */
+int shmc_note_seen(shmc_client *client, const char *keys, size_t count);
+/* Returns one more than the position of the last key that is remembered so, or 0, or an error. */
+int64_t shmc_find_last_seen(shmc_client *client, const char *keys, size_t count);
 /* Given the keys of a prefix from its first miss on, returns how many leading ones missed because
  * of a recent eviction, or an error. It changes nothing. `keys` is an array of shmc_key. */
 int64_t shmc_count_evicted(shmc_client *client, const char *keys, size_t count);

@@ -40,7 +40,7 @@ def serve(cache, chunk, chats, chance):
         missed=len(keys) * CHUNK_TOKENS + tail,
         served=found * CHUNK_TOKENS,
         evicted=evicted * CHUNK_TOKENS,
-        too_short=tail,
+        token_seconds=1e-4,
     )
     for key in keys[:found]:
         cache.get_into(key, chunk)

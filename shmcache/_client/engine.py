@@ -16,6 +16,7 @@ from shmcache._pool.location import Location, PoolArgument
 from shmcache._pool.mapping import Pool
 from shmcache._pool.prefix_store import PrefixStore
 from shmcache._pool.prefix_usage import FINISH_REASONS, Usage
+from shmcache._pool.stats import TokenStats
 from shmcache._pool.tenants import (
     MAX_RETENTION,
     NO_ORIGIN,
@@ -116,6 +117,14 @@ class EngineClient(Cache):
         """Return how many leading keys are absent because of a recent eviction."""
         return reports.count_evicted(self._client, keys)
 
+    def note_seen(self, keys: Sequence[Key]) -> None:
+        """Have the pool remember for a while, across clears too, that a request had these keys."""
+        reports.note_seen(self._client, keys)
+
+    def find_last_seen(self, keys: Sequence[Key]) -> int:
+        """Like `find_last`, for what is remembered of `note_seen`. Only stats may rely on it."""
+        return reports.find_last_seen(self._client, keys)
+
     def mark(self, keys: Sequence[Key], *, lease: float = 0.0, usage: Usage = Usage.PLAIN) -> int:
         """Like `lookup`, but counts no hit or miss in the statistics.
 
@@ -209,38 +218,21 @@ class EngineClient(Cache):
         prefix_usage.count_lookup(self._client, hits, misses, evicted)
         tenants.count_lookup(self._client, tenant, hits, misses)
 
-    def report_request(
-        self,
-        *,
-        missed: int,
-        served: int = 0,
-        evicted: int = 0,
-        too_short: int = 0,
-        skipped: int = 0,
-        too_late: int = 0,
-    ) -> None:
+    def report_speed(self, token_seconds: float) -> None:
+        """Say how long this engine's prefill takes for each token."""
+        reports.share_speed(self._client, token_seconds)
+
+    def report_request(self, *, missed: int, token_seconds: float = 0.0, **outcomes: int) -> None:
         """Count one request's prompt tokens. Call it once for each request, when its hit is final.
 
         Args:
             missed: The tokens that the engine's own cache did not have.
-            served: Those of them that the pool supplied.
-            evicted: Those that a larger pool would have had; see `find_evicted`.
-            too_short: Those that do not fill a chunk, or that the engine must compute in any case.
-            skipped: Those that the request did not allow to be loaded.
-            too_late: Those that a lower tier was still reading when the engine stopped waiting.
-
-        The tokens that remain are counted as new. Reasons that overlap are counted once, in this
-        order of precedence: served, skipped, too short, too late, evicted.
+            token_seconds: As for `report_speed`. An engine that has yet to measure it gives 0, and
+                the last speed that was reported in its namespace then counts.
+            outcomes: What became of the tokens, by the fields of `TokenStats`. The rest are new.
         """
-        new = max(missed, 0)
-
-        def take(tokens: int) -> int:
-            nonlocal new
-            taken = min(max(tokens, 0), new)
-            new -= taken
-            return taken
-
-        served, skipped, too_short, too_late, evicted = map(
-            take, (served, skipped, too_short, too_late, evicted)
-        )
-        reports.add_tokens(self._client, (served, new, evicted, too_short, skipped, too_late))
+        tokens = TokenStats(missed, new=missed - sum(outcomes.values()), **outcomes)
+        if min(counts := tuple(vars(tokens).values())[1:]) < 0:
+            raise ValueError(f"cannot count {outcomes} among {missed} tokens")
+        token_seconds = token_seconds or reports.share_speed(self._client, 0.0)
+        reports.add_tokens(self._client, counts, tokens.served * token_seconds)

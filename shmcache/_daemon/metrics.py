@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 from shmcache._pool.stats import Stats, TokenStats
 from shmcache._util.text import printable
 
+_SAVED = "An estimate of the prefill time that hits saved, at each engine's measured speed."
 # Each row is a field of the record, the metric's name, and its help. `_total` marks a counter.
 _POOL = (
     ("size_bytes", "size_bytes", "The size of the pool's file."),
@@ -40,6 +41,7 @@ _POOL = (
         "recently_evicted_misses_total",
         "Misses of chunks that a larger pool would have kept.",
     ),
+    ("estimated_seconds_saved", "estimated_prefill_saved_seconds_total", _SAVED),
 )
 _NAMESPACE = (
     ("chunks", "namespace_chunks", "Chunks of a namespace."),
@@ -49,6 +51,7 @@ _NAMESPACE = (
     ("disk_bytes", "namespace_disk_bytes", "Bytes of a namespace in the disk tier."),
     ("hits", "namespace_hits_total", "Keys found in a namespace."),
     ("misses", "namespace_misses_total", "Keys not found in a namespace."),
+    ("estimated_seconds_saved", "namespace_estimated_prefill_saved_seconds_total", _SAVED),
 )
 _TENANT = (
     ("chunks", "tenant_chunks", "Chunks of one of the largest tenants."),

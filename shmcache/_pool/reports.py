@@ -22,9 +22,24 @@ def note_device(client: Any, registered_bytes: int, failures: int, method: str) 
     require_ok(lib.shmc_note_device(client, registered_bytes, failures, method.encode()))
 
 
-def add_tokens(client: Any, counts: Sequence[int]) -> None:
+def add_tokens(client: Any, counts: Sequence[int], seconds_saved: float) -> None:
     """Add to the counters of `TokenStats`, in the order of its fields from `served` on."""
-    require_ok(lib.shmc_report_tokens(client, ffi.new("shmc_tokens *", counts)))
+    tokens = ffi.new("shmc_tokens *", [*counts, round(seconds_saved * 1e6)])
+    require_ok(lib.shmc_report_tokens(client, tokens))
+
+
+def share_speed(client: Any, token_seconds: float) -> float:
+    """Record a prefill's seconds for each token, unless they are 0. Returns the last recorded."""
+    nanoseconds = min(round(token_seconds * 1e9), 2**32 - 1)
+    return require_count(lib.shmc_share_speed(client, nanoseconds)) / 1e9
+
+
+def note_seen(client: Any, keys: Sequence[Key]) -> None:
+    require_ok(lib.shmc_note_seen(client, pack_keys(keys), len(keys)))
+
+
+def find_last_seen(client: Any, keys: Sequence[Key]) -> int:
+    return require_count(lib.shmc_find_last_seen(client, pack_keys(keys), len(keys)))
 
 
 def count_evicted(client: Any, keys: Sequence[Key]) -> int:

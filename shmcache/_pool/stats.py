@@ -76,13 +76,17 @@ class TokenStats:
     The pool's hit ratio is `served / missed_by_engines`. vLLM and SGLang report these figures.
 
     Attributes:
-        missed_by_engines: The sum of the other six.
+        missed_by_engines: The sum of the others.
         served: Tokens that were loaded from the pool.
         new: Tokens that the pool has no trace of.
-        evicted: Tokens that were evicted recently, so that a larger pool would have had them.
-        too_short: Tokens that did not fill a chunk, or that the engine computes in any case.
-        skipped: Tokens of requests that did not allow loading.
+        evicted: Tokens that were given up for lack of room, which a larger pool would have had.
+        too_short: Tokens that were seen before, but not as a whole chunk or tail.
+        skipped: Tokens that the request or the engine did not allow to be loaded.
         too_late: Tokens that a lower tier was still reading when the engine stopped waiting.
+        declined: Tokens that the pool had, and that the engine computed all the same.
+        elsewhere: Tokens that another connector of the engine supplied.
+        incomplete: Tokens that lacked only a recurrent state or a sliding window.
+        not_kept: Tokens that were seen before, and were since removed or never saved.
     """
 
     missed_by_engines: int = 0
@@ -92,6 +96,10 @@ class TokenStats:
     too_short: int = 0
     skipped: int = 0
     too_late: int = 0
+    declined: int = 0
+    elsewhere: int = 0
+    incomplete: int = 0
+    not_kept: int = 0
 
 
 @dataclass(frozen=True)
@@ -132,6 +140,7 @@ class NamespaceStats:
         tokens: What its engines have reported about their requests.
         disk_chunks: The chunks that the disk tier has of it, as the daemon last counted them.
         disk_bytes: The size of their files.
+        estimated_seconds_saved: Its share of `Stats.estimated_seconds_saved`.
     """
 
     name: str
@@ -144,6 +153,7 @@ class NamespaceStats:
     tokens: TokenStats = TokenStats()
     disk_chunks: int = 0
     disk_bytes: int = 0
+    estimated_seconds_saved: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -292,6 +302,8 @@ class Stats:
         retained_bytes: Bytes of chunks that are retained.
         max_age_seconds: The age at which chunks expire, or None.
         expired_chunks: Chunks that were dropped for their age.
+        estimated_seconds_saved: The time that engines would have taken to compute the tokens that
+            the pool served, at the speeds that they measured.
 
     Example:
         >>> tokens = cache.stats().tokens
@@ -337,6 +349,7 @@ class Stats:
     retained_bytes: int = 0
     max_age_seconds: int | None = None
     expired_chunks: int = 0
+    estimated_seconds_saved: float = 0.0
 
     def as_dict(self) -> dict[str, Any]:
         """Return the figures as plain dicts and lists, as `shmcache stats --json` prints them."""

@@ -61,12 +61,14 @@ def _namespace(raw: Any, with_fields: bool) -> NamespaceStats:
         quota_bytes=quota,
         fields=fields,
         tokens=_tokens(raw.tokens),
+        estimated_seconds_saved=raw.tokens.saved_microseconds / 1e6,
     )
 
 
 def _tokens(raw: Any) -> TokenStats:
     parts = raw.served, raw.never_seen, raw.evicted, raw.too_short, raw.skipped, raw.too_late
-    return TokenStats(sum(parts), *parts)
+    later = raw.declined, raw.elsewhere, raw.incomplete, raw.not_kept
+    return TokenStats(sum(parts + later), *parts, *later)
 
 
 def _clear(raw: Any) -> ClearStats:
@@ -206,6 +208,7 @@ def read_stats(handle: Any, pool: str, *, with_fields: bool = True) -> Stats:
         **_tenancy(handle),
         tiers=_tiers(handle, raw.capacity_bytes - sum(held)),
         tokens=_tokens(raw.tokens),
+        estimated_seconds_saved=raw.tokens.saved_microseconds / 1e6,
         quotas=tuple(_quota(quota, namespaces) for quota in raw.quotas[0 : raw.quota_count]),
         recent_clears=tuple(
             _clear(clear)

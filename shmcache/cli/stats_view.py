@@ -26,8 +26,12 @@ _OUTCOMES = {
     "new": "new",
     "evicted": "evicted",
     "too_short": "shorter than a chunk",
-    "skipped": "skipped by the request",
+    "skipped": "skipped by the request or its engine",
     "too_late": "too late from a tier",
+    "declined": "held but not loaded",
+    "elsewhere": "served by another connector",
+    "incomplete": "without a checkpoint",
+    "not_kept": "seen but not kept",
 }
 # Each state's colour, and its symbol in the bar with and without Unicode.
 _STATES = {
@@ -61,6 +65,7 @@ def view(stats: Stats, earlier: Earlier | None = None) -> RenderableType:
         [
             _activity(stats, earlier),
             *_reasons_for_misses(stats),
+            *_time_saved(stats),
             *_last_clear(stats),
             *_erasure(stats),
             *_retention(stats),
@@ -196,6 +201,12 @@ def _reasons_for_misses(stats: Stats) -> Iterator[Text]:
             f"{recent:,} of {stats.misses:,} misses ({_percent(recent, stats.misses)}) were of "
             "recently evicted chunks."
         )
+
+
+def _time_saved(stats: Stats) -> Iterator[Text]:
+    if seconds := stats.estimated_seconds_saved:
+        saved = f"{seconds:.2g} s" if seconds < 10 else _duration(round(seconds))
+        yield paragraph(f"Prefill time saved: an estimated {saved}, at the engines' own speeds.")
 
 
 def _cut_short(count: int) -> Iterator[Text]:

@@ -44,9 +44,19 @@ bool namespace_has_extensions(const namespace_slot *ns, const char *name) {
     return atomic_load(&ns->extended_name) == hash_of(name);
 }
 
+bool namespace_has_later_extensions(const namespace_slot *ns, const char *name) {
+    return atomic_load(&ns->later_name) == hash_of(name);
+}
+
 /* Resets what an earlier name left in the extensions. If two clients do so at once, a request's
  * worth of counts may be lost. */
 static void claim_extensions(namespace_slot *ns, const char *name) {
+    if (!namespace_has_later_extensions(ns, name)) {
+        STORE(ns->token_nanoseconds, 0);
+        for (size_t i = 0; i < LATER_TOKEN_COUNTERS; i++)
+            STORE(ns->later_tokens[i], 0);
+        atomic_store(&ns->later_name, hash_of(name));
+    }
     if (namespace_has_extensions(ns, name))
         return;
     for (size_t stripe = 0; stripe < STRIPES; stripe++)

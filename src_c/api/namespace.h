@@ -13,5 +13,6 @@ int namespace_add(const shmc_pool *pool, const char *name, const char *descripti
 namespace_slot *namespace_find(const shmc_pool *pool, const char *name);
 /* Do the slot's extensions belong to this name, and not to an earlier one? */
 bool namespace_has_extensions(const namespace_slot *ns, const char *name);
+bool namespace_has_later_extensions(const namespace_slot *ns, const char *name);
 
 #endif

@@ -26,14 +26,58 @@ int shmc_report_tokens(shmc_client *client, const shmc_tokens *tokens) {
     int status = client_ready(client);
     if (status != SHMC_OK)
         return status;
-    uint64_t counts[TOKEN_COUNTERS];
+    uint64_t counts[sizeof *tokens / 8];
     memcpy(counts, tokens, sizeof counts);
     /* The header keeps its own totals, because a namespace's end when its slot is reused. */
     for (size_t i = 0; i < TOKEN_COUNTERS; i++) {
         ADD(client->pool->header->tokens[i], counts[i]);
         ADD(client->stripe->tokens[i], counts[i]);
     }
+    for (size_t i = 0; i < LATER_TOKEN_COUNTERS; i++) {
+        ADD(client->pool->header->later_tokens[i], counts[TOKEN_COUNTERS + i]);
+        ADD(client->ns->later_tokens[i], counts[TOKEN_COUNTERS + i]);
+    }
     return SHMC_OK;
+}
+
+int64_t shmc_share_speed(shmc_client *client, uint32_t nanoseconds) {
+    int status = client_ready(client);
+    if (status != SHMC_OK)
+        return status;
+    if (nanoseconds)
+        STORE(client->ns->token_nanoseconds, nanoseconds);
+    return LOAD(client->ns->token_nanoseconds);
+}
+
+/* The namespace's name takes the place of its epoch. So a sighting outlasts a clear, does not pass
+ * to the slot's next name, and is not taken for a chunk's ghost. */
+static int open_sightings(prefix *p, shmc_client *client, const char *keys, size_t count) {
+    int status = client_ready(client);
+    return status != SHMC_OK ? status
+                             : prefix_open(p, client, keys, count, LOAD(client->ns->later_name));
+}
+
+int shmc_note_seen(shmc_client *client, const char *keys, size_t count) {
+    prefix p;
+    int status = open_sightings(&p, client, keys, count);
+    for (size_t i = 0; status == SHMC_OK && i < count; i++) {
+        full_key key = prefix_key(&p, i);
+        sighting_add(client->pool, &key);
+    }
+    return status;
+}
+
+int64_t shmc_find_last_seen(shmc_client *client, const char *keys, size_t count) {
+    prefix p;
+    int status = open_sightings(&p, client, keys, count);
+    if (status != SHMC_OK)
+        return status;
+    for (; count; count--) {
+        full_key key = prefix_key(&p, count - 1);
+        if (sighting_find(client->pool, &key))
+            break;
+    }
+    return (int64_t)count;
 }
 
 int64_t shmc_count_evicted(shmc_client *client, const char *keys, size_t count) {

@@ -66,11 +66,12 @@ static void add_clients(const shmc_pool *pool, shmc_stats *stats) {
     memcpy(&stats->counters, totals, sizeof totals);
 }
 
-static void add_tokens(shmc_tokens *total, const _Atomic uint64_t *counters) {
-    uint64_t sums[TOKEN_COUNTERS];
+static void add_tokens(shmc_tokens *total, size_t first, size_t count,
+                       const _Atomic uint64_t *counters) {
+    uint64_t sums[sizeof *total / 8];
     memcpy(sums, total, sizeof sums);
-    for (size_t i = 0; i < TOKEN_COUNTERS; i++)
-        sums[i] += LOAD(counters[i]);
+    for (size_t i = 0; i < count; i++)
+        sums[first + i] += LOAD(counters[i]);
     memcpy(total, sums, sizeof sums);
 }
 
@@ -101,10 +102,12 @@ static void add_namespaces(const shmc_pool *pool, shmc_stats *stats) {
         ns->description = (const char *)slot->description;
         ns->quota_bytes = (uint64_t)LOAD(slot->quota_pages) * SHMC_PAGE;
         warming_read_on_disk(pool, slot, ns);
+        if (namespace_has_later_extensions(slot, ns->name))
+            add_tokens(&ns->tokens, TOKEN_COUNTERS, LATER_TOKEN_COUNTERS, slot->later_tokens);
         bool has_tokens = namespace_has_extensions(slot, ns->name);
         for (size_t stripe = 0; stripe < STRIPES; stripe++) {
             if (has_tokens)
-                add_tokens(&ns->tokens, slot->stripes[stripe].tokens);
+                add_tokens(&ns->tokens, 0, TOKEN_COUNTERS, slot->stripes[stripe].tokens);
             ns->hits += LOAD(slot->stripes[stripe].hits);
             ns->misses += LOAD(slot->stripes[stripe].misses);
         }
@@ -139,7 +142,8 @@ void shmc_read_stats(const shmc_pool *pool, shmc_stats *stats) {
     stats->daemon_alive = client_is_alive(pool, DAEMON_BYTE);
     for (size_t bucket = 0; bucket < SHMC_AGE_BUCKETS; bucket++)
         stats->eviction_ages[bucket] = LOAD(header->eviction_ages[bucket]);
-    add_tokens(&stats->tokens, header->tokens);
+    add_tokens(&stats->tokens, 0, TOKEN_COUNTERS, header->tokens);
+    add_tokens(&stats->tokens, TOKEN_COUNTERS, LATER_TOKEN_COUNTERS, header->later_tokens);
     add_clears(header, stats);
     stats->unerased_bytes = erase_bytes_left(pool);
     add_chunks(pool, stats);

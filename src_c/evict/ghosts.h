@@ -21,4 +21,9 @@ void ghost_add(const shmc_pool *pool, const full_key *key, ghost added);
 /* Removes whichever ghost is in the key's slot, and takes it out of the population. */
 void ghost_remove(const shmc_pool *pool, const full_key *key);
 
+/* A sighting says that a request has had a key, so that stats can tell new tokens from others. It
+ * lasts as long as a ghost, in a slot that no ghost needs. Neither call takes the lock. */
+void sighting_add(const shmc_pool *pool, const full_key *key);
+bool sighting_find(const shmc_pool *pool, const full_key *key);
+
 #endif

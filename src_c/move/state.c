@@ -79,6 +79,9 @@ void shmc_move_namespaces(shmc_move *move) {
 static void copy_namespace_counters(namespace_slot *to, const namespace_slot *from) {
     size_t settings = offsetof(namespace_slot, group) - offsetof(namespace_slot, quota_pages);
     copy_words(&to->quota_pages, &from->quota_pages, settings); /* with every extension */
+    STORE(to->later_name, LOAD(from->later_name));
+    STORE(to->token_nanoseconds, LOAD(from->token_nanoseconds));
+    COPY(to, from, later_tokens);
     COPY(to, from, stripes);
     COPY(to, from, description);
 }
@@ -117,6 +120,7 @@ void shmc_move_counters(shmc_move *move) {
     COPY(to->header, from->header, evictions);
     COPY(to->header, from->header, eviction_ages);
     COPY(to->header, from->header, tokens);
+    COPY(to->header, from->header, later_tokens);
     COPY(to->header, from->header, clear_count);
     COPY(to->header, from->header, clears);
     COPY(to->header, from->header, quotas);

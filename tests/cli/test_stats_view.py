@@ -149,13 +149,22 @@ def test_hit_ratio_is_of_the_tokens_that_the_engine_missed(cache, pool_name):
     assert "default 0 0 B 49.0%" in text
     assert (
         "49.0% served by the pool, 30.0% new, 5.0% evicted, 2.5% shorter than a chunk, "
-        "1.0% skipped by the request, 12.5% too late from a tier."
+        "1.0% skipped by the request or its engine, 12.5% too late from a tier."
     ) in text
     assert "49.0% now" in on_a_terminal(cache.stats(), Earlier(before, 1))
     families = {family.name: family for family in metrics_of(cache.stats())}
     for name in ("shmcache_tokens", "shmcache_namespace_tokens"):
         counts = {sample.labels["outcome"]: sample.value for sample in families[name].samples}
         assert (counts["served"], counts["new"], sum(counts.values())) == (980, 600, 2000)
+
+
+def test_the_time_saved_is_shown_as_an_estimate(cache, pool_name):
+    assert "saved" not in shown(pool_name)
+    as_engine(cache).report_request(missed=9000, served=9000, token_seconds=0.02)
+    assert "Prefill time saved: an estimated 3 min" in words(shown(pool_name))
+    families = {family.name: family for family in metrics_of(cache.stats())}
+    for scope in ("shmcache", "shmcache_namespace"):
+        assert families[f"{scope}_estimated_prefill_saved_seconds"].samples[0].value == 180
 
 
 def test_last_clear_is_shown_with_who_asked(cache, pool_name):

@@ -15,7 +15,7 @@ import pytest
 from compatibility import released
 from daemons import Daemon, environment, invoke
 from mounts import mount_namespace
-from support import KIB, MIB, chain, eventually
+from support import KIB, MIB, as_engine, chain, eventually
 
 import shmcache
 from shmcache._daemon.adoption import take_pool
@@ -93,6 +93,8 @@ def test_daemon_with_a_new_size_keeps_the_chunks_and_all_that_is_known_of_them(p
         assert old.put("a long key " * 9, array) and old.put("cleared", b"x")
     chains = fill(old, 4)  # The disk has yet to get these.
     old.lookup(chains[0]), old.get("absent")
+    as_engine(old).report_speed(0.5)
+    as_engine(old).report_request(missed=9, served=4, not_kept=2)
     pin, before, epoch = old.pin(chains[1][0]), old.stats(), old.epoch
 
     with Daemon(pool_name, *disk, size="48MiB") as daemon:
@@ -104,6 +106,8 @@ def test_daemon_with_a_new_size_keeps_the_chunks_and_all_that_is_known_of_them(p
         assert replace(after.namespaces[0], disk_chunks=0, disk_bytes=0) == replace(
             before.namespaces[0], disk_chunks=0, disk_bytes=0
         )
+        as_engine(new).report_request(missed=2, served=2)
+        assert (after.tokens, new.stats().estimated_seconds_saved) == (before.tokens, 3)
         assert (after.size_bytes, new.epoch, old.replaced()) == (48 * MIB, epoch, True)
         assert present(new, chains) == {0, 1, 2, 3}
         with new.pin("a long key " * 9) as moved:

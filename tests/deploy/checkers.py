@@ -89,8 +89,6 @@ def test_every_query_of_the_dashboard_draws_something(query):
     eventually(lambda: query("rate(shmcache_stores_total[1m])"), 60)
     for panel in json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]:
         for target in panel["targets"]:
-            series = query(
-                target["expr"].replace("$instance", ".+").replace("$__rate_interval", "1m")
-            )
+            series = query(re.sub(r"\$__\w+", "1m", target["expr"].replace("$instance", ".+")))
             assert series, panel["title"]
             assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) == set(series[0]["metric"])

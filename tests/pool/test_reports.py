@@ -38,22 +38,46 @@ def test_client_with_no_namespace_is_listed_once_it_has_a_copy_method(cache):
 def test_tokens_add_up_for_the_pool_and_for_each_namespace(cache, pool_name):
     as_engine(cache).report_request(missed=100, served=50, evicted=20, too_short=4, too_late=16)
     with shmcache.attach(pool_name, namespace="other") as other:
-        as_engine(other).report_request(missed=10, skipped=10, too_short=2, evicted=-1)
+        as_engine(other).report_request(missed=10, skipped=6, declined=1, not_kept=3)
+        with pytest.raises(ValueError, match="cannot count"):
+            as_engine(other).report_request(missed=10, skipped=10, too_short=2)
     stats = cache.stats()
-    assert stats.tokens == TokenStats(110, 50, 10, 20, 4, 10, 16)
+    assert stats.tokens == TokenStats(110, 50, 10, 20, 4, 6, 16, declined=1, not_kept=3)
     assert [space.tokens for space in stats.namespaces] == [
         TokenStats(100, served=50, new=10, evicted=20, too_short=4, too_late=16),
-        TokenStats(10, skipped=10),
+        TokenStats(10, skipped=6, declined=1, not_kept=3),
     ]
 
 
 def test_tokens_do_not_pass_to_the_next_name_of_the_slot(cache, pool_name):
     for number in range(140):
         with shmcache.attach(pool_name, namespace=f"name {number}") as engine:
-            as_engine(engine).report_request(missed=1)
+            as_engine(engine).report_request(missed=3, served=1, declined=1)
+            as_engine(engine).report_speed(1.0)
+            assert as_engine(engine).find_last_seen([b"key"]) == 0
+            as_engine(engine).note_seen([b"key"])
     stats = cache.stats()
     assert stats.tokens.new == 140
-    assert max(space.tokens.new for space in stats.namespaces) == 1
+    assert max(space.tokens.missed_by_engines for space in stats.namespaces) == 3
+    assert stats.estimated_seconds_saved == 0
+
+
+def test_sightings_outlast_a_clear_and_then_age_as_ghosts_do(cache):
+    engine, keys = as_engine(cache), chain(0, 6)
+    engine.note_seen(keys[:4])
+    cache.clear()
+    assert (engine.find_last_seen(keys), engine.find_evicted(keys), engine.find(keys)) == (4, 0, 0)
+    for turnover in range(17):
+        cache.reserve(f"everything {turnover}", cache.stats().capacity_bytes).commit()
+    assert engine.find_last_seen(keys) == 0
+
+
+def test_sightings_take_no_ghosts_place(cache):
+    keys = chain(0, 8)
+    cache.put_prefix(keys, [bytes(MIB)] * 8)
+    cache.reserve("everything", cache.stats().capacity_bytes).abort()
+    as_engine(cache).note_seen([b"%d" % number for number in range(50_000)])
+    assert [as_engine(cache).find_evicted([key]) for key in keys] == [1] * 8
 
 
 def test_evicted_keys_are_told_from_new_ones(cache):

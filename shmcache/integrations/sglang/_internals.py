@@ -10,7 +10,7 @@ import functools
 import inspect
 import pkgutil
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -47,7 +47,9 @@ _READ_ONLY = (
 )
 #: The attributes that we use or wrap of each of SGLang's classes.
 _ATTRIBUTES = {
-    "Scheduler": "run_batch flush_cache get_new_batch_prefill _prefetch_kvcache",
+    "Scheduler": (
+        "run_batch process_batch_result flush_cache get_new_batch_prefill _prefetch_kvcache"
+    ),
     "Updater": "begin_weight_update end_weight_update offload_tags _session",
     "Tree": "checkpoint_into_tree get_last_hash_value",
     "LinkerWrapper": "_offload_node",
@@ -246,7 +248,9 @@ def longest_prompt(scheduler: Any) -> int:
 class Admitted(NamedTuple):
     """A request whose hit is final."""
 
-    tokens: int
+    tokens: Sequence[int]
+    #: What keeps its KV apart from that of other requests with these tokens.
+    salt: object
     #: The leading tokens that the server's own caches had, and those that we then supplied.
     local: int
     served: int
@@ -261,12 +265,17 @@ def admitted(scheduler: Any, batch: Any) -> Iterator[Admitted]:
         if not getattr(request, "shmcache_counted", False):
             request.shmcache_counted = True
             yield Admitted(
-                len(request.origin_input_ids),
+                request.origin_input_ids,
+                (request.extra_key, request.cache_salt),
                 request.cached_tokens_device + request.cached_tokens_host,
                 request.cached_tokens_storage,
                 page,
                 functools.partial(_page_hashes, request, page),
             )
+
+
+def prefill_tokens(batch: Any) -> int:
+    return int(batch.extend_num_tokens or 0) if batch.forward_mode.is_extend() else 0
 
 
 def _page_hashes(request: Any, page: int) -> list[str]:

@@ -15,6 +15,7 @@ from shmcache._util.procfs import process_start
 from shmcache.integrations._common import plugin
 from shmcache.integrations._common.connection import Connection, Namespace, logger
 from shmcache.integrations._common.files import UnknownWeights
+from shmcache.integrations._common.outcomes import Outcomes
 from shmcache.integrations._common.settings import digest, plain
 from shmcache.integrations._common.weights import (
     Weights,
@@ -22,7 +23,7 @@ from shmcache.integrations._common.weights import (
     in_background,
     named_weights,
 )
-from shmcache.integrations.sglang import _internals, _scheduler, _settings
+from shmcache.integrations.sglang import _internals, _misses, _scheduler, _settings
 from shmcache.integrations.sglang._internals import Admitted, Launch
 from shmcache.integrations.sglang._scheduler import ORIGINAL
 
@@ -97,27 +98,23 @@ class ServerNamespace:
                 self.connection.use(self._namespaces.get(name == ORIGINAL))
             self._weights = name
 
-    def count(self, request: Admitted) -> None:
+    def count(self, request: Admitted, token_seconds: float) -> None:
         """Count the request as the vLLM connector does: only what the server's caches missed."""
-        page, reached = request.page_size, request.local + request.served
-        possible = max(reached, (request.tokens - 1) // page * page)
-        hashes = (
-            request.page_hashes()[reached // page : possible // page] if possible > reached else []
-        )
-        evicted = self.attempt(self.kv_prefix, hashes, EngineClient.find_evicted, 0)
+        outcomes = Outcomes(request.local, len(request.tokens))
+        outcomes.until(request.local + request.served, "served")
+        if not self.is_sharing:
+            outcomes.until(outcomes.end, "skipped")
 
         def report(client: EngineClient) -> None:
-            missed = request.tokens - request.local
-            client.report_request(
-                missed=missed,
-                served=request.served,
-                evicted=evicted * page,
-                too_short=request.tokens - possible,
-                skipped=0 if self.is_sharing else missed,
-            )
-            client.report_lookup(hits=request.served // page, misses=len(hashes), evicted=evicted)
+            if (weights := self._weights) is not None:
+                _misses.explain(client, f"{weights}{self.kv_prefix}", request, outcomes)
+            missed, counts = outcomes.missed, outcomes.counts
+            client.report_request(missed=missed, token_seconds=token_seconds, **counts)
 
         self.connection.attempt(report, None)
+
+    def report_speed(self, token_seconds: float) -> None:
+        self.connection.attempt(lambda client: client.report_speed(token_seconds), None)
 
     def close(self) -> None:
         if self.followed and self in self.followed.backends:

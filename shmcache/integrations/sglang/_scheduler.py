@@ -12,6 +12,7 @@ The rules, where "the cache" is SGLang's own radix tree on the GPU and the host:
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -20,6 +21,7 @@ import torch
 from shmcache.integrations._common.connection import logger
 from shmcache.integrations._common.live_weights import LiveWeights
 from shmcache.integrations._common.settings import digest
+from shmcache.integrations._common.speed import PrefillSpeed, Step
 from shmcache.integrations.sglang import _internals
 from shmcache.integrations.sglang._internals import Admitted, Uncached
 
@@ -36,7 +38,9 @@ class Backend(Protocol):
     def use_weights(self, name: str | None) -> None:
         """Load and save the KV of these weights from now on, or none."""
 
-    def count(self, request: Admitted) -> None: ...
+    def count(self, request: Admitted, token_seconds: float) -> None: ...
+
+    def report_speed(self, token_seconds: float) -> None: ...
 
 
 def install() -> None:
@@ -51,6 +55,7 @@ def install() -> None:
     _internals.wrap("Scheduler", "_prefetch_kvcache", _arrive)
     _internals.wrap("Scheduler", "get_new_batch_prefill", _admit)
     _internals.wrap("Scheduler", "run_batch", _run_batch)
+    _internals.wrap("Scheduler", "process_batch_result", _process_result)
     _internals.wrap("Tree", "checkpoint_into_tree", _insert)
     _is_installed = True
 
@@ -89,6 +94,7 @@ class Followed:
         self._original = self._checksum = ""
         self._false_alarms, self._sampled_step = 0, -1
         self._has_failed = False
+        self._speed = PrefillSpeed()
         if _was_updated:
             until = "next flush_cache" if self.ranks.processes == 1 else "next update"
             self._warn("its weights changed before the backend was attached", until)
@@ -132,14 +138,22 @@ class Followed:
                 self._sampled_step = step
                 self.check()
 
-    def begin_step(self, batch: Any) -> None:
+    def begin_step(self, batch: Any) -> Step | None:
+        """Returns what `end_step` needs, on the one rank that reports to `stats`."""
         self.check(sample=False)
         if not self.ranks.is_first:
-            return
+            return None
         with self._guarded():
             for request in _internals.admitted(self.scheduler, batch):
                 for backend in self.backends:
-                    backend.count(request)
+                    backend.count(request, self._speed.token_seconds)
+            tokens = _internals.prefill_tokens(batch)
+            return Step(time.monotonic(), tokens, tokens)
+        return None
+
+    def end_step(self, step: Step) -> None:
+        for backend in self.backends if self._speed.step_ended(step) else ():
+            backend.report_speed(self._speed.token_seconds)
 
     def begin_update(self) -> None:
         self._name, self._false_alarms = None, 0
@@ -254,9 +268,18 @@ def _admit(admit: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
 def _run_batch(
     run: Callable[..., Any], scheduler: Any, batch: Any, *rest: Any, **named: Any
 ) -> Any:
-    if _followed:
-        _followed.begin_step(batch)
-    return run(scheduler, batch, *rest, **named)
+    step = _followed.begin_step(batch) if _followed else None
+    result = run(scheduler, batch, *rest, **named)
+    # A GPU has only begun the step, which ends when this result is processed.
+    getattr(result, "__dict__", {})["shmcache_step"] = step
+    return result
+
+
+def _process_result(process: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    outcome = process(*arguments, **named)
+    if _followed and (step := getattr(arguments[-1], "shmcache_step", None)):
+        _followed.end_step(step)
+    return outcome
 
 
 def _insert(insert: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

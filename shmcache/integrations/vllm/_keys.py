@@ -82,22 +82,30 @@ class Digests:
             self._tails[chunk] = self._hash_tails(chunk, begin + 1, begin + count)
         return self._tails[chunk][:count] if count > 0 else []
 
+    def spaced_tails(self, chunk: int, most_tokens: int, spacing: int) -> list[bytes]:
+        """Like `tails`, but only those whose lengths are multiples of `spacing`."""
+        begin = chunk * self._chunk_tokens
+        count = min(min(most_tokens, self.known_tokens()) - begin, self._chunk_tokens - 1)
+        if count < spacing:
+            return []
+        return self._hash_tails(chunk, begin + spacing, begin + count, spacing)
+
     def tail(self, tokens: int) -> Tail:
         """The tail that ends at this position, which must be known and be inside a chunk."""
         return Tail(tokens, *self._hash_tails(tokens // self._chunk_tokens, tokens, tokens))
 
-    def _hash_tails(self, chunk: int, shortest: int, longest: int) -> list[bytes]:
-        """The digests of the tails that end at each position from `shortest` to `longest`."""
+    def _hash_tails(self, chunk: int, shortest: int, longest: int, step: int = 1) -> list[bytes]:
+        """The digests of the tails that end at every `step`, from `shortest` to `longest`."""
         begin, ahead = chunk * self._chunk_tokens, self._lookahead
         tokens = self._request.all_token_ids[begin : longest + ahead]
         data, first = struct.pack(f"<{len(tokens)}i", *tokens), 4 * (shortest - 1 + ahead - begin)
         (parent,) = self.get(chunk - 1, chunk) if chunk else (self._root,)
         state = hashlib.blake2b(parent + data[:first], digest_size=_DIGEST_BYTES - len(TAIL_MARK))
         has_media, digests = self._media(begin, longest + ahead), []
-        for offset in range(first, len(data), 4):
-            state.update(data[offset : offset + 4])
-            digest = state.digest()
-            if has_media and (media := self._media(begin, begin + offset // 4 + 1)):
+        for end in range(first + 4, len(data) + 1, 4 * step):
+            state.update(data[first:end])
+            digest, first = state.digest(), end
+            if has_media and (media := self._media(begin, begin + end // 4)):
                 digest = hashlib.sha256(digest + json.dumps(media).encode()).digest()[: len(digest)]
             digests.append(TAIL_MARK + digest)
         return digests

@@ -381,6 +381,8 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     @_never_raises
     def get_kv_connector_stats(self) -> _metrics.ConnectorStats | None:
+        if self._scheduler is not None:  # vLLM asks once, as it takes in each step's output.
+            self._scheduler.reports.end_step()
         return self._counters.take()
 
     @classmethod

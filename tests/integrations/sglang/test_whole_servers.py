@@ -127,7 +127,7 @@ def test_a_hit_continues_the_servers_own_and_is_counted(pair, oracle):
     check(pair.second, tokens + tokens[:PAGE], oracle(tokens + tokens[:PAGE]), HIT)
     after = stats(pair.pool).tokens
     counts = {n: getattr(after, n) - getattr(before, n) for n in ("served", "new", "too_short")}
-    assert counts == {"served": HIT, "new": PAGE, "too_short": 2 + 44}
+    assert counts == {"served": HIT, "new": 2 + PAGE, "too_short": 44}
 
 
 def test_salts_keep_requests_apart(pair):

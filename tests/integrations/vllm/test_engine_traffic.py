@@ -108,7 +108,7 @@ def test_a_prompt_sent_cold_and_then_warm_counts_as_half_served(engine, token_ga
     for _ in range(2):
         engine.forget()
         engine.generate([tokens])
-    assert token_gains() == {"new": PREFIX, "served": PREFIX, "too_short": 2 * 3}
+    assert token_gains() == {"new": PREFIX + 3, "served": PREFIX, "too_short": 3}
 
 
 def test_hits_in_the_engines_own_cache_are_not_the_pools(engine, token_gains):
@@ -116,7 +116,16 @@ def test_hits_in_the_engines_own_cache_are_not_the_pools(engine, token_gains):
     for _ in range(10):
         engine.generate([tokens], 1)
     assert token_gains() == {
-        "new": PREFIX,
+        "new": PREFIX + 3,
         "served": 9 * 2,
-        "too_short": 3 + 9,
+        "too_short": 9,
     }  # Only the tail is.
+
+
+def test_a_hit_adds_to_the_time_saved(engine, module_pool):
+    engine.generate([tokens := new_prompt(PREFIX)])
+    engine.forget()
+    with shmcache.attach(module_pool) as cache:
+        before = cache.stats().estimated_seconds_saved
+        assert engine.generate([tokens])[0].cached
+        assert cache.stats().estimated_seconds_saved > before

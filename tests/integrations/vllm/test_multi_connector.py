@@ -107,6 +107,18 @@ def test_a_remote_prefill_is_left_to_the_sibling_and_is_not_saved(beside):
     assert sim.stats()["chunks"] == 2
 
 
+@pytest.mark.parametrize("is_announced", [True, False])
+def test_what_a_sibling_serves_is_counted_as_such(beside, is_announced):
+    sim = beside()
+    ours(sim.scheduler.connector)._has_siblings = is_announced
+    sim.run(TOKENS[: 2 * CHUNK + 1])
+    sim.run(TOKENS, params=dict(REMOTE))
+    counts = sim.cache.stats().tokens
+    assert (counts.evicted, counts.skipped, counts.declined) == (0, 0, 0)
+    # Unless it is told to leave the request to the sibling, the first in the list gets it.
+    assert counts.elsewhere == (0 if counts.served and not is_announced else len(TOKENS))
+
+
 def test_kv_that_a_sibling_supplies_unannounced_is_not_saved(beside):
     sim = beside()
     ours(sim.scheduler.connector)._has_siblings = False  # It now ignores do_remote_prefill.

@@ -135,8 +135,8 @@ def seconds_waited(monkeypatch, *, chunks, chunks_per_second, timeout=None, stal
     prefix = mock.Mock(attempt=lambda work, miss: work(client), find_chain=lambda end: 0)
     prefix.chains, prefix.windows = lambda end: {ShardGroup(0, 0): [b"x"] * end}, lambda end: {}
     prefix.layout.bytes_per_chunk.return_value = 1
-    reads = read_ahead.ReadAhead(timeout, 256, 1)
-    reads.tokens_per_second, reads._thread_runs = 2560, True
+    reads = read_ahead.ReadAhead(timeout, 256, SimpleNamespace(token_seconds=1 / 2560))
+    reads._thread_runs = True
     read = reads.start(prefix, 0, chunks, ["disk"])
     while reads.is_running(read):
         reads._advance_all()
@@ -159,17 +159,6 @@ def seconds_waited(monkeypatch, *, chunks, chunks_per_second, timeout=None, stal
 )
 def test_a_request_waits_while_the_tier_is_faster_than_the_engine(monkeypatch, tier, outcome):
     assert seconds_waited(monkeypatch, **tier) == outcome
-
-
-@pytest.mark.parametrize("depth", [1, 2])
-def test_the_engines_speed_is_measured_on_its_prefill_steps(monkeypatch, depth):
-    times = iter([0, 0, 2, 2.1][2 - depth :])
-    monkeypatch.setattr(read_ahead, "time", SimpleNamespace(monotonic=lambda: next(times)))
-    reads, figures = read_ahead.ReadAhead(None, 256, depth), []
-    for tokens in [4096, 1, 1, 1][: depth + 2]:
-        reads.note_step(tokens)
-        figures.append(reads.tokens_per_second)
-    assert figures == [1000] * depth + [2048, 2048]
 
 
 def test_a_tier_is_asked_once_for_a_prompt_that_it_lacks(cold, monkeypatch):

@@ -50,17 +50,19 @@ class Lookup:
             prefix = state.prefix = Prefix(
                 request, scope, digests, layout, self._identity.connection
             )
-        prefix.search(end := min(prefix.loadable_chunks(), state.limit))
+        prefix.search(min(prefix.loadable_chunks(), state.limit))
         if Access.LOAD in access:
             allowed = self._allowed_chunks(state, hit)
             chunks = prefix.hit if prefix.hit <= allowed else prefix.usable(allowed)
             hit.tokens = max(0, layout.hit_tokens(request, chunks) - local_tokens)
             unloaded = request.num_tokens - max(local_tokens, allowed * layout.chunk_tokens)
-            hit.skipped_tokens = unloaded if allowed < end else 0
+            is_limited = local_tokens + state.controls.max_load_tokens < request.num_tokens - 1
+            hit.skipped_tokens = unloaded if is_limited else 0
             prefix.search_tail(self._allowed_tokens(state, hit))
             tokens = min(prefix.tail.tokens, request.num_tokens - 1) if prefix.tail else 0
             if tokens > hit.end_tokens:
                 hit.tokens, hit.tail = tokens - local_tokens, prefix.tail
+            hit.found_tokens = hit.end_tokens
         return hit
 
     def should_wait(self, state: RequestState, hit: Hit) -> bool:

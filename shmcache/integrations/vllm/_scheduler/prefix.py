@@ -144,20 +144,10 @@ class Prefix:
     def first_gap(self, hit: int) -> int:
         """The first chunk that is missing from the windows of this hit, or else `hit`."""
         windows = self.windows(hit).values()
-        return min((hit - len(keys) + self._find(keys) for keys in windows), default=hit)
+        return min((hit - len(keys) + self.count_present(keys) for keys in windows), default=hit)
 
-    def reach_without_eviction(self, end: int) -> int:
-        """How long the hit would have been but for recent evictions, or 0 if they cost nothing."""
-        chain = self.chain
-        # One key is tried first, so that a new prompt is not hashed to its end.
-        for stop in (chain + 1, end) if chain < end and self.layout.chained else ():
-            digests = self.digests.get(chain, stop)
-            reach = chain + min(self._had(part.keys(digests)) for part in self.layout.chained)
-            if reach < stop or stop == end:
-                chain = reach
-                break
-        whole = all(self._had([key]) for keys in self.windows(chain).values() for key in keys)
-        return chain if whole else 0
+    def count_present(self, keys: list[bytes]) -> int:
+        return self.attempt(lambda client: client.find(keys), 0)
 
     # Eviction
 
@@ -198,19 +188,10 @@ class Prefix:
             keys = self._tail_probes[chunk] = part.keys(digests)
         while keys and (count := self.attempt(operator.methodcaller("find_last", keys), 0)):
             tail = Tail(chunk * self.layout.chunk_tokens + count, digests[count - 1])
-            if all(self._find(some) == len(some) for some in self.tail_keys(tail).values()):
+            if all(self.count_present(some) == len(some) for some in self.tail_keys(tail).values()):
                 return tail
             keys = keys[: count - 1]
         return None
 
-    def _find(self, keys: list[bytes]) -> int:
-        return self.attempt(lambda client: client.find(keys), 0)
-
     def _count(self, digests: list[bytes]) -> int:
-        return min(self._find(part.keys(digests)) for part in self.layout.chained)
-
-    def _had(self, keys: list[bytes]) -> int:
-        """How many leading keys are present or were evicted recently."""
-        if (present := self._find(keys)) == len(keys):
-            return present
-        return present + self.attempt(lambda client: client.find_evicted(keys[present:]), 0)
+        return min(self.count_present(part.keys(digests)) for part in self.layout.chained)

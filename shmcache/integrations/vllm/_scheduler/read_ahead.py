@@ -10,10 +10,11 @@ import logging
 import math
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 from shmcache._client.engine import EngineClient, Prefetch
+from shmcache.integrations._common.speed import PrefillSpeed
 from shmcache.integrations.vllm._groups import ShardGroup
 from shmcache.integrations.vllm._scheduler.prefix import Prefix
 
@@ -22,7 +23,7 @@ GRACE_SECONDS = 0.5
 #: By default no read lasts longer than this, and none waits longer for a queue that stands still.
 CAP_SECONDS = 10.0
 _POLL_SECONDS = 0.001
-_SPEED_DECAY = 0.9
+_ASSUMED_TOKEN_SECONDS = 0.001  # Until an engine's speed is measured, it is taken to be slow.
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -54,32 +55,16 @@ class ReadAhead:
     """One engine's reads from the tiers.
 
     `timeout` is a hard limit on each read. With None, a request waits for its read for as long as
-    that is faster than computing. The engine has up to `depth` steps in flight.
+    that is faster than computing.
     """
 
-    def __init__(self, timeout: float | None, chunk_tokens: int, depth: int) -> None:
-        self._timeout, self._chunk_tokens = timeout, chunk_tokens
-        self._steps_in_flight: deque[int] = deque(maxlen=depth)
-        self._last_step = self._prefill_tokens = self._prefill_seconds = 0.0
-        #: The engine's prefill speed. Until it is measured, a slow one is assumed.
-        self.tokens_per_second = 1000.0
+    def __init__(self, timeout: float | None, chunk_tokens: int, speed: PrefillSpeed) -> None:
+        self._timeout, self._chunk_tokens, self._speed = timeout, chunk_tokens, speed
         self._lock = threading.Lock()
         self._pending: list[Read] = []  # These are running or waiting for room, oldest first.
         self._reserved = 0
         self._last_start = 0.0
         self._thread_runs = False
-
-    def note_step(self, tokens: int) -> None:
-        """A step is planned. Those that compute at least a chunk show the engine's speed."""
-        now, earlier, in_flight = time.monotonic(), self._last_step, self._steps_in_flight
-        # The scheduler plans a step when the oldest one in flight has ended.
-        ended = in_flight[0] if len(in_flight) == in_flight.maxlen else 0
-        in_flight.append(tokens)
-        self._last_step = now
-        if ended >= self._chunk_tokens and now > earlier:
-            self._prefill_tokens = self._prefill_tokens * _SPEED_DECAY + ended
-            self._prefill_seconds = self._prefill_seconds * _SPEED_DECAY + now - earlier
-            self.tokens_per_second = self._prefill_tokens / self._prefill_seconds
 
     def start(
         self, prefix: Prefix, has_chunks: int, end: int, tiers: Collection[str]
@@ -191,7 +176,8 @@ class ReadAhead:
             yield
             # Each chunk extends the wait by the time that the engine would take to compute it.
             earlier, arrived = arrived, sum(prefetch.arrived for prefetch in running)
-            chunk_seconds, now = self._chunk_tokens / self.tokens_per_second, time.monotonic()
+            token_seconds = self._speed.token_seconds or _ASSUMED_TOKEN_SECONDS
+            chunk_seconds, now = self._chunk_tokens * token_seconds, time.monotonic()
             saved = (arrived - earlier) / len(running) * chunk_seconds
             read.worth_waiting_until = min(
                 read.worth_waiting_until + saved, now + GRACE_SECONDS + chunk_seconds

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 
 from vllm.v1.request import Request, RequestStatus
 
-from shmcache._client.engine import EngineClient
 from shmcache.integrations.vllm._identity.scheduler import Access, RequestIdentity
 from shmcache.integrations.vllm._keys import Tail
 from shmcache.integrations.vllm._scheduler.controls import RequestControls
@@ -53,8 +52,10 @@ class Hit:
     tail: Tail | None = None
     #: The tokens that the request itself did not allow to be loaded.
     skipped_tokens: int = 0
-    #: The tokens of a hit that was too short to be worth a load.
-    trivial_tokens: int = 0
+    #: The position up to which the lookup found tokens, whether or not they are loaded.
+    found_tokens: int = 0
+    #: The position up to which a read from the tiers was under way when it was given up.
+    late_chunks: int = 0
     #: The positions, in tokens, at which the request should leave checkpoints.
     stops: list[int] = field(default_factory=list)
 
@@ -116,30 +117,6 @@ class RequestState:
             self.hand_over_deadline, self.hand_over_progress = now + HAND_OVER_SECONDS, prefix.chain
         coming = max(hand_over.chunks * prefix.layout.chunk_tokens, hand_over.tokens)
         return has_tokens < min(coming, most_tokens) and now < self.hand_over_deadline
-
-    def count(self, client: EngineClient, hit: Hit, served_tokens: int) -> None:
-        """Count the request as vLLM does: once, and only the tokens that its own cache missed."""
-        request, prefix, missed = self.request, self.prefix, self.request.num_tokens
-        missed -= hit.local_tokens
-        if prefix is None or not hit.access:
-            client.report_request(missed=missed, skipped=missed)
-            return
-        chunk, end = prefix.layout.chunk_tokens, prefix.loadable_chunks()
-        reached = hit.local_tokens + served_tokens
-        possible = max(reached, prefix.layout.hit_tokens(request, end))
-        missing, evicted = possible - reached - hit.trivial_tokens, 0
-        if missing > 0:
-            evicted = min(missing, max(0, prefix.reach_without_eviction(end) * chunk - reached))
-        client.report_request(
-            missed=missed,
-            served=served_tokens,
-            evicted=evicted,
-            too_short=0 if hit.skipped_tokens else request.num_tokens - reached - missing,
-            skipped=hit.skipped_tokens,
-            too_late=missing if self.read and self.read.too_late else 0,
-        )
-        hits, misses, lost = (-(-n // chunk) for n in (served_tokens, missing, evicted))
-        client.report_lookup(hits=hits, misses=misses, evicted=lost)
 
 
 class Requests:

@@ -21,6 +21,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from shmcache._client.engine import Usage
+from shmcache.integrations._common.speed import PrefillSpeed
 from shmcache.integrations.vllm._groups import Layout, choose_chunk_tokens
 from shmcache.integrations.vllm._identity.scheduler import Access, SchedulerIdentity
 from shmcache.integrations.vllm._internals import CacheGroup, encoded_media
@@ -35,6 +36,7 @@ from shmcache.integrations.vllm._scheduler.jobs import Jobs, Load, Save
 from shmcache.integrations.vllm._scheduler.lookup import Lookup
 from shmcache.integrations.vllm._scheduler.prefix import KEYS_AHEAD, Prefix
 from shmcache.integrations.vllm._scheduler.read_ahead import ReadAhead
+from shmcache.integrations.vllm._scheduler.reports import Reports
 from shmcache.integrations.vllm._scheduler.request import Hit, Phase, Requests, RequestState
 from shmcache.integrations.vllm._scheduler.saves import SavePlan, choose_stops
 from shmcache.integrations.vllm._scheduler.stale import StaleBlocks
@@ -85,7 +87,7 @@ class Scheduler:
         self.requests = Requests()
         self._jobs = Jobs(layout, blocks, len(ranks.handshakes), counters)
         self._admission = Admission(config, layout, blocks, self.requests)
-        self._read_ahead = ReadAhead(options.prefetch_timeout, chunk, config.max_concurrent_batches)
+        self._read_ahead = ReadAhead(options.prefetch_timeout, chunk, speed := PrefillSpeed())
         self._stale = StaleBlocks(blocks, lambda: encoded_media(engine()))
         self._trace = None
         if options.trace_dir:
@@ -93,6 +95,9 @@ class Scheduler:
         # This connects to the pool, and so comes after all that may refuse the engine.
         self.identity = SchedulerIdentity(config, options, ranks, chunk)
         self.connection = self.identity.connection
+        self.reports = Reports(
+            self.connection, speed, config.max_concurrent_batches, self._unreported_tokens
+        )
         self._lookup = Lookup(
             config, layout, self.identity, self.requests, self._jobs, self._read_ahead
         )
@@ -135,7 +140,7 @@ class Scheduler:
         ):
             return None
         if hit.tokens and self._lookup.is_quicker_to_compute(state, hit):
-            hit.tokens, hit.trivial_tokens, hit.tail = 0, hit.tokens, None
+            hit.tokens, hit.tail = 0, None
         if self.layout.checkpointed:
             self._steer_steps(state, hit)
         self._waiting_needs_room = self._admission.check(request, hit)
@@ -191,7 +196,8 @@ class Scheduler:
             hit.tokens = load_tokens
             self._jobs.add_load(state, prefix, hit)
         else:
-            self._settle(state, hit, 0)
+            self.reports.settle(state, hit, loaded=False)
+            self._end_read(state)
 
     def get_external_cache_hit_sources(
         self, request: Request, tokens: int
@@ -232,13 +238,6 @@ class Scheduler:
         if hit.tail:
             prefix.mark_tail(hit.tail, lease=lease)
 
-    def _settle(self, state: RequestState, hit: Hit, served_tokens: int) -> None:
-        """The request's hit is final."""
-        if not state.counted:
-            state.counted = True
-            self.connection.attempt(lambda client: state.count(client, hit, served_tokens), None)
-        self._end_read(state)
-
     def _end_read(self, state: RequestState) -> None:
         if state.read is not None:
             self._read_ahead.close(state.read)
@@ -251,7 +250,7 @@ class Scheduler:
         self.identity.begin_step()
         self._stale.end_step(output)
         self._admission.end_step(output.total_num_scheduled_tokens)
-        self._read_ahead.note_step(output.total_num_scheduled_tokens)
+        self.reports.begin_step(output)
         if self._waiting_needs_room:
             self._waiting_needs_room = False
             self._jobs.make_room(older_than=SAVE_GRACE_SECONDS)
@@ -334,7 +333,8 @@ class Scheduler:
                 self._restart(state, limit=state.limit if is_void else load.stopped_at or 0)
         else:
             self._counters.add("hit_tokens", load.hit.tokens)
-            self._settle(state, load.hit, load.hit.tokens)
+            self.reports.settle(state, load.hit, loaded=True)
+            self._end_read(state)
             if state.phase is Phase.LOADING:
                 self._blocks.cache_loaded(state.request)
 
@@ -377,6 +377,7 @@ class Scheduler:
             jobs, is_long = saves.finish(reason, saves.mark_ended(reason, hand_over=hand_over))
             self._jobs.add_saves(state, saves, jobs, self.identity.step)
             state.keeps_place_until = time.monotonic() + SAVE_GRACE_SECONDS if is_long else 0.0
+        self.reports.request_ended(state)
         self.requests.forget_ended()
         if not hand_over or saves is None or saves.pool_epoch is None:
             return None
