@@ -1,4 +1,4 @@
-.PHONY: check-deploy bench-memory bench-restarts stats-picture
+.PHONY: check-deploy test-containers bench-memory bench-restarts stats-picture
 
 CHECKERS := $(CACHE)/deploy-checkers
 KUBERNETES := $(CACHE)/kubernetes-1.34
@@ -21,6 +21,21 @@ $(KUBERNETES)/.installed:
 check-deploy: setup $(CHECKERS)/.installed $(KUBERNETES)/.installed ## Check deploy/ with each ecosystem's own programs
 	PATH=$(CHECKERS)/bin:$(CHECKERS)/usr/bin:$(KUBERNETES)/bin:$$PATH $(PY) -m pytest \
 		$(addprefix tests/deploy/,checkers.py chart_values.py chart_on_a_cluster.py) $(ARGS)
+
+CONTAINER_BASE := $(CACHE)/container-base
+CONTAINERS := build/containers
+
+$(CONTAINER_BASE)/etc/os-release:
+	tools/containers/base.sh $(CONTAINER_BASE)
+
+$(CONTAINERS)/image.json: $(CONTAINER_BASE)/etc/os-release tools/containers/image.sh \
+		$(wildcard $(shell git ls-files -co --exclude-standard shmcache src_c tools/wheel \
+		'deploy/Dockerfile*' deploy/bundle CMakeLists.txt pyproject.toml))
+	tools/containers/image.sh $(CONTAINER_BASE) $(CONTAINERS)
+
+test-containers: setup $(CONTAINERS)/image.json $(KUBERNETES)/.installed ## Build the image, and run it in containers and the unit under systemd
+	CONTAINER_BASE=$(CONTAINER_BASE) PATH=$(KUBERNETES)/bin:$$PATH \
+		$(PY) -m pytest tests/deploy/in_containers.py tests/deploy/under_systemd.py $(ARGS)
 
 bench-memory: setup ## Account for the memory of a 16 GiB pool under eight clients
 	$(PY) bench/pool/memory.py $(ARGS)

@@ -1,6 +1,6 @@
 """The commands of docs/operating/deploy.md, run as far as they can be with no Docker, systemd or
 cluster. tests/install runs the Dockerfile's own commands, and the line that installs the wheel.
-`make check-deploy` runs those for Kubernetes.
+`make check-deploy` runs those for Kubernetes, and `make test-containers` has a real systemd.
 """
 
 import json
