@@ -128,6 +128,7 @@ def test_a_hit_continues_the_servers_own_and_is_counted(pair, oracle):
     after = stats(pair.pool).tokens
     counts = {n: getattr(after, n) - getattr(before, n) for n in ("served", "new", "too_short")}
     assert counts == {"served": HIT, "new": 2 + PAGE, "too_short": 44}
+    assert stats(pair.pool).estimated_seconds_saved > 0
 
 
 def test_salts_keep_requests_apart(pair):
