@@ -29,8 +29,8 @@ $(CONTAINER_BASE)/etc/os-release:
 	tools/containers/base.sh $(CONTAINER_BASE)
 
 $(CONTAINERS)/image.json: $(CONTAINER_BASE)/etc/os-release tools/containers/image.sh \
-		$(wildcard $(shell git ls-files -co --exclude-standard shmcache src_c tools/wheel \
-		'deploy/Dockerfile*' deploy/bundle CMakeLists.txt pyproject.toml))
+		$(wildcard deploy/Dockerfile*) CMakeLists.txt pyproject.toml \
+		$(shell find shmcache src_c tools/wheel deploy/bundle -type f ! -name '*.pyc' ! -name '*.so')
 	tools/containers/image.sh $(CONTAINER_BASE) $(CONTAINERS)
 
 test-containers: setup $(CONTAINERS)/image.json $(KUBERNETES)/.installed ## Build the image, and run it in containers and the unit under systemd
