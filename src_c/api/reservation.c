@@ -152,11 +152,12 @@ static bool commit(shmc_client *client, shmc_hold *reservation) {
     const shmc_pool *pool = client->pool;
     entry *e = entry_at(pool, reservation->entry);
     bool stays_in_pool = entry_is_tail(e); /* Once it is live, the entry may be reused. */
+    bool is_chunk = !entry_is_transcript(e);
     if (!reservation->entry || entry_is_cleared(pool, e) ||
         !is_running(pool, LOAD(e->deadline), pool_now(pool)) || !publish(client, e, reservation))
         return false;
     SUBTRACT(client->slot->writing_pages, pages_for(reservation->nbytes));
-    count_event(client, COUNT_STORES, 1);
+    count_event(client, COUNT_STORES, is_chunk);
     if (client->warms)
         ADD(pool->header->notes[SHMC_NOTE_WARMED_BYTES],
             (uint64_t)pages_for(reservation->nbytes) * SHMC_PAGE);

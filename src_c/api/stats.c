@@ -6,8 +6,10 @@
 #include "api/quota.h"
 #include "sync/liveness.h"
 #include "table/entry.h"
+#include "table/index.h"
 #include "tier/warming.h"
 
+/* A transcript takes room but is no chunk. Its lease is no pin, since it goes with its chunk. */
 static void add_chunks(const shmc_pool *pool, shmc_stats *stats) {
     uint64_t now = pool_now(pool), room = stats->capacity_bytes;
     for (uint32_t number = FIRST_ENTRY, used = entries_used(pool); number < used; number++) {
@@ -20,9 +22,10 @@ static void add_chunks(const shmc_pool *pool, shmc_stats *stats) {
         if (bytes > room)
             continue;
         room -= bytes;
+        bool is_chunk = !entry_is_transcript(e);
         if (is_reserved(word))
             stats->writing_bytes += bytes;
-        else if (entry_is_held(pool, e, word, now))
+        else if (is_chunk && entry_is_held(pool, e, word, now))
             stats->pinned_bytes += bytes;
         else
             stats->evictable_bytes += bytes;
@@ -30,9 +33,11 @@ static void add_chunks(const shmc_pool *pool, shmc_stats *stats) {
             continue;
         shmc_namespace_stats *ns = &stats->namespaces[namespace_of(pool, e) - pool->namespaces];
         shmc_slab_stats *slab = &stats->slabs[LOAD(e->slab) % SHMC_MAX_SLABS];
+        ns->bytes += bytes;
+        if (!is_chunk)
+            continue;
         stats->chunks++;
         ns->chunks++;
-        ns->bytes += bytes;
         slab->chunks++;
         slab->bytes += bytes;
     }

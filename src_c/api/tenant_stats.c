@@ -6,6 +6,7 @@
 #include "api/tenants.h"
 #include "evict/ledger.h"
 #include "table/entry.h"
+#include "table/index.h"
 #include "table/origin.h"
 
 static_assert(sizeof((shmc_tenancy_stats *)0)->tenants ==
@@ -46,7 +47,7 @@ static void add_chunks(const shmc_pool *pool, shmc_tenancy_stats *stats) {
             shmc_tenant_stats *listed = &stats->tenants[i];
             if (listed->tenant != tenant)
                 continue;
-            listed->chunks++;
+            listed->chunks += !entry_is_transcript(e);
             listed->bytes += bytes;
             listed->retained_bytes += retained;
             break;

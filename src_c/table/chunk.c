@@ -162,7 +162,7 @@ bool chunk_evict(const shmc_pool *pool, uint32_t number, uint64_t now) {
     chunk_finish_removal(pool);
 
     policy_forget(pool, e, was_wanted);
-    if (was_wanted)
+    if (was_wanted && !entry_is_transcript(e))
         count_eviction(pool, e, now);
     /* The neighbours are likely to be the next victims: the parent may now be a cold leaf, and a
      * child can no longer be reached by a lookup. */

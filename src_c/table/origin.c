@@ -5,6 +5,7 @@
 
 #include "api/erase.h"
 #include "table/entry.h"
+#include "table/index.h"
 
 /* A birth is a whole second of the pool's clock. This allows for rounding on the way to a tier and
  * back, which would otherwise cost the chunk one more second each time. */
@@ -44,7 +45,7 @@ bool origin_expire(const shmc_pool *pool, entry *e, uint64_t word, uint64_t now)
     if (!max_age || (uint32_t)age < max_age)
         return false;
     if (entry_move(e, word, LIVE, HIDDEN)) {
-        ADD(tenancy->expired, 1);
+        ADD(tenancy->expired, !entry_is_transcript(e));
         erase_request(pool);
     }
     return true;

@@ -58,6 +58,17 @@ def test_a_tenants_tokens_are_counted_and_cleared_with_its_chunks(client, pool_n
     assert [is_spelt(pool_name, it[0]) for it in prompts.values()] == [False, True]
 
 
+def test_stats_count_tokens_as_bytes_but_as_no_chunks_stores_or_pins(client):
+    save(client, digests := digests_of("counted", 2), tenant="one")
+    transcribe(client, digests)
+    stats = client.stats()
+    (namespace,) = (it for it in stats.namespaces if it.name == "model")
+    (tenant,), (slab,) = stats.tenants, stats.slabs
+    assert [it.chunks for it in (stats, namespace, tenant, slab)] == [2] * 4
+    assert (stats.stores, stats.bytes.pinned) == (2, 0)
+    assert stats.bytes.evictable == namespace.bytes == 2 * (64 + 4) * KIB
+
+
 def test_tokens_are_as_old_as_their_chunk_and_a_survey_finds_both_expired(client):
     save(client, digests := digests_of("old", 1))
     time.sleep(1)
@@ -65,6 +76,7 @@ def test_tokens_are_as_old_as_their_chunk_and_a_survey_finds_both_expired(client
     assert client.transcripts().survey().any()
     lib.shmc_set_tenancy(client._pool.handle, 0, 1)
     assert not client.transcripts().survey().any()
+    assert client.stats().expired_chunks == 1
 
 
 def test_the_tokens_of_chunks_on_the_disk_cannot_fill_a_tenants_quota(client):
