@@ -11,7 +11,7 @@ another. With no catalog left, the leases end and transcripts are the first valu
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,14 +59,15 @@ class Catalog:
     def __init__(self, transcripts: Transcripts) -> None:
         self.transcripts = transcripts
         self.chunks: dict[int, Listing] = {}
-        self._children: dict[int, list[int]] = {}
+        #: Ordered sets, since thousands of prompts may branch from one chunk.
+        self._children: dict[int, dict[int, None]] = {}
         self._survey = np.zeros(0, np.uint64)
         #: The chunks that are not in the pool, in the order in which they left it.
         self._cold: dict[int, None] = {}
         #: Those that are not on the disk either, and since when.
         self._lost: dict[int, float] = {}
 
-    def children(self, number: int) -> Sequence[int]:
+    def children(self, number: int) -> Collection[int]:
         return self._children.get(number, ())
 
     def refresh(self, patience: float, others: Sequence[Catalog] = ()) -> set[int]:
@@ -112,7 +113,7 @@ class Catalog:
             return None
         chunk = Listing(found.digest, found.parent, found.position, found.parts)
         self.chunks[number] = chunk
-        self._children.setdefault(chunk.parent, []).append(number)
+        self._children.setdefault(chunk.parent, {})[number] = None
         return chunk
 
     def _locate(self, number: int) -> None:
@@ -172,7 +173,7 @@ class Catalog:
 
     def _forget(self, number: int) -> None:
         parent = self.chunks.pop(number).parent
-        self._children[parent].remove(number)
+        del self._children[parent][number]
         if not self._children[parent]:
             del self._children[parent]
         self._cold.pop(number, None)

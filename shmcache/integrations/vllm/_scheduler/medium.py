@@ -33,7 +33,7 @@ class _Link:
     #: Whether routers should know of it, and of how many of its children.
     is_wanted: bool = False
     wanted_children: int = 0
-    children: list[_Link] = field(default_factory=list)
+    children: dict[_Link, None] = field(default_factory=dict)
     #: If routers know of it, the hashes of its blocks, end to end.
     hashes: bytes = b""
 
@@ -75,7 +75,7 @@ class Medium:
             is_new = link is None
             if link is None:
                 link = self._links[number] = _Link(number, parent, parent.stem, parent.depth + 1)
-                parent.children.append(link)
+                parent.children[link] = None
             gap = parent.gap if kinds & WINDOWS else link.depth
             gap = gap if gap and gap > self._first_needed(link.depth) else 0
             if is_new or gap != link.gap:
@@ -176,7 +176,7 @@ class Medium:
         top.is_end, top.wanted_children = False, 0
         self._settle(top)
         if top.parent is not None:
-            top.parent.children.remove(top)
+            del top.parent.children[top]
         stack = [top]
         while stack:
             link = self._links.pop(stack.pop().number)
