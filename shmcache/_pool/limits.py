@@ -27,7 +27,9 @@ from shmcache._util.sizes import (
 _KERNEL_SHARE = 200
 
 SIZE_STEP = 2 * MIB  # a pool's size is a multiple of this
-DAEMON_BYTES = 48 * MIB  # the most private memory that a daemon without tiers takes
+# The most private memory that a daemon without tiers takes. 32 MiB of it are for KV events, which
+# an engine may turn on at any time.
+DAEMON_BYTES = 80 * MIB
 
 
 SWAP_FIX = (
