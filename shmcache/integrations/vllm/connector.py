@@ -312,7 +312,7 @@ class ShmCacheConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if self._scheduler is None:  # Routers should not wait for a request to start this side.
             wanted = self._handshakes_in_reports and _internals.publishes_events(self._vllm_config)
             return wanted and not self._failure and time.monotonic() < self._idle_steps_end
-        return self._scheduler.has_pending_push_work()
+        return self._scheduler.has_pending_push_work() or self._scheduler.events.awaits_namespace()
 
     def reset_cache(self) -> bool:
         self._reset_is_due = self._scheduler is None

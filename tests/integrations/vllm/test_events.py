@@ -24,6 +24,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import Request
 
 import shmcache
@@ -91,13 +92,18 @@ def images(*places):
     return {"mm_features": list(specs)}
 
 
-@pytest.mark.parametrize("case", ["plain", "images", "other hashes", "drafter", "small unit"])
+@pytest.mark.parametrize(
+    "case", ["plain", "salt", "images", "other hashes", "drafter", "small unit"]
+)
 def test_an_idle_twin_announces_a_chunk_as_it_later_announces_its_own_blocks(
     routed, simulate, monkeypatch, case
 ):
     shape, extras, ahead = Shape(tp=2), {}, int(case == "drafter")
     if case in ("images", "drafter"):
         extras = images((1, 2), (6, 5), (12, 1), (14, 1), (2 * CHUNK, 9))
+    options = {"chunk_tokens": ALL} if case == "salt" else None
+    if case == "salt":
+        extras = {"cache_salt": "salt"}
     if case == "small unit":
         shape = Shape(groups=(Full(), State()), match_unit=BLOCK // 2)
 
@@ -114,10 +120,10 @@ def test_an_idle_twin_announces_a_chunk_as_it_later_announces_its_own_blocks(
             "simulation.get_request_block_hasher",
             lambda *given: get_request_block_hasher(*given, 1),
         )
-    (twin, router), writer = routed(shape, change=change), simulate(shape)
+    (twin, router), writer = routed(shape, options, change), simulate(shape, options)
     monkeypatch.setattr(Request, "has_encoder_inputs", False)  # The simulation has no encoder.
     serve(writer, prompt(0), **extras)
-    router.reaches([prompt(0)], [ALL])
+    router.reaches([prompt(0)], [0 if case == "salt" else ALL])
     if case == "other hashes":  # The engine chooses its seed only after the connector has started.
         monkeypatch.setenv("PYTHONHASHSEED", "7")
         init_none_hash(sha256_cbor)
@@ -284,6 +290,35 @@ def test_an_adapter_is_announced_under_the_name_and_the_weights_that_the_engine_
     router.reaches(prompts, [0, 0, ALL])
 
 
+@contextlib.contextmanager
+def slow_to_hash(model, folder, monkeypatch):
+    """Gives a copy of the model whose hash does not end inside the block."""
+    go_on, hash_file = threading.Event(), hashing._hash_file
+    monkeypatch.setattr(hashing, "_hash_file", lambda *it: go_on.wait() and hash_file(*it))
+    monkeypatch.setattr(Weights, "start_up_wait", lambda _: 0)
+    copy = shutil.copytree(model, folder / "copy")
+    time.sleep(0.02)  # Files count only if they are older than the engine.
+    try:
+        yield str(copy)
+    finally:
+        go_on.set()
+
+
+def test_a_slow_hash_holds_up_no_pause_or_offline_call_and_a_shutdown_not_for_ever(
+    routed, llama, tmp_path, monkeypatch
+):
+    """All of these wait for as long as the scheduler has work."""
+    with slow_to_hash(llama, tmp_path, monkeypatch) as model:
+        engine, _ = routed(model=model)
+        assert engine.scheduler.has_requests()
+        assert not engine.side.has_pending_push_work()  # An offline `LLM` asks this.
+        for state in (PauseState.PAUSED_NEW, PauseState.PAUSED_ALL, PauseState.UNPAUSED):
+            engine.scheduler.set_pause_state(state)
+            assert engine.scheduler.has_requests() == (state is PauseState.UNPAUSED)
+        monkeypatch.setattr(events, "_HASH_SECONDS", 0)
+        assert not routed(model=model)[0].scheduler.has_requests()
+
+
 @pytest.mark.parametrize("delay", ["hashing", "MultiConnector"])
 def test_an_engine_that_learns_its_namespace_late_needs_no_request_for_that(
     routed, llama, tmp_path, monkeypatch, delay
@@ -299,13 +334,8 @@ def test_an_engine_that_learns_its_namespace_late_needs_no_request_for_that(
 
     serve(routed()[0], prompt(0))
     if delay == "hashing":
-        go_on, hash_file = threading.Event(), hashing._hash_file
-        monkeypatch.setattr(hashing, "_hash_file", lambda *it: go_on.wait() and hash_file(*it))
-        monkeypatch.setattr(Weights, "start_up_wait", lambda _: 0)
-        elsewhere = shutil.copytree(llama, tmp_path / "copy")
-        time.sleep(0.02)  # Files count only if they are older than the engine.
-        twin, router = routed(model=str(elsewhere))
-        go_on.set()
+        with slow_to_hash(llama, tmp_path, monkeypatch) as model:
+            twin, router = routed(model=model)
     else:
         twin, router = routed(change=nest)
     twin.drain()  # Like vLLM's own loop, it steps only while the connector asks for that.

@@ -212,6 +212,11 @@ def encoded_media(scheduler: Any) -> Collection[str] | None:
     return getattr(getattr(scheduler, "encoder_cache_manager", None), "cached", None)
 
 
+def is_paused(scheduler: Any) -> bool:
+    """Whether a scheduler is paused, as it also is while the engine sleeps."""
+    return bool(getattr(scheduler, "pause_state", False))
+
+
 def _outermost_caller(kind: type) -> Any:
     callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)]
     return next((one for one in reversed(callers) if isinstance(one, kind)), None)

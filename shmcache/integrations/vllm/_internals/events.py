@@ -76,10 +76,12 @@ class EventMaker:
         hashes = [resolved[block] for block in range(self._chunk // self._block)]
         ends = range(start + self._block, start + self._chunk + 1, self._block)
         extra_keys, item = [], 0
-        for end in ends:
+        ahead = self._lookahead
+        # In plain text, only the first block of a prompt has keys that differ from the others'.
+        for end in ends if chunk.media or ahead else ends[:2]:
             keys, item = self._extra_keys(request, end - self._block, end, item)
             extra_keys.append(keys)
-        ahead = self._lookahead
+        extra_keys += extra_keys[-1:] * (len(ends) - len(extra_keys))
         event = BlockStored(
             block_hashes=list(map(self._convert, hashes)),
             parent_block_hash=self._convert(parent) if parent else None,

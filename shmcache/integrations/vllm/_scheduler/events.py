@@ -29,6 +29,8 @@ POLL_SECONDS = 0.2
 #: The pause between two turns while there is more to do, and after a fault or with no announcer.
 _BUSY_SECONDS, _QUIET_SECONDS = 0.002, 1.0
 _CLOSE_SECONDS = 2.0
+#: An idle engine steps this long to learn its namespace. After that, its first request does so.
+_HASH_SECONDS = 60.0
 #: If the thread falls so many requests behind, later ones get transcripts at their next hit.
 _MAX_WAITING = 1024
 
@@ -66,6 +68,7 @@ class KVEvents:
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         self._closed = False
+        self._engine, self._idle_steps_end = engine, time.monotonic() + _HASH_SECONDS
         self._stream: EventStream | None = None
         self._announcer: Announcer | None = None
         # What an engine will not load is no reason to send it a prompt.
@@ -125,8 +128,13 @@ class KVEvents:
                 _metrics.log_failure("publishing a reset")
 
     def awaits_namespace(self) -> bool:
-        """Whether the engine should step, since workers report only then that a hash has ended."""
-        return self._announcer is not None and self._identity.is_hashing()
+        """Whether the engine should step, since workers report only then that a hash has ended.
+
+        A pause, a sleep and a shutdown all wait until the engine has no more reason to step.
+        """
+        if self._announcer is None or not self._identity.is_hashing():
+            return False
+        return time.monotonic() < self._idle_steps_end and not _internals.is_paused(self._engine())
 
     def close(self) -> None:
         """The thread first writes the transcripts that are due."""

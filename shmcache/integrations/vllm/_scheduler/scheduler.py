@@ -321,7 +321,7 @@ class Scheduler:
 
     def has_pending_push_work(self) -> bool:
         """Whether the engine must go on stepping, for jobs to be sent and to be reported."""
-        return bool(self._jobs or self._plan.clear or self.events.awaits_namespace())
+        return bool(self._jobs or self._plan.clear)
 
     def _load_ended(self, load: Load) -> None:
         state = load.state
