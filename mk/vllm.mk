@@ -11,10 +11,10 @@ VLLM_BIN = $(abspath $(VLLM_ENV))/venv/bin
 # PYTHONSAFEPATH keeps the checkout off the path, so that the installed package is what runs.
 VLLM_RUN = . tools/vllm-cpu/env.sh && PYTHONSAFEPATH=1 $(VLLM_BIN)/python
 
-# The tests inspect servers with valkey.
+# The tests inspect servers with valkey, and run the last release, which needs sortedcontainers.
 env-vllm: ## Build vLLM for the CPU in the user's cache folder, and install this package there
 	@tools/vllm-cpu/install.sh $(VLLM_ENV)
-	@$(VLLM_BIN)/pip install -q --no-warn-conflicts pytest valkey .
+	@$(VLLM_BIN)/pip install -q --no-warn-conflicts pytest sortedcontainers valkey .
 
 test-vllm: env-vllm ## Test the connector on real vLLM
 	$(VLLM_RUN) -m pytest $(VLLM_TESTS) $(ARGS)
