@@ -16,6 +16,7 @@ import time
 import traceback
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 
 import engine_patches
 import pytest
@@ -142,6 +143,16 @@ def check_that_a_chat_needs_its_tails(engines, oracle):
         engines[1].call(_leave_out_partial_blocks, False)
 
 
+def _files_between_ranks(group):
+    """The shared memory through which a process group's ranks talk. vLLM never removes it."""
+    names = set()
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with contextlib.suppress(OSError):  # The process has ended.
+            if os.getpgid(int(maps.parent.name)) == group:
+                names.update(re.findall(r"/dev/shm/vllm_dist_\S+", maps.read_text()))
+    return [Path(name) for name in names]
+
+
 class Engine:
     """Starts in the background. `pool=None` means no connector; `options` are the connector's.
 
@@ -182,11 +193,14 @@ class Engine:
         return self.call(_metrics)
 
     def close(self):
+        leftovers = _files_between_ranks(self.pid)
         self._pipe.close()
         self._process.join(30)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.join()
+        for file in leftovers:
+            file.unlink(missing_ok=True)
 
     def __enter__(self):
         return self
