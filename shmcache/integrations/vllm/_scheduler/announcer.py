@@ -106,8 +106,6 @@ class Announcer:
     def publish(self) -> bool:
         """Tell routers what they do not know yet. True if there may be more to tell."""
         now = time.monotonic()
-        if self._stream.has_new_subscriber() and self._repeat_at is None:
-            self._repeat_at = now + _SUBSCRIPTION_SECONDS
         if (resets := self._stream.resets) != self._resets:
             self._resets = resets
             for medium in self._media:
@@ -118,8 +116,10 @@ class Announcer:
                 medium.repeat_all()
         batches = self._batches()
         while self._stream.has_room() and time.monotonic() < now + _TURN_SECONDS:
+            if self._stream.has_new_subscriber() and self._repeat_at is None:
+                self._repeat_at = time.monotonic() + _SUBSCRIPTION_SECONDS
             if (batch := next(batches, None)) is None:
-                return False
+                return self._repeat_at is not None
             self._stream.publish(batch, resets)
         return True
 
@@ -127,7 +127,10 @@ class Announcer:
         for medium in self._media:
             yield from medium.removals()
         for medium in self._media:
-            yield from medium.stores(self._catalog) if self._catalog else ()
+            stores = medium.stores(self._catalog) if self._catalog else iter(())
+            # What is told just before a repeat would only be withdrawn and hashed again.
+            while self._repeat_at is None and (batch := next(stores, None)):
+                yield batch
 
     def _forget(self, root: int) -> None:
         self._stems.pop(root, None)
