@@ -13,11 +13,11 @@ class PutResult(enum.Enum):
     EXISTS = "exists"
     """The key is present already, or another client is writing it."""
     FULL = "full"
-    """Nothing may be evicted, or the value is larger than the pool."""
+    """Nothing may be evicted, the value is too large, or this client has half the pool reserved."""
     BUSY = "busy"
     """The writer lock stayed held, or a clear or the pin timeout overtook the copy."""
     QUOTA = "quota"
-    """The namespace is at its quota, and none of its own chunks may be evicted."""
+    """The namespace or the tenant is at its quota, and none of its own chunks may be evicted."""
     NO_PARENT = "no_parent"
     """The parent is neither present nor being written."""
 
@@ -57,7 +57,7 @@ _REASONS = {
     PutResult.EXISTS: "the key is present, or being written",
     PutResult.FULL: "the pool has no room that may be evicted",
     PutResult.BUSY: "another process holds the writer lock",
-    PutResult.QUOTA: "the namespace has no room within its quota",
+    PutResult.QUOTA: "the namespace or the tenant has no room within its quota",
     PutResult.NO_PARENT: "the parent is not in the pool",
 }
 

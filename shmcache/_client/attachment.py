@@ -49,6 +49,7 @@ def create(
     """Make a pool and attach to it, or attach to an existing one of the same size.
 
     The pool needs no daemon, and stays until `destroy`. Of many callers that race, one makes it.
+    An interrupted call may leave a whole pool, or an empty file that the next call uses.
 
     Args:
         pool: As for `attach`.

@@ -31,6 +31,10 @@ class Cache(ClientBase):
     Threads may share it, but it does not cross a fork or a pickle. `key in cache` says whether a
     key is present, and changes nothing. Every call raises `TypeError` or `ValueError` for a bad
     key, and `CacheClosed` after `close`. Leaving a `with` block closes the cache.
+
+    An exception from a signal handler may end a call with all, some or none of its work done. What
+    the call held is freed at the latest when the exception and its traceback are gone. A `Pin` that
+    was returned, but whose `with` block had not begun, holds its chunk until it times out.
     """
 
     def __init__(self, pool: Pool, namespace: str, name: str | None = None) -> None:
@@ -118,7 +122,9 @@ class Cache(ClientBase):
 
         Returns:
             A future that resolves within `timeout` seconds to how many leading keys are present.
-            If there is no tier, it is resolved already.
+            It never raises. With no tier or no daemon it is resolved already, and `close` resolves
+            it with 0. Cancelling it stops the loading. Its callbacks run on a shared thread, so
+            they must not block.
         """
         return tier_requests.prefetch(self._pool, self._client, pack_keys(keys), timeout)
 
@@ -259,8 +265,8 @@ class Cache(ClientBase):
     ) -> int:
         """Do a `lookup`, and say that a running request now holds its own copy of this prefix.
 
-        Once the lease is over, these chunks are the first to be evicted. That lasts until
-        `end_prefix`, or for the pool's pin timeout. Call this again to renew it.
+        Once the lease is over, these chunks are evicted more readily. That lasts until
+        `end_prefix` or a plain `lookup`, or for the pool's pin timeout. Call again to renew it.
 
         Returns:
             How many leading keys are present.
@@ -281,7 +287,8 @@ class Cache(ClientBase):
         """Say that a request has ended, and offer the chunks that the pool lacks.
 
         The arguments, the result and the errors are those of `put_prefix`. But a full pool may
-        decline chunks that are worth less than those they would evict.
+        decline chunks that are worth less than those they would evict. Pass all the prompt's
+        values, since chunks that hit may have been evicted while the request ran.
 
         Args:
             finish_reason: "stop", "tool_calls" or "length". Any other counts as unknown.
@@ -312,9 +319,10 @@ class Cache(ClientBase):
         calls.describe(self._client, self._namespace, fields)
 
     def replaced(self) -> bool:
-        """Return whether the pool was destroyed or replaced.
+        """Return whether the pool was destroyed, replaced or resized.
 
-        If it was, this client still works, but shares with no new client. Attach again.
+        If it was, this client still works, but shares with no new client. Attach again. Until then,
+        the daemon passes this client's clears and deletes on to a resized pool.
         """
         return self._pool.replaced()
 
@@ -325,7 +333,8 @@ class Cache(ClientBase):
     def close(self) -> None:
         """Detach from the pool. This may be called again, and from a signal handler.
 
-        Open reservations end. Pins hold until they are released or time out.
+        Open reservations end. Pins hold until they are released or time out. A call that is under
+        way finishes, or raises `ShmCacheError`.
         """
         calls.retire(self._client)
         for reference in self._reservations.copy():

@@ -27,7 +27,10 @@ def plug_closed_streams() -> None:
 
 
 def stop_on_signals() -> None:
-    """Raise `Stopped` on SIGTERM, SIGINT or SIGHUP. PID 1 ignores a signal that has no handler."""
+    """Raise `Stopped` on SIGTERM, SIGINT or SIGHUP. PID 1 ignores a signal that has no handler.
+
+    So a daemon that is PID 1 misses one that arrives while Python is still starting.
+    """
 
     def stop(number: int, frame: FrameType | None) -> None:
         begin_exit(status=0)
@@ -50,6 +53,7 @@ def begin_exit(status: int) -> None:
     """Let no further signal interrupt the clean-up, and end the process if that takes too long.
 
     Leaving at any instruction is safe for the pool, so the limit costs at most some log lines.
+    The last process to leave a destroyed pool still waits while the kernel frees it.
     """
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, frame: None)

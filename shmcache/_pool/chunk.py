@@ -26,7 +26,8 @@ class Pin(PinBase):
     """A chunk that is held in place, so that it can be read with no copy. See `Cache.pin`.
 
     What was read is proven good only when `release` returns, which leaving a `with` block calls.
-    A pin that is never released holds its chunk until it times out.
+    A pin that is never released holds its chunk until it times out. A view that outlives its pin or
+    its cache may show another chunk's bytes, but never crashes.
     """
 
     __slots__ = ()

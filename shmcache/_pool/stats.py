@@ -31,7 +31,7 @@ class Refusals:
     Attributes:
         full: There was not enough that could be evicted.
         busy: The writer lock was stuck, or a clear or the timeout overtook the store.
-        quota: Like `full`, within a namespace's quota.
+        quota: Like `full`, within a namespace's or a tenant's quota.
         no_parent: The chunk's parent was not in the pool.
     """
 
@@ -78,9 +78,11 @@ class TokenStats:
     Attributes:
         missed_by_engines: The sum of the others.
         served: Tokens that were loaded from the pool.
-        new: Tokens that the pool has no trace of.
+        new: Tokens that the pool has no trace of. Traces last until it has stored 16 times its
+            size, and cover only some places inside a chunk.
         evicted: Tokens that were given up for lack of room, which a larger pool would have had.
-        too_short: Tokens that were seen before, but not as a whole chunk or tail.
+        too_short: Tokens that were seen before, but not as a whole chunk or tail. A repeated
+            prompt's last token counts here too.
         skipped: Tokens that the request or the engine did not allow to be loaded.
         too_late: Tokens that a lower tier was still reading when the engine stopped waiting.
         declined: Tokens that the pool had, and that the engine computed all the same.
@@ -139,6 +141,7 @@ class NamespaceStats:
         fields: What its clients gave to `Cache.describe`.
         tokens: What its engines have reported about their requests.
         disk_chunks: The chunks that the disk tier has of it, as the daemon last counted them.
+            That was about a second ago, or a minute ago with millions of chunks.
         disk_bytes: The size of their files.
         estimated_seconds_saved: Its share of `Stats.estimated_seconds_saved`.
     """
@@ -229,14 +232,15 @@ class TierStats:
     Attributes:
         name: "disk" or "remote".
         hits: Chunks that it gave back.
-        misses: Chunks that it was asked for and lacked.
+        misses: Chunks that it was asked for and lacked. The daemon asks for up to 110 at a time.
         read_bytes: Bytes read from it.
         written_bytes: Bytes written to it.
         stored_bytes: Bytes that it holds, where that is known.
         backlog: Chunks that are waiting to be written.
         skipped: Chunks that were not written because it fell behind.
         errors: Operations that failed.
-        erase_backlog: Clears and deletes whose chunks it has yet to erase.
+        erase_backlog: Clears and deletes whose chunks it has yet to erase. The disk counts them all
+            as 1.
         warmed_bytes: Bytes that warming has loaded from it into the pool.
         warming_bytes: About how many more it will load. This is 0 once warming is over.
     """
@@ -303,7 +307,8 @@ class Stats:
         max_age_seconds: The age at which chunks expire, or None.
         expired_chunks: Chunks that were dropped for their age.
         estimated_seconds_saved: The time that engines would have taken to compute the tokens that
-            the pool served, at the speeds that they measured.
+            the pool served, at the speeds that they measured. An engine that has measured none uses
+            another's in its namespace.
 
     Example:
         >>> tokens = cache.stats().tokens

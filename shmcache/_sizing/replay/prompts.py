@@ -1,7 +1,8 @@
 """From a file's rows to whole prompts.
 
 A row need not name all of its prompt. In AIPerf's traces its ids may cover only the start, and a
-row with a `session_id` holds only what its turn adds to the conversation.
+row with a `session_id` holds only what its turn adds to the conversation. The answers in such a
+session come from `output_length`, so `output_hash_ids` and `tail_tokens` are ignored there.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Running a trace through real pools, beside the simulated policies."""
+"""Running a trace through real pools, beside the simulated policies.
+
+Only the pools give room to tails. In a pool that is far too small, the vLLM connector hits slightly
+less than a replay predicts.
+"""
 
 from __future__ import annotations
 
