@@ -6,7 +6,7 @@ copies merge by taking the larger stamp. So whichever copy survives, or comes ba
 snapshot, the newest clear wins.
 
 A scope is a hash of a namespace's name, or `EVERYTHING`. A new stamp is the time in microseconds,
-or one more than the largest known if that is more, as in a hybrid logical clock. So a node that has
+or just above the largest known if that is more, as in a hybrid logical clock. So a node that has
 lost its table still exceeds old stamps, and a node with a slow clock exceeds those that it knows.
 
 A clear that is made on a node with no remote tier is *local*. It names the disk's records, but it
@@ -16,21 +16,33 @@ that are not published are the local ones.
 A clear belongs to the *fleet* in which it was made: the nodes that shared one server and prefix.
 The table records that fleet. When a node leaves it, all the table's stamps become local, so they
 still keep the disk's cleared records out of reach, but no other fleet hears of them.
+
+A tenant has a scope too, and there may be far more of them than rows. So a tenant's row is
+*retired* once nothing is left for it to void: see `tenant_rows`.
 """
 
 from __future__ import annotations
 
+import secrets
 import time
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from shmcache._pool.tier.area import MAX_SCOPES, Stamp
-from shmcache._pool.tier.requests import EVERYTHING
+from shmcache._pool.tier.requests import EVERYTHING, tenant_in
+from shmcache._tiers.tenant_rows import (
+    EVERY_TENANT_SCOPE,
+    RETIRED_ROW,
+    is_one_tenant,
+    scopes_above,
+    stamp_in,
+)
 
 # The row that stores `local_until` and the fleet. No namespace has this scope.
 LOCAL_ROW = 1 << 63
 
 ADDRESS_BITS, FLEET_BITS = 30, 32
+_STEP_BITS = 20
 
 
 class Fleet(NamedTuple):
@@ -62,11 +74,13 @@ class ClearTable:
 
     Attributes:
         fleet: None in a new table, and in one that an older release wrote.
+        retired_at: A stamp that rises whenever this machine retires rows.
+        horizon: The fleet has retired the tenants' stamps below this one.
     """
 
     def __init__(self, rows: Mapping[int, Stamp]) -> None:
         self._stamps: dict[int, Stamp] = {}
-        self._local_until = 0
+        self._local_until = self.retired_at = self.horizon = 0
         self.fleet: Fleet | None = None
         self.merge(rows)
 
@@ -74,21 +88,21 @@ class ClearTable:
         """A copy of the table as the pool and the disk store it."""
         until = self._local_until
         row = Stamp(until, until if self.fleet is None else self.fleet.pack())
-        return self._stamps | ({LOCAL_ROW: row} if any(row) else {})
+        others = {LOCAL_ROW: row, RETIRED_ROW: Stamp(self.retired_at, self.horizon)}
+        return self._stamps | {scope: stamp for scope, stamp in others.items() if any(stamp)}
 
     def of(self, scope: int) -> int:
         """The stamp of the disk's records that are current in `scope`."""
-        return max(self._get(scope).value, self._get(EVERYTHING).value)
+        return max(self._get(s).value for s in (scope, *scopes_above(scope)))
 
     def shared_of(self, scope: int) -> int:
         """The stamp of the server's records that are current in `scope`."""
-        return max(self._shared(self._get(scope)), self._shared(self._get(EVERYTHING)))
+        return max(self._shared(self._get(s)) for s in (scope, *scopes_above(scope)))
 
     def clear(self, scopes: Collection[int], *, shared: bool) -> None:
         if not scopes:
             return
-        newest = max((stamp.value for stamp in self.rows().values()), default=0)
-        value = max(newest + 1, time.time_ns() // 1000)
+        value = self._next_stamp()
         # A local stamp makes all earlier ones look local, so those that are owed are made anew.
         owed = set() if shared else self.unpublished()
         if not shared:
@@ -102,11 +116,13 @@ class ClearTable:
         local = rows.get(LOCAL_ROW, Stamp())
         self._local_until = max(self._local_until, local.value)
         self.fleet = Fleet.unpack(local.published) or self.fleet
-        stamps = {scope: stamp for scope, stamp in rows.items() if scope != LOCAL_ROW}
+        stamps = {s: stamp for s, stamp in rows.items() if s not in (LOCAL_ROW, RETIRED_ROW)}
         missed = {scope for scope, stamp in stamps.items() if stamp.value > self.of(scope)}
         for scope, stamp in stamps.items():
             self._stamps[scope] = Stamp(*map(max, stamp, self._get(scope)))
-        return missed
+        ours = Stamp(self.retired_at, self.horizon)
+        self.retired_at, self.horizon = map(max, ours, rows.get(RETIRED_ROW, Stamp()))
+        return missed | ({EVERY_TENANT_SCOPE} if (self.retired_at, self.horizon) != ours else set())
 
     def merge_copy(self, rows: Mapping[int, Stamp]) -> set[int]:
         """Takes in a drive's copy, which may have come from another machine and another fleet."""
@@ -128,6 +144,7 @@ class ClearTable:
         owed = self.unpublished()
         self._local_until = max((stamp.value for stamp in self.rows().values()), default=0)
         self._stamps = {scope: Stamp(stamp.value) for scope, stamp in self._stamps.items()}
+        self.horizon = 0
         return owed
 
     def unpublished(self) -> set[int]:
@@ -137,19 +154,16 @@ class ClearTable:
 
     def is_known_to(self, server: Mapping[int, int]) -> bool:
         """Whether the server has every stamp that this table takes to be published."""
-        floor = server.get(EVERYTHING, 0)
-        return all(
-            stamp.published <= max(floor, server.get(scope, 0))
-            for scope, stamp in self._stamps.items()
-        )
+        stamps = self._stamps.items()
+        return all(stamp.published <= self._known_to(server, scope) for scope, stamp in stamps)
 
     def news_in(self, server: Mapping[int, int]) -> set[int]:
         """The scopes of the clears that only the server's copy has."""
-        floor = self._get(EVERYTHING).published
         return {
             scope
             for scope, value in server.items()
-            if value > max(floor, self._get(scope).published) and value != self._get(scope).value
+            if value != self._get(scope).value
+            and value > max(self._floor(scope), self._get(scope).published)
         }
 
     def merge_server(self, server: Mapping[int, int]) -> None:
@@ -157,8 +171,11 @@ class ClearTable:
         news = self.news_in(server)
         ours = {s for s in self.unpublished() if self._get(s).value != server.get(s)}
         # No clock can order two clears that did not know of each other, so a third covers both.
+        # Tenants' stamps must also reach the server in order, since the oldest are retired.
+        newest = max([self.horizon, *server.values()])
+        tenants = {s for s in ours if tenant_in(s) and (news or self._get(s).value <= newest)}
         if EVERYTHING not in news:
-            ours &= news | ({EVERYTHING} if news else set())
+            ours &= news | tenants | ({EVERYTHING} if news else set())
         # A stamp that is below a local one would leave the disk's records within reach.
         hidden = {scope for scope in news - ours if server[scope] <= self._local_until}
         self.merge({scope: Stamp(value, value) for scope, value in server.items()})
@@ -167,29 +184,55 @@ class ClearTable:
 
     def unknown_to(self, server: Mapping[int, int]) -> dict[int, int]:
         """The stamps that the server has not been told, or has lost."""
-        floor = server.get(EVERYTHING, 0)
         return {
             scope: self._shared(stamp)
             for scope, stamp in self._stamps.items()
-            if self._shared(stamp) > max(floor, server.get(scope, 0))
+            if self._shared(stamp) > self._known_to(server, scope)
         }
 
-    def prune(self, *, shared: bool) -> bool:
-        """Forgets the stamps that `EVERYTHING` covers.
+    def tenants(self) -> dict[int, Stamp]:
+        """The rows of single tenants."""
+        return {scope: stamp for scope, stamp in self._stamps.items() if is_one_tenant(scope)}
 
-        A table that is still too large becomes one clear of everything, and True is returned.
+    def retirable(self) -> dict[int, Stamp]:
+        """The rows of tenants that the server no longer needs, or never did."""
+        rows = self.tenants().items()
+        return {s: stamp for s, stamp in rows if self._shared(stamp) < max(self.horizon, 1)}
+
+    def retire(self, scopes: Collection[int]) -> None:
+        self.retired_at = self._next_stamp()
+        for scope in scopes:
+            del self._stamps[scope]
+
+    def prune(self, *, shared: bool) -> int | None:
+        """Forgets the stamps that a wider clear covers.
+
+        A table that is still too large becomes one clear of every tenant, or else of everything,
+        and that scope is returned.
         """
-        floor = self._get(EVERYTHING).published
-        self._stamps = {
-            scope: stamp
-            for scope, stamp in self._stamps.items()
-            if scope == EVERYTHING or stamp.value > floor
-        }
-        if len(self.rows()) < MAX_SCOPES:
-            return False
-        self.clear([EVERYTHING], shared=shared or bool(self.unpublished()))
-        self._stamps = {EVERYTHING: self._stamps[EVERYTHING]}
-        return True
+        stamps = self._stamps.items()
+        self._stamps = {s: stamp for s, stamp in stamps if stamp.value > self._floor(s)}
+        if len(self.rows()) < MAX_SCOPES - 2:  # A wider stamp is stored before those it covers go.
+            return None
+        wide = EVERY_TENANT_SCOPE if 4 * len(self.tenants()) >= MAX_SCOPES else EVERYTHING
+        self.clear([wide], shared=shared or bool(self.unpublished()))
+        stamps = self._stamps.items()
+        self._stamps = {s: stamp for s, stamp in stamps if wide not in scopes_above(s)}
+        return wide
+
+    def _next_stamp(self) -> int:
+        newest = max([self.horizon, *(stamp.value for stamp in self.rows().values())])
+        now = time.time_ns() // 1000
+        # Two nodes with slow clocks must not make one stamp, or the second clear would be lost.
+        return now if now > newest else newest + 1 + secrets.randbits(_STEP_BITS)
+
+    def _floor(self, scope: int) -> int:
+        """The newest published stamp of a wider clear."""
+        return max((self._get(s).published for s in scopes_above(scope)), default=0)
+
+    def _known_to(self, server: Mapping[int, int], scope: int) -> int:
+        retired = self.horizon - 1 if is_one_tenant(scope) else 0
+        return max(retired, stamp_in(server, scope))
 
     def _get(self, scope: int) -> Stamp:
         return self._stamps.get(scope, Stamp())

@@ -29,7 +29,7 @@ _SENDERS = 3, 16
 # The writer's tables and each thread's fixed buffers, with room to spare.
 _DISK_BYTES, _DRIVE_THREAD_BYTES = 16 * MIB, 3 * MIB
 _REMOTE_BYTES, _SENDER_BYTES = 110 * MIB, 6 * MIB
-INDEX_BYTES_PER_RECORD = 200  # A row for the record, and one for its parent if that is absent.
+INDEX_BYTES_PER_RECORD = 224  # A row for the record, and one for its parent if that is absent.
 
 
 class _Place(NamedTuple):

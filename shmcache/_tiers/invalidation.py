@@ -12,6 +12,8 @@ KV out:
    another node's clear arrives. For a local one, it drops what a reader brought between the
    client's first two steps, which a writer could otherwise send out under the new stamp.
 
+A tenant's clear follows the same rules, with the pool's purge in the place of each raise.
+
 `server_sync` does the same for the server's table.
 
 Stamps go only to the fleet in which they were made. A server at another address is another fleet's.
@@ -26,18 +28,25 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from shmcache._pool.tenants import name_of
 from shmcache._pool.tier.area import MAX_SCOPES, REMOTE, Stamp, TierArea
-from shmcache._pool.tier.requests import EVERYTHING, scope_of
-from shmcache._tiers.clear_table import ADDRESS_BITS, ClearTable, Fleet
+from shmcache._pool.tier.requests import EVERYTHING, scope_of, tenant_in
+from shmcache._tiers.clear_table import ADDRESS_BITS, LOCAL_ROW, ClearTable, Fleet
 from shmcache._tiers.disk.tier import DiskTier
 from shmcache._tiers.record import Keyspace
 from shmcache._tiers.remote.server_table import Snapshot
 from shmcache._tiers.remote.url import RemoteUrl
+from shmcache._tiers.tenant_rows import (
+    EVERY_TENANT_SCOPE,
+    RETIRED_AT_ONCE,
+    has_seen_all_below,
+    is_one_tenant,
+)
 from shmcache._util.text import counted
 
 log = logging.getLogger(__name__)
 
-OVERFLOW = f"{MAX_SCOPES:,} different namespaces have been cleared, which fills the table of clears"
+OVERFLOW = f"{MAX_SCOPES:,} different namespaces or tenants are in the table of clears"
 
 
 class Merged(NamedTuple):
@@ -45,6 +54,7 @@ class Merged(NamedTuple):
     to_publish: dict[int, int]
     complete: bool  # False if a clear was made while the server's table was being read.
     fleet: int
+    horizon: int
 
 
 class Clears:
@@ -63,11 +73,14 @@ class Clears:
         self._lock = threading.Lock()
         self._table = ClearTable(area.load_stamps())
         self._rows = self._table.rows()  # Replaced, and never changed, when the table changes.
+        self._frozen = ClearTable(self._rows)  # So is this.
         self._purged: dict[int, Stamp] | None = None
         self._saved: dict[int, Stamp] | None = None
         self._cleared_since_read: set[int] = set()
         self._has_read = False  # Until then, rule 3 would only drop what was stored after a clear.
         self._has_met_server = False
+        self._server_table: int | None = None  # The ID of the last table that was read there.
+        self._last_sent: Mapping[int, int] = {}
         # The shared clears since this daemon's start. They are for its server, whichever that is.
         self._cleared_here: set[int] = set()
         # The fleet that was left for a new address, and the clears that it was still owed.
@@ -78,6 +91,11 @@ class Clears:
         on_disk = ClearTable(disk.folder.stamps if disk else {})
         with self._lock, self._changing():
             area.empty(self._table.merge_copy(on_disk.rows()))
+            if disk and disk.folder.oldest_retirement() < self._table.retired_at:
+                log.warning(
+                    "a drive has missed clears of tenants, so the disk drops all tenants' KV"
+                )
+                self._table.clear([EVERY_TENANT_SCOPE], shared=False)
         pending = self.take_pending()
         # The client that left one of these in the pool may have left a file for it too, if the
         # pool knew the directory. Otherwise the file is another clear, from an earlier pool.
@@ -144,8 +162,8 @@ class Clears:
             with self._lock:
                 epoch = epoch_of()
                 if not self._area.has_pending_clears():
-                    stamp_of = self._table.shared_of if tier == REMOTE else self._table.of
-                    return Keyspace(namespace, stamp_of(scope_of(namespace))), epoch
+                    stamp_of = self._frozen.shared_of if tier == REMOTE else self._frozen.of
+                    return Keyspace(namespace, stamp_of(scope_of(namespace)), stamp_of), epoch
             self.take_pending()
 
     def take_pending(self) -> set[int]:
@@ -157,29 +175,52 @@ class Clears:
             self.taken = asked
         return scopes
 
+    def clear_on_disk(self, namespace: str) -> None:
+        """Gives up the namespace's records on this machine's drives, and nowhere else."""
+        with self._lock, self._changing():
+            self._table.clear([scope_of(namespace)], shared=False)
+
+    def retire_tenants(self) -> None:
+        """Forgets the tenants' clears that have been erased from every tier, once they are many."""
+        with self._lock:
+            if len(self._rows) < RETIRED_AT_ONCE:
+                return
+            rows = self._table.retirable()
+            if self._disk:
+                rows = {s: it for s, it in rows.items() if self._disk.has_erased(s, it.value)}
+            if len(rows) >= RETIRED_AT_ONCE:
+                with self._changing():
+                    self._table.retire(rows)
+
     def describe(self, scopes: Collection[int]) -> str:
         """The scopes in words, for the log."""
         if EVERYTHING in scopes:
             return "every namespace"
-        if len(scopes) > 3:
-            return counted(len(scopes), "namespace")
-        names = ((self._area.namespace_of(scope), scope) for scope in sorted(scopes))
-        return ", ".join(
-            f"the namespace {name!r}"
-            if name
-            else f"a namespace that is not in this pool ({s:016x})"
-            for name, s in names
-        )
+        if len(scopes) <= 3:
+            return ", ".join(map(self._describe_one, sorted(scopes)))
+        tenants = sum(map(is_one_tenant, scopes))
+        counts = {"namespace": len(scopes) - tenants, "tenant": tenants}
+        return " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+
+    def _describe_one(self, scope: int) -> str:
+        if name := self._area.namespace_of(scope):
+            return f"the namespace {name!r}"
+        if is_one_tenant(scope):
+            return f"the tenant {name_of(tenant_in(scope))}"
+        if scope == EVERY_TENANT_SCOPE:
+            return "every tenant"
+        return f"a namespace that is not in this pool ({scope:016x})"
 
     # The disk's table. One thread makes these calls.
 
     def save(self) -> bool:
         """Brings the disk's table up to date, and says whether that worked."""
-        rows = self._rows
+        with self._lock:
+            rows, frozen = self._rows, self._frozen
         if self._disk is None or rows is self._saved:
             return True
         if rows is not self._purged:
-            self._disk.purge(ClearTable(rows).of)
+            self._disk.purge(frozen.of, has_tenants=any(map(tenant_in, rows.keys() - {LOCAL_ROW})))
             self._purged = rows
         try:
             self._disk.folder.save(rows)
@@ -219,6 +260,7 @@ class Clears:
         with self._lock:
             with self._changing():
                 fleet = self._join(snapshot)
+                self._follow_horizon(snapshot)
                 news = self._table.news_in(server)
                 self._area.empty(news)
                 self._table.merge_server(server)
@@ -227,11 +269,12 @@ class Clears:
             # an earlier clear by a node whose clock is ahead could hide it.
             late = self._cleared_since_read
             to_publish = {s: v for s, v in unknown.items() if s not in late}
-            return Merged(news, to_publish, not late, fleet)
+            return Merged(news, to_publish, not late, fleet, self._table.horizon)
 
     def note_published(self, stamps: Mapping[int, int]) -> None:
         with self._lock, self._changing():
-            self.overflowed &= EVERYTHING not in stamps
+            self.overflowed &= stamps.keys().isdisjoint((EVERYTHING, EVERY_TENANT_SCOPE))
+            self._last_sent = stamps
             self._table.merge({scope: Stamp(value, value) for scope, value in stamps.items()})
 
     # These need the lock.
@@ -262,6 +305,31 @@ class Clears:
         self._has_met_server, self._left, self._cleared_here = True, (0, set()), set()
         return fleet.id
 
+    def _follow_horizon(self, snapshot: Snapshot) -> None:
+        """See `tenant_rows` for the rules."""
+        table, every = self._table, {EVERY_TENANT_SCOPE}
+        if snapshot.horizon > table.horizon:
+            if not has_seen_all_below(
+                snapshot.horizon, (s.published for s in table.tenants().values())
+            ):
+                level = logging.WARNING if self._area.is_enabled(REMOTE) else logging.INFO
+                log.log(
+                    level, "this node has missed clears of tenants, so it drops all tenants' KV"
+                )
+                self._area.empty(every)
+                table.clear(every, shared=False)
+            table.horizon = snapshot.horizon
+        elif snapshot.horizon < table.horizon and snapshot.is_primary:
+            is_new = snapshot.is_new or self._server_table not in (None, snapshot.table_id)
+            if not is_new and not every <= table.unpublished():
+                log.warning("the server has gone back in time, so every tenant is cleared")
+                self._area.empty(every)
+                table.clear(every, shared=True)
+        # A stamp that took so long to arrive that it was retired at once has told nobody.
+        sent, self._last_sent = self._last_sent.items(), {}
+        table.clear([s for s, v in sent if is_one_tenant(s) and v < table.horizon], shared=True)
+        self._server_table = snapshot.table_id
+
     def _clear(self, scopes: set[int]) -> None:
         if scopes:
             with self._changing():
@@ -278,11 +346,11 @@ class Clears:
         If the daemon dies in between, the next one just empties the scopes again.
         """
         yield
-        if self._table.prune(shared=self._shared):
+        if wide := self._table.prune(shared=self._shared):
             self.overflowed = self._shared
             where = "the tiers and on every other node" if self._shared else "the disk tier"
-            log.warning("%s, so every namespace is cleared in %s", OVERFLOW, where)
+            log.warning("%s, so %s is cleared in %s", OVERFLOW, self.describe([wide]), where)
         if (rows := self._table.rows()) != self._rows:
             self._area.store_stamps(rows)
-            self._rows = rows
+            self._rows, self._frozen = rows, ClearTable(rows)
         self.unpublished = len(self._table.unpublished())

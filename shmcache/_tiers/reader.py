@@ -6,6 +6,7 @@ holds up only the requests that need it.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -17,7 +18,7 @@ from shmcache._pool.tier.area import DISK, REMOTE, Outcome, Request, TierArea
 from shmcache._pool.tier.chunks import NO_PARENT, Chunks, Loader
 from shmcache._tiers.base import Tier
 from shmcache._tiers.invalidation import Clears
-from shmcache._tiers.record import Header, TierError
+from shmcache._tiers.record import DeleteNotKept, Header, TierError, seconds_left
 from shmcache._tiers.remote.tier import TableChanged
 from shmcache._tiers.server_sync import ServerSync
 from shmcache.errors import PutRefused
@@ -30,6 +31,10 @@ _MAX_WAITING = 24
 
 class Withdrawn(Exception):
     """Nobody waits for this prefetch any more."""
+
+
+class _Void(Exception):
+    """A record is too old, or its tenant has been cleared. It is about to be erased."""
 
 
 @dataclass(eq=False)
@@ -174,6 +179,9 @@ class Reader:
         try:
             for key in task.request.keys:
                 tier.remove(keyspace, key)
+        except DeleteNotKept as error:
+            tier.counters.fail(f"{error}, so {keyspace.namespace!r} is cleared on the disk")
+            self._clears.clear_on_disk(keyspace.namespace)
         except TierError as error:
             tier.counters.fail(str(error))
         if tier.counters.tier == DISK and self._has_warmed:
@@ -219,14 +227,18 @@ class Reader:
 
         def reserve(header: Header) -> Reservation | None:
             self._require_wanted(task)
+            is_too_old = seconds_left(header.origin, self._area.max_age()) <= 0
+            if is_too_old or header.is_cleared(keyspace.stamp_of):
+                raise _Void
             reservation = loader.reserve(
-                header.key, header.parent, header.nbytes, header.label, epoch
+                header.key, header.parent, header.nbytes, header.label, epoch, header.origin
             )
             if reservation is None:
                 others.append(header.key)
             return reservation
 
-        tier.read(keyspace, request.keys[task.reached :], reserve)
+        with contextlib.suppress(_Void):  # The next tier may have a newer record.
+            tier.read(keyspace, request.keys[task.reached :], reserve)
         deadline = time.monotonic() + _OTHER_WRITER_SECONDS
         while loader.present(others) < len(others) and time.monotonic() < deadline:
             self._require_wanted(task)

@@ -111,7 +111,7 @@ class ServerSync:
         clears, table = self._clears, self._remote.table
         taken = clears.begin_exchange()
         snapshot = table.read()
-        news, to_publish, complete, fleet = clears.merge_server(snapshot)
+        news, to_publish, complete, fleet, horizon = clears.merge_server(snapshot)
         if fleet not in snapshot.fleets and snapshot.is_primary:
             table.add_fleet(fleet)
         self._remote.retry_removals(snapshot)  # This comes before any read that the table allows.
@@ -125,6 +125,8 @@ class ServerSync:
             self._remote.eraser.note_sent(to_publish)
             clears.note_published(to_publish)
             log.info("sent a clear of %s to every node", clears.describe(to_publish))
+        if horizon > snapshot.horizon and snapshot.is_primary and complete:
+            table.raise_horizon(horizon)
         if to_publish or not complete:
             self.wake()
         if complete and taken > self._published[-1][0]:

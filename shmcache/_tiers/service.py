@@ -89,7 +89,9 @@ class TierService:
             self._clears = self._open_clears(disk)
             if config.url is not None:
                 owed = OwedRemovals(area.owed_removals())
-                remote = RemoteTier(config.url, TierCounters(area, REMOTE), config.senders, owed)
+                remote = RemoteTier(
+                    config.url, TierCounters(area, REMOTE), config.senders, owed, area.max_age()
+                )
                 held.callback(remote.close)
                 self._sync = ServerSync(self._clears, remote)
                 held.callback(self._sync.close)
@@ -131,7 +133,13 @@ class TierService:
                 problems.append(ShmCacheError(no_answer_from(path)))
                 continue
             try:
-                drive = Drive(opening.result(), config.drives[path], config.drive_threads, counters)
+                drive = Drive(
+                    opening.result(),
+                    config.drives[path],
+                    config.drive_threads,
+                    counters,
+                    self._area.max_age(),
+                )
             except ShmCacheError as error:
                 problems.append(error)
                 continue
@@ -147,7 +155,11 @@ class TierService:
         for error_of_drive in problems:
             log.error("disk tier: going on without one drive: %s", error_of_drive)
             counters.add("errors", 1)
-        return DiskTier(drives, config.drive_threads, counters) if drives else None
+        return (
+            DiskTier(drives, config.drive_threads, counters, is_whole=not problems)
+            if drives
+            else None
+        )
 
     def _open_folder(self, path: Path) -> DiskFolder:
         self._config.check_drive(path)
@@ -281,7 +293,7 @@ class TierService:
             # A stop waits for the removal of cleared files, but not for the listing.
             return drive.store.listed.is_set() and not self._out_of_time()
         if not self._stopping.is_set():
-            drive.store.has_work.wait(_KEEPER_SECONDS)
+            drive.store.has_work.wait(min(_KEEPER_SECONDS, drive.store.seconds_until_due()))
         return not stopping
 
     def _keep_clears(self) -> None:
@@ -300,7 +312,10 @@ class TierService:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
             self._area.free_dead_clients_slots()
+            clears.retire_tenants()
             clears.check_disk()
+            if disk:
+                disk.deletes.forget_if_done()
 
     def _check_health(self, remote: RemoteTier) -> None:
         if not self._stopping.wait(_HEALTH_SECONDS if remote.available else _POLL_SECONDS):

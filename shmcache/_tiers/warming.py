@@ -135,10 +135,10 @@ class Warming:
             self._visited.add(name)
             if not (found := survey.identify(self._disk.drives, name)):
                 break
-            record, identity = found
-            path.keys.append(identity.key)
+            record, header = found
+            path.keys.append(header.key)
             path.sizes.append(record.size)
-            path.parent, name = identity.parent, record.parent
+            path.parent, name = header.parent, record.parent
         path.keys.reverse()
         path.sizes.reverse()
         return path

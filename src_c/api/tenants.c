@@ -1,6 +1,8 @@
 /* The settings for tenants, and the purge of one. */
 #include "api/tenants.h"
 
+#include <stdlib.h>
+
 #include "api/erase.h"
 #include "api/fences.h"
 #include "evict/ledger.h"
@@ -32,16 +34,28 @@ static void raise_fences(const shmc_pool *pool, uint64_t tenant) {
         fence_raise(&pool->fences->serials[i], serial);
 }
 
-static bool belongs_to(const entry *e, uint64_t tenant) {
-    return tenant == SHMC_EVERY_TENANT ? entry_tenant(e) != 0 : entry_tenant(e) == tenant;
+typedef struct {
+    const uint64_t *tenants;
+    size_t count;
+} tenant_set;
+
+static int compare(const void *a, const void *b) {
+    uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
+    return (x > y) - (x < y);
+}
+
+static bool belongs_to(const entry *e, tenant_set set) {
+    uint64_t tenant = entry_tenant(e);
+    return tenant && (set.tenants[0] == SHMC_EVERY_TENANT ||
+                      bsearch(&tenant, set.tenants, set.count, sizeof tenant, compare));
 }
 
 /* Returns false if the tenant's chunk in this entry may still be found, now or later. */
-static bool hide(shmc_client *client, entry *e, uint64_t tenant) {
+static bool hide(shmc_client *client, entry *e, tenant_set set) {
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         uint64_t word = entry_word(e);
         entry_state state = state_of(word);
-        if (!belongs_to(e, tenant) || (state != WRITING && state != LIVE && state != DYING))
+        if (!belongs_to(e, set) || (state != WRITING && state != LIVE && state != DYING))
             return true;
         if (state == DYING) { /* The lock's holder may be moving it, and bring it back. */
             if (!lock_acquire(client))
@@ -54,27 +68,36 @@ static bool hide(shmc_client *client, entry *e, uint64_t tenant) {
     return false;
 }
 
-int shmc_purge(shmc_client *client, uint64_t tenant) {
-    int status = shmc_usable(client);
-    if (status != SHMC_OK)
-        return status;
-    if (!tenant || tenant > TENANT_MASK)
-        return SHMC_BAD_KEY;
-    const shmc_pool *pool = client->pool;
-    raise_fences(pool, tenant);
-    for (uint32_t number = FIRST_ENTRY, used = entries_used(pool); number < used; number++) {
-        entry *e = entry_at(pool, number);
-        if (belongs_to(e, tenant) && !hide(client, e, tenant))
-            status = SHMC_BUSY;
-    }
+static void forget_counts(const shmc_pool *pool, uint64_t tenant) {
     tenant_account *a = ledger_find(pool, tenant);
     if (a) {
         STORE(a->hits, 0);
         STORE(a->misses, 0);
     }
+}
+
+int shmc_purge_all(shmc_client *client, const uint64_t *tenants, size_t count) {
+    int status = shmc_usable(client);
+    if (status != SHMC_OK)
+        return status;
+    if (!count || !tenants[0] || tenants[count - 1] > TENANT_MASK)
+        return SHMC_BAD_KEY;
+    const shmc_pool *pool = client->pool;
+    tenant_set set = {tenants, count};
+    for (size_t i = 0; i < count; i++) {
+        raise_fences(pool, tenants[i]);
+        forget_counts(pool, tenants[i]);
+    }
+    for (uint32_t number = FIRST_ENTRY, used = entries_used(pool); number < used; number++) {
+        entry *e = entry_at(pool, number);
+        if (belongs_to(e, set) && !hide(client, e, set))
+            status = SHMC_BUSY;
+    }
     erase_request(pool); /* Chunks that were evicted earlier may have left bytes too. */
     return status;
 }
+
+int shmc_purge(shmc_client *client, uint64_t tenant) { return shmc_purge_all(client, &tenant, 1); }
 
 int shmc_count_for_tenant(shmc_client *client, uint64_t tenant, uint64_t hits, uint64_t misses) {
     int status = client_ready(client);

@@ -20,6 +20,8 @@ uint32_t shmc_max_age(const shmc_pool *pool);
 /* Hides the tenant's chunks in every namespace, stops its stores that are under way, and has the
  * bytes erased. The tiers are not told. SHMC_BUSY if a stopped client is moving such a chunk. */
 int shmc_purge(shmc_client *client, uint64_t tenant);
+/* The same for several tenants in rising order, in one pass over the entries. */
+int shmc_purge_all(shmc_client *client, const uint64_t *tenants, size_t count);
 /* Like shmc_purge, but for the tiers too, and it records `reason` beside who asked (api/clear.c).
  */
 int shmc_clear_tenant(shmc_client *client, uint64_t tenant, const char *reason);

@@ -24,10 +24,6 @@ uint64_t shmc_tier_scope(const char *name) {
 
 uint64_t shmc_tier_tenant_scope(uint64_t tenant) { return TENANT_SCOPES | tenant; }
 
-uint64_t shmc_tier_scope_tenant(uint64_t scope) {
-    return (scope ^ TENANT_SCOPES) >> SHMC_TENANT_BITS ? 0 : scope ^ TENANT_SCOPES;
-}
-
 static uint64_t scope_of(const namespace_slot *space) {
     char name[SHMC_NAMESPACE_NAME];
     text_load(name, space->name, sizeof name);

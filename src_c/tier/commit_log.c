@@ -103,7 +103,6 @@ int shmc_tier_find(const shmc_pool *pool, uint64_t handle, shmc_tier_chunk *chun
         return SHMC_MISS;
     *chunk = (shmc_tier_chunk){.key = key_of(pool, e), .nbytes = LOAD(e->nbytes)};
     chunk->origin = origin_of(pool, e);
-    chunk->retained_seconds = retention_left(e, pool_now(pool));
     find_parent(pool, e, chunk);
     text_load(chunk->namespace_name, namespace_of(pool, e)->name, sizeof chunk->namespace_name);
     /* A namespace slot's epoch rises before it gets another name, so this checks the name too. */

@@ -1,5 +1,5 @@
 /* The index is an array of rows, a chained hash table over their names, and a binary heap of the
- * leaves by their last use. That takes 92 bytes for each record.
+ * leaves by their last use. That takes 108 bytes for each record.
  *
  * A leaf is a record with no child on this drive. Only leaves are evicted, so a prefix is worn down
  * from its tail. Children are counted by their parent's name. If the parent is absent, a row with
@@ -15,7 +15,7 @@
 
 enum { NAME_BYTES = 16, FIRST_CAPACITY = 1024, MAX_CAPACITY = 1 << 30 };
 
-static_assert(sizeof(shmc_disk_row) == 72, "the format changed");
+static_assert(sizeof(shmc_disk_row) == 88, "the format changed");
 
 typedef struct {
     uint32_t next;  /* in its bucket, or among the free rows */

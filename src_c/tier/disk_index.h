@@ -11,14 +11,16 @@ typedef struct {
     uint8_t name[16];
     uint8_t parent[16]; /* zeros if it has none */
     uint64_t scope, stamp;
-    int64_t used;      /* nanoseconds since 1970, or SHMC_DISK_CONDEMNED */
-    uint32_t size;     /* of the file; 0 means that the row holds no record */
-    uint32_t spare[3]; /* zeros */
+    int64_t used;   /* nanoseconds since 1970, or SHMC_DISK_CONDEMNED */
+    uint32_t size;  /* of the file; 0 means that the row holds no record */
+    uint32_t spare; /* zero */
+    /* These are copies from the record's header. All are 0 until that has been read. */
+    uint64_t tenant, computed_ms, tenant_stamp;
 } shmc_disk_row;
 
 enum {
     SHMC_DISK_CONDEMNED = -1, /* such a record goes before any other, even if it has children */
-    SHMC_DISK_PAGE_ROWS = 56  /* the rows in one page of the index file */
+    SHMC_DISK_PAGE_ROWS = 46  /* the rows in one page of the index file */
 };
 
 /* Callers may read these fields, and clear `changed`. Adding a record can move both arrays. */

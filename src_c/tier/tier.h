@@ -65,7 +65,6 @@ typedef struct {
 typedef struct {
     uint64_t parent_handle; /* 0 if it has no parent in the pool */
     shmc_origin origin;
-    uint32_t retained_seconds;
     uint32_t nbytes;
     shmc_key key, parent;
     char namespace_name[256];
@@ -189,9 +188,8 @@ void shmc_tier_reset_on_disk(shmc_pool *pool);
 
 /* The number by which clears name a namespace. Tiers store it, so it never changes. */
 uint64_t shmc_tier_scope(const char *name);
-/* The same for a tenant, and back. The second gives 0 for a scope that is no tenant's. */
+/* The same for a tenant. These are the highest scopes, in the order of their tenants. */
 uint64_t shmc_tier_tenant_scope(uint64_t tenant);
-uint64_t shmc_tier_scope_tenant(uint64_t scope);
 /* Copies the name of a namespace that has this scope. False if the pool has none. */
 int shmc_tier_scope_name(const shmc_pool *pool, uint64_t scope, char name[256]);
 void shmc_tier_note_clear(shmc_pool *pool, uint64_t scope);

@@ -55,7 +55,7 @@ def test_cleared_records_go_before_older_ones_even_if_they_have_children():
     for record in (old, ROOT, 2, 0, 1, 1), (head, ROOT, 3, 4, 2, 1), (tail, head, 3, 5, 3, 1):
         index.add(Stored(*record))
     index.condemn_cleared(0, 100, {0: 0, 2: 0, 3: 5}.get)
-    assert index.victim() == (head, ROOT, 3, 4, CONDEMNED, 1)
+    assert index.victim() == Stored(head, ROOT, 3, 4, CONDEMNED, 1)
     assert [index.pop(index.victim().name).name for _ in range(3)] == [head, old, tail]
 
 

@@ -68,7 +68,8 @@ def test_every_flipped_bit_and_every_cut_of_a_header_is_refused():
     assert Header.parse(raw, SPACE, KEY) == header_of(b"value", codec.RAW)
     number = int.from_bytes(raw, "little")
     flips = [(number ^ 1 << bit).to_bytes(len(raw), "little") for bit in range(8 * len(raw))]
-    for damaged in flips + [raw[:length] for length in range(len(raw))]:
+    released = len(raw) - 32  # Without the extension, it is the header that older releases write.
+    for damaged in flips + [raw[:length] for length in range(len(raw)) if length != released]:
         with pytest.raises(BadRecord):
             Header.parse(damaged, SPACE, KEY)
 

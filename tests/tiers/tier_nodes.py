@@ -85,8 +85,8 @@ class Node:
     def drain(self):
         eventually(lambda: not any(t["backlog"] for t in self.cache.stats().as_dict()["tiers"]))
 
-    def store(self, keys, values, cache=None):
-        assert (cache or self.cache).put_prefix(keys, values) == len(keys)
+    def store(self, keys, values, cache=None, **options):
+        assert (cache or self.cache).put_prefix(keys, values, **options) == len(keys)
         self.drain()
 
     def fetch(self, keys, values, cache=None):

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from shmcache._pool.mapping import Pool
-from shmcache._pool.native import ffi, lib, text_of
+from shmcache._pool.native import ffi, lib, require_ok, text_of
+from shmcache._pool.tenants import EVERY_TENANT
 from shmcache._pool.tier.chunks import key_of
-from shmcache._pool.tier.requests import EVERYTHING, folders_of, scope_of
+from shmcache._pool.tier.requests import EVERYTHING, folders_of, scope_of, tenant_in, tenant_scope
 
 DISK, REMOTE = 0, 1
 MAX_FOLDERS_BYTES: int = lib.SHMC_TIER_PATH
@@ -21,6 +22,8 @@ MAX_SCOPES: int = lib.SHMC_TIER_STAMPS
 
 Count = Literal["hits", "misses", "read_bytes", "written_bytes", "skipped", "errors"]
 
+# The rows that can take the place of others.
+_COVERING = EVERYTHING, tenant_scope(0), tenant_scope(EVERY_TENANT)
 _IDLE_MS = 1000
 _UNFILLED_SLOT_SECONDS = 0.1
 
@@ -63,7 +66,7 @@ class Commit(NamedTuple):
 
 class TierArea:
     def __init__(self, pool: Pool) -> None:
-        self._handle = pool.handle
+        self._pool, self._handle = pool, pool.handle
         self._rows: dict[int, tuple[int, Stamp]] = {}  # By scope: its position, and what is there.
         self._clear_doorbell = 0
 
@@ -220,9 +223,16 @@ class TierArea:
     def set_erase_backlog(self, tier: int, count: int) -> None:
         lib.shmc_tier_set_erase_backlog(self._handle, tier, count)
 
-    def empty(self, scopes: Iterable[int]) -> None:
+    def empty(self, scopes: Collection[int]) -> None:
+        """Raises `PoolBusy` if a stopped client keeps a tenant's chunk from being dropped."""
         for scope in scopes:
             lib.shmc_tier_empty(self._handle, scope)
+        if tenants := sorted(filter(None, map(tenant_in, scopes))):
+            require_ok(lib.shmc_purge_all(self._pool.admin_client, tenants, len(tenants)))
+
+    def max_age(self) -> int:
+        """The age in seconds at which chunks expire, or 0."""
+        return int(lib.shmc_max_age(self._handle))
 
     def namespace_of(self, scope: int) -> str | None:
         """The name that `scope` stands for, if this pool knows it."""
@@ -242,7 +252,7 @@ class TierArea:
         """Rows never move, and none is removed before the stamp that covers it is stored."""
         gone = self._rows.keys() - stamps.keys()
         if gone:
-            self._store({scope: stamp for scope, stamp in stamps.items() if scope == EVERYTHING})
+            self._store({scope: stamps[scope] for scope in _COVERING if scope in stamps})
         for scope in gone:
             lib.shmc_tier_store_stamp(self._handle, self._rows[scope][0], [0, 0, 0])
             del self._rows[scope]

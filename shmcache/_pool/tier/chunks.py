@@ -45,7 +45,6 @@ class Chunk(NamedTuple):
     parent: bytes
     nbytes: int
     origin: Origin = NO_ORIGIN
-    retained_seconds: int = 0
     run_bytes: int = 0  # Set by a writer: the bytes of it, its first child, that one's, and so on.
 
 
@@ -200,7 +199,7 @@ class Chunks:
         parent = key_of(found.parent) if found.parent_handle else NO_PARENT
         origin = Origin(found.origin.tenant, found.origin.computed_ms)
         names = handle, namespace, key_of(found.key), found.parent_handle, parent
-        return Chunk(*names, found.nbytes, origin, found.retained_seconds)
+        return Chunk(*names, found.nbytes, origin)
 
     def ancestor(self, handle: int, distance: int) -> int:
         """The handle of the chunk that lies `distance` nearer to the head of the prefix, or 0."""

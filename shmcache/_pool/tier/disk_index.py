@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from shmcache._pool.native import ffi, lib
+from shmcache._pool.tier.requests import tenant_scope
 
 ROOT = bytes(16)
 CONDEMNED: int = lib.SHMC_DISK_CONDEMNED
@@ -20,17 +21,21 @@ PAGE_ROWS: int = lib.SHMC_DISK_PAGE_ROWS
 ROW = np.dtype(
     [
         *[("name", "V16"), ("parent", "V16"), ("scope", "<u8"), ("stamp", "<u8")],
-        *[("used", "<i8"), ("size", "<u4"), ("spare", "V12")],
+        *[("used", "<i8"), ("size", "<u4"), ("spare", "V4")],
+        *[("tenant", "<u8"), ("computed_ms", "<u8"), ("tenant_stamp", "<u8")],
     ]
 )
-_ROW = struct.Struct("<16s16sQQqI12x")
+_ROW = struct.Struct("<16s16sQQqI4xQQQ")
 
 Rows = npt.NDArray[np.void]
 StampOf = Callable[[int], int]
 
 
 class Stored(NamedTuple):
-    """One record file. All but `used` and `size` is also its file name."""
+    """One record file. The first four fields are also its file name.
+
+    The last three are from its header, and are 0 until that has been read.
+    """
 
     name: bytes
     parent: bytes
@@ -38,6 +43,13 @@ class Stored(NamedTuple):
     stamp: int
     used: int
     size: int
+    tenant: int = 0
+    computed_ms: int = 0
+    tenant_stamp: int = 0
+
+    def is_cleared(self, stamp_of: StampOf) -> bool:
+        is_purged = self.tenant > 0 and self.tenant_stamp < stamp_of(tenant_scope(self.tenant))
+        return is_purged or self.stamp < stamp_of(self.scope)
 
     @property
     def file_name(self) -> str:
@@ -49,10 +61,16 @@ def records_in(rows: Rows) -> list[Stored]:
 
 
 def cleared_among(rows: Rows, stamp_of: StampOf) -> npt.NDArray[np.intp]:
-    """The positions of the records whose stamp is older than that of their scope."""
-    scopes, which = np.unique(rows["scope"], return_inverse=True)
-    current = np.array([stamp_of(scope) for scope in scopes.tolist()], np.uint64)
-    return np.flatnonzero((rows["stamp"] < current[which]) & (rows["size"] > 0))
+    """The positions of the records whose namespace or tenant has a newer stamp than theirs."""
+
+    def current(scopes: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+        distinct, which = np.unique(scopes, return_inverse=True)
+        return np.array([stamp_of(scope) for scope in distinct.tolist()], np.uint64)[which]
+
+    cleared, owned = rows["stamp"] < current(rows["scope"]), rows["tenant"] > 0
+    tenants = rows["tenant"][owned] + np.uint64(tenant_scope(0))
+    cleared[owned] |= rows["tenant_stamp"][owned] < current(tenants)
+    return np.flatnonzero(cleared & (rows["size"] > 0))
 
 
 class FileNames:
@@ -109,6 +127,13 @@ class DiskIndex:
         raw = bytearray(ffi.buffer(self._index.rows + start, count * ROW.itemsize))
         return np.frombuffer(raw, ROW)
 
+    def compacted(self, step: int) -> DiskIndex:
+        """A copy with no unused rows, which is made `step` rows at a time."""
+        smaller = DiskIndex()
+        for start in range(0, self.row_count, step):
+            smaller.add_rows(self.rows(start, step))
+        return smaller
+
     def take_changed_pages(self) -> list[int]:
         """The numbers of the pages of rows that have changed since the last call."""
         flags = ffi.buffer(self._index.changed, -(-self.row_count // PAGE_ROWS))
@@ -153,7 +178,16 @@ class DiskIndex:
 
     def condemn_cleared(self, start: int, count: int, stamp_of: StampOf) -> None:
         """Makes the cleared records among these rows the next victims."""
-        numbers = (start + cleared_among(self.rows(start, count), stamp_of)).astype(np.uint32)
+        self._condemn(start + cleared_among(self.rows(start, count), stamp_of))
+
+    def condemn_older(self, start: int, count: int, computed_ms: int) -> None:
+        """The same for the records that are known to have been computed before this time."""
+        rows = self.rows(start, count)
+        is_old = (rows["computed_ms"] > 0) & (rows["computed_ms"] < computed_ms)
+        self._condemn(start + np.flatnonzero(is_old & (rows["size"] > 0)))
+
+    def _condemn(self, positions: npt.NDArray[np.intp]) -> None:
+        numbers = positions.astype(np.uint32)
         lib.shmc_disk_condemn(self._index, ffi.from_buffer("uint32_t[]", numbers), len(numbers))
 
     def confirm(self, rows: Rows) -> None:

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 EVERYTHING: int = lib.SHMC_TIER_EVERYTHING
 
+_TENANT_SCOPES: int = lib.shmc_tier_tenant_scope(0)
 _ANSWERED: int = lib.SHMC_TIER_ANSWERED
 _CLEAR_SECONDS = 4.0  # This allows for a slow server, and for other nodes' leases to end.
 _DELETE_SECONDS = 1.0
@@ -49,12 +50,12 @@ def scope_of(namespace: str | None) -> int:
 
 def tenant_scope(tenant: int) -> int:
     """The number by which a clear names a tenant."""
-    return int(lib.shmc_tier_tenant_scope(tenant))
+    return _TENANT_SCOPES + tenant
 
 
 def tenant_in(scope: int) -> int:
     """The tenant that a scope names, or 0 if it names namespaces."""
-    return int(lib.shmc_tier_scope_tenant(scope))
+    return max(0, scope - _TENANT_SCOPES)
 
 
 def prefetch(pool: MappedPool, client: Any, packed_keys: bytes, timeout: float) -> Future[int]:

@@ -40,9 +40,11 @@ class Drive:
         given_bytes: How much this daemon has sent here, by which the drives take turns.
     """
 
-    def __init__(self, folder: DiskFolder, size: int, threads: int, counters: TierCounters) -> None:
+    def __init__(
+        self, folder: DiskFolder, size: int, threads: int, counters: TierCounters, max_age: int
+    ) -> None:
         self.folder, self.size = folder, size
-        self.store = DiskStore(folder, size, counters, self.note_progress)
+        self.store = DiskStore(folder, size, counters, self.note_progress, max_age)
         self.given_bytes = 0
         self.writers = ThreadPoolExecutor(threads, "shmcache-disk-write")
         self.readers = ThreadPoolExecutor(threads, "shmcache-disk-read")

@@ -7,6 +7,7 @@
     DIR/models-ID                    the namespaces' models (see `namespaces`)
     DIR/cleared-SCOPE                empty; left by a client that cleared while no daemon ran
     DIR/stamp-SCOPE-VALUE-PUBLISHED  empty; a row of the table, while `marks` cannot be written
+    DIR/deleted                      the names of records that a drive may still have to delete
     DIR/marks.base                   read if `marks` is empty, as version 0.2 left a full disk
 
 Records are good only with the table that they are named after. If the table is lost or damaged,
@@ -16,6 +17,8 @@ nobody knows what was cleared, and all of them are given up. Other files in DIR 
 from __future__ import annotations
 
 import contextlib
+import errno
+import logging
 import os
 import re
 import secrets
@@ -29,13 +32,17 @@ from shmcache._pool.tier.area import MAX_SCOPES, Stamp
 from shmcache._tiers.clear_table import ClearTable
 from shmcache._tiers.disk.lock import DirectoryLock
 from shmcache._tiers.record import checksum
+from shmcache._util.sizes import format_size
 from shmcache.errors import ShmCacheError
+
+log = logging.getLogger(__name__)
 
 _MAGIC, _VERSION = b"shmkvm", 1
 _HEAD = struct.Struct("<6sHQ")  # The magic, the version and the ID. Rows and a checksum follow.
 _ROW = struct.Struct("<QQQ")  # The scope, the stamp and the published stamp.
 _SUM = struct.Struct("<Q")
 MAX_TABLE_BYTES = _HEAD.size + MAX_SCOPES * _ROW.size + _SUM.size
+MAX_DELETED_BYTES = 128 << 10
 
 
 class FolderInUse(ShmCacheError):
@@ -48,13 +55,17 @@ class DiskFolder:
     Attributes:
         stamps: The table of clears that the directory holds.
         was_damaged: Whether there were records at the start, but no table for them.
+        is_new: Whether there was no table at the start, so that no record is in use.
+        deleted: What the file of that name held at the start.
     """
 
     def __init__(self, path: Path) -> None:
         """Creates and locks the directory. Raises `ShmCacheError`."""
         self.path = path
         self.stamps: dict[int, Stamp] = {}
-        self.was_damaged = False
+        self.was_damaged = self.is_new = False
+        self.deleted: list[bytes] = []
+        self._deleted_path = path / "deleted"
         self._table_path = path / "marks"
         self._base_path = path / "marks.base"
         self._needs_write = True
@@ -142,6 +153,29 @@ class DiskFolder:
         """The scopes that clients cleared while no daemon ran, and the files that say so."""
         return {scope: path for (scope,), path in self._named("cleared").items()}
 
+    def warn_of_shortage(self, wanted_bytes: int, held_bytes: int) -> None:
+        with contextlib.suppress(OSError):
+            if (room := shutil.disk_usage(self.path).free + held_bytes) < wanted_bytes:
+                log.warning(
+                    "--disk-size is more than the %s that %s has room for, so the tier may fill "
+                    "that file system",
+                    format_size(room),
+                    self.path,
+                )
+
+    def note_deleted(self, name: bytes) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        with open(os.open(self._deleted_path, flags, 0o600), "a") as file:
+            if file.tell() >= MAX_DELETED_BYTES:
+                raise OSError(errno.EFBIG, "too many deletes are waiting")
+            file.write(f"\n{name.hex()}")  # A line that a crash cut short spoils no later one.
+            file.flush()
+            os.fsync(file.fileno())
+        self._lock.sync()
+
+    def forget_deleted(self) -> None:
+        self._deleted_path.unlink(missing_ok=True)
+
     def remove_outdated(self, note_progress: Callable[[], None]) -> None:
         """Removes the records and the indexes that belong to a table that was lost."""
         hints = {*self._named("index").values(), *self._named("models").values()}
@@ -170,6 +204,9 @@ class DiskFolder:
             raw = b""
             with contextlib.suppress(FileNotFoundError):
                 raw = _read_table(self._table_path) or _read_table(self._base_path)
+            with contextlib.suppress(FileNotFoundError), self._deleted_path.open("rb") as file:
+                lines = file.read(2 * MAX_DELETED_BYTES).decode(errors="replace")
+                self.deleted = list(map(bytes.fromhex, re.findall(r"\b[0-9a-f]{32}\b", lines)))
             row_files, has_records = self._named("stamp", 3), bool(self._named("records"))
         except OSError as error:
             # The table may be whole, so the records must not be given up.
@@ -191,7 +228,7 @@ class DiskFolder:
                     f"the disk tier in {self.path} has format version {version}, but this shmcache "
                     f"knows version {_VERSION}. Upgrade shmcache, or give --disk another directory."
                 )
-        self.was_damaged = has_records
+        self.was_damaged, self.is_new = has_records, True
         if raw and not raw.startswith(_MAGIC) and not has_records:
             raise ShmCacheError(
                 f"{self._table_path} is not the disk tier's, and would be overwritten. "

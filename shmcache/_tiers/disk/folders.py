@@ -6,6 +6,7 @@ every drive even if one of them fails.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,11 @@ class Folders:
             table.merge_copy(drive.folder.stamps)
         return table.rows()
 
+    def oldest_retirement(self) -> float:
+        """The least `retired_at` that the table of any drive with records had at the start."""
+        folders = (drive.folder for drive in self._drives if not drive.folder.is_new)
+        return min((ClearTable(folder.stamps).retired_at for folder in folders), default=math.inf)
+
     def save(self, stamps: Mapping[int, Stamp]) -> None:
         """Raises `OSError`, with the directory as its file name, if any drive lacks the table."""
         behind = [drive for drive in self._drives if not drive.folder.has_saved(stamps)]
@@ -59,17 +65,17 @@ class Folders:
 
     def _look(self, errand: Callable[[Drive], object]) -> None:
         """Raises `OSError` only if no drive can be read. The others have what one of them has."""
-        failures = _try_each(self._drives, errand)
+        failures = try_each(self._drives, errand)
         if len(failures) == len(self._drives):
             raise failures[0]
 
 
 def _on_each(drives: Iterable[Drive], errand: Callable[[Drive], object]) -> None:
-    if failures := _try_each(drives, errand):
+    if failures := try_each(drives, errand):
         raise failures[0]
 
 
-def _try_each(drives: Iterable[Drive], errand: Callable[[Drive], object]) -> list[OSError]:
+def try_each(drives: Iterable[Drive], errand: Callable[[Drive], object]) -> list[OSError]:
     failures = []
     for drive in drives:
         try:

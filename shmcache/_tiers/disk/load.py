@@ -14,6 +14,7 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 
 from shmcache._pool.chunk import Reservation
+from shmcache._pool.tenants import Origin
 from shmcache._pool.tier.disk_index import Stored
 from shmcache._tiers import codec
 from shmcache._tiers.base import Reserve
@@ -105,7 +106,11 @@ class PrefixLoad:
             return None
         if previous.header is None or previous.header.method != codec.RAW:
             return None
-        return replace(previous.header, key=turn.key, parent=previous.key)
+        guess = replace(previous.header, key=turn.key, parent=previous.key)
+        if not record.computed_ms:
+            return guess
+        origin = Origin(record.tenant, record.computed_ms)
+        return replace(guess, origin=origin, tenant_stamp=record.tenant_stamp)
 
     def _reserve_in_pool(self, header: Header, turn: _Turn) -> Reservation | None:
         try:

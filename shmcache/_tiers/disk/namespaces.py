@@ -77,7 +77,7 @@ class DiskNamespaces:
         if name := self._names.get(scope) or self._area.namespace_of(scope):
             return name
         found = filter(None, (survey.identify(self._drives, it.name) for it in holding.samples))
-        return next((identity.keyspace.namespace for _, identity in found), None)
+        return next((header.keyspace.namespace for _, header in found), None)
 
     # The file of models. It is only a hint, so no failure here is an error of the tier.
 

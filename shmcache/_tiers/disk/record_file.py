@@ -24,7 +24,7 @@ import xxhash
 from shmcache._pool.tier.disk_index import allocate
 from shmcache._pool.tier.planes import buffer_address
 from shmcache._tiers import codec
-from shmcache._tiers.record import BadRecord, Header, Identity, Keyspace, identity_in
+from shmcache._tiers.record import BadRecord, Header, Keyspace
 
 BLOCK = 4096
 STAGING_BYTES = 2 << 20
@@ -167,9 +167,6 @@ class RecordFile:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self.moved_bytes += wanted
 
-    def read_identity(self) -> Identity | None:
-        return identity_in(bytes(scratch.header[: self._read(scratch.header, 0)]))
-
     def read_header(self, keyspace: Keyspace, key: bytes) -> Header:
         block = scratch.header
         header = Header.parse(block[: self._read(block, 0)], keyspace, key)
@@ -178,6 +175,9 @@ class RecordFile:
         if size > largest or (header.method == codec.RAW and size < largest):
             raise BadRecord(f"a file of {size} bytes cannot hold a value of {header.nbytes}")
         return header
+
+    def read_any_header(self) -> Header:
+        return Header.unpack(scratch.header[: self._read(scratch.header, 0)])
 
     def read_value(self, header: Header, value: memoryview) -> None:
         """Fills `value`, and returns only if it is what was written."""

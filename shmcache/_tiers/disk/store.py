@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import errno
 import itertools
-import logging
+import math
 import os
 import secrets
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from shmcache._pool.tier.disk_index import (
     CONDEMNED,
-    PAGE_ROWS,
     DiskIndex,
     FileNames,
     Rows,
@@ -25,22 +24,16 @@ from shmcache._pool.tier.disk_index import (
     records_in,
 )
 from shmcache._tiers.counters import TierCounters
-from shmcache._tiers.disk import index_file
 from shmcache._tiers.disk.folder import MAX_TABLE_BYTES, DiskFolder
+from shmcache._tiers.disk.index_file import IndexFile
 from shmcache._tiers.disk.record_file import BLOCK
-from shmcache._tiers.record import BadRecord
-from shmcache._util.sizes import format_size
-
-log = logging.getLogger(__name__)
+from shmcache._tiers.disk.review import ROWS_PER_SLICE, Review
 
 # A record's entry in the directory, its row in the index file, and a row for an absent parent.
 _OVERHEAD_PER_RECORD = 384
 _SHORTAGE_SECONDS = 2.0
 _SAVE_SECONDS = 5.0
-# An index file that is this much older than the directory may lack any number of records.
-_STALE_SECONDS = 60.0
-# Work on the whole index is done in slices, so that no read or write waits long for its lock.
-_ROWS_PER_SLICE, _PAUSE_SECONDS = 8192, 0.001
+_RELIST_SECONDS = 1.0, 60.0  # The first and the longest pause after a file could not be removed.
 _FILES_PER_STEP = 2048
 _REMOVALS_PER_STEP = 256
 
@@ -64,6 +57,8 @@ class DiskStore:
         listed: Set once the index has been compared with the directory.
         bytes_at_start: The size of the files at the time of `loaded`.
         has_work: Set when `tend` should be called soon.
+        deleted: The names of deleted records whose files may still be there.
+        erased: The last table of clears whose records' files are all gone.
     """
 
     def __init__(
@@ -72,6 +67,7 @@ class DiskStore:
         size: int,
         counters: TierCounters,
         note_progress: Callable[[], None],
+        max_age: int,
     ) -> None:
         """`note_progress` is called during long work, so that it is not taken for a hang."""
         self._note_progress = note_progress
@@ -85,13 +81,16 @@ class DiskStore:
         self._lock = threading.Lock()
         self._index = DiskIndex()
         self._reserved: dict[bytes, Stored] = {}
-        self._stamp_of: StampOf = lambda scope: 0
-        self._purged: StampOf | None = None
-        self._starting: Iterator[bool] | None = None
-        self._cancelled_early: set[bytes] = set()  # The listing may yet find their files.
-        self._saved: DiskIndex | None = None  # The index whose rows the index file has.
+        self.deleted: set[bytes] = set()
+        self.erased: StampOf = lambda scope: 0
+        self._review = Review(lambda: self._index, self._lock, self.path_of, note_progress, max_age)
+        self._index_file = IndexFile(folder, self._lock, counters, note_progress)
+        # The directory is listed at the start, and again to find a file that could not be removed.
+        self._listing: Iterator[bool] | None = None
+        self._listing_due, self._listing_pause = 0.0, _RELIST_SECONDS[0]
+        self._is_listing = False
         self._next_save = 0.0
-        self._suffix, self._serial = f"-{secrets.token_hex(4)}.new", itertools.count()
+        self._suffix, self._serial = ".new", itertools.count()
         # When the file system is full, the tier keeps to the bytes that it has for a while.
         self._shortage_limit, self._shortage_until = 0, 0.0
         self._evicted_in_shortage: set[bytes] = set()  # The reservations that did so.
@@ -124,17 +123,27 @@ class DiskStore:
             return any(record.parent == name for record in self._reserved.values())
 
     def is_erasing(self) -> bool:
-        """Whether files of cleared or deleted records are known to be left."""
+        """Whether files of cleared or deleted records may be left."""
+        is_reviewed = self._review.applied is self._review.stamp_of
+        return not is_reviewed or self._has_condemned() or not self._knows_all_files()
+
+    def seconds_until_due(self) -> float:
+        """How soon `tend` must be called, even if `has_work` is not set."""
+        return min(self._review.ages_due, self._listing_due) - time.monotonic()
+
+    def _has_condemned(self) -> bool:
         with self._lock:
             oldest = self._index.victim()
-        is_purged = self._purged is self._stamp_of
-        return not is_purged or (oldest is not None and oldest.used == CONDEMNED)
+        return oldest is not None and oldest.used == CONDEMNED
+
+    def _knows_all_files(self) -> bool:
+        return self._listing_due == math.inf and not self._is_listing
 
     def slices(self) -> Iterator[Rows]:
         """Copies of the index's rows, a part at a time."""
-        for start in range(0, self._index.row_count, _ROWS_PER_SLICE):
+        for start in range(0, self._index.row_count, ROWS_PER_SLICE):
             with self._lock:
-                rows = self._index.rows(start, _ROWS_PER_SLICE)
+                rows = self._index.rows(start, ROWS_PER_SLICE)
             yield rows
 
     def path_of(self, file_name: str) -> str:
@@ -157,27 +166,27 @@ class DiskStore:
 
     # Removing
 
-    def purge(self, stamp_of: StampOf) -> None:
+    def purge(self, stamp_of: StampOf, *, has_tenants: bool) -> None:
         """Has `tend` delete the files that a clear has put out of reach."""
-        self._stamp_of = stamp_of
+        self._review.purge(stamp_of, has_tenants=has_tenants)
         self.has_work.set()
 
-    def condemn(self, name: bytes) -> None:
-        """Has `tend` delete the record. A write of it that is under way comes to nothing."""
+    def condemn(self, name: bytes, *, is_deleted: bool = False) -> Stored | None:
+        """Has `tend` delete the record, and returns it. A write under way comes to nothing."""
         with self._lock:
             self._reserved.pop(name, None)
+            if is_deleted:
+                self.deleted.add(name)
             if self._index.set_used(name, CONDEMNED):
                 self.has_work.set()
+            return self._index.get(name)
 
-    def remove(self, name: bytes) -> None:
-        """As `condemn`, but deletes the file now."""
-        with self._lock:
-            self._reserved.pop(name, None)
-            if not self.listed.is_set():
-                self._cancelled_early.add(name)
-            record = self._index.get(name)
+    def remove(self, name: bytes, record: Stored | None) -> None:
+        """Deletes a condemned record's file now. It stays in `deleted` unless that is sure."""
         if record:
             self.drop(record)
+        with self._lock:
+            (self.deleted.discard if self._knows_all_files() else self.deleted.add)(name)
 
     def drop(self, record: Stored) -> None:
         with self._lock:
@@ -193,6 +202,10 @@ class DiskStore:
             pass
         except OSError as error:
             self._counters.fail(f"cannot remove {self.path_of(file_name)}: {error.strerror}")
+            if self._listing_due == math.inf and error.errno != errno.EISDIR:
+                self._listing_due = time.monotonic() + self._listing_pause
+                self._listing_pause = min(2 * self._listing_pause, _RELIST_SECONDS[1])
+                self.has_work.set()
         self._note_progress()
 
     # Writing
@@ -251,7 +264,7 @@ class DiskStore:
         os.rename(self.path_of(temporary), self.path_of(record.file_name))
         with self._lock:
             wanted = self._reserved.pop(record.name, None) is not None
-            wanted &= record.stamp >= self._stamp_of(record.scope)
+            wanted &= not record.is_cleared(self._review.stamp_of)
             old = self._index.pop(record.name)
             if wanted:
                 self._index.add(record._replace(size=size))
@@ -286,51 +299,29 @@ class DiskStore:
     def tend(self) -> bool:
         """Does a slice of the start-up and of the removals, and saves. True if more is due."""
         self.has_work.clear()
-        if not self.listed.is_set():
-            # A generator that has raised is over, so the start-up then begins again.
-            starting, self._starting = self._starting or self._start(), None
-            if next(starting, False):
-                self._starting = starting
-        self._condemn_cleared()
-        removed = self._remove_some()
+        if self._is_listing or time.monotonic() >= self._listing_due:
+            # A generator that has raised is over, so the listing then begins again.
+            listing, self._listing = self._listing or self._start(), None
+            if next(listing, False):
+                self._listing = listing
+        with self._lock:
+            deleted = set() if self._is_listing else self.deleted.copy()
+        has_more = self._review.step() | self._remove_some() | self._is_listing
+        if not self._has_condemned() and self._knows_all_files():
+            self._listing_pause, self.erased = (
+                _RELIST_SECONDS[0],
+                self._review.applied or self.erased,
+            )
+            with self._lock:
+                self.deleted -= deleted
         if time.monotonic() >= self._next_save:
             self.save_index()
-        return removed or not self.listed.is_set()
+        return has_more
 
     def save_index(self) -> None:
-        if not self.loaded.is_set():
-            return
-        self._next_save = time.monotonic() + _SAVE_SECONDS
-        with self._lock:
-            index, changed = self._index, self._index.take_changed_pages()
-            count = -(-index.row_count // PAGE_ROWS)
-        is_saved, self._saved = self._saved is index, None
-
-        def rows_of(page: int) -> Rows:
-            self._note_progress()
-            with self._lock:
-                return index.rows(page * PAGE_ROWS, PAGE_ROWS)
-
-        try:
-            if changed or not is_saved:
-                index_file.write_pages(
-                    self._folder.index, count, changed if is_saved else None, rows_of
-                )
-            self._saved = index
-        except OSError as error:
-            # The next start does without it, and lists the directory before it writes.
-            if error.errno not in (errno.ENOENT, errno.ENOSPC, errno.EDQUOT):
-                self._counters.fail(f"cannot write {self._folder.index}: {error.strerror}")
-
-    def _condemn_cleared(self) -> None:
-        if (stamp_of := self._stamp_of) is self._purged:
-            return
-        for start in range(0, self._index.row_count, _ROWS_PER_SLICE):
-            with self._lock:
-                self._index.condemn_cleared(start, _ROWS_PER_SLICE, stamp_of)
-            self._note_progress()
-            time.sleep(_PAUSE_SECONDS)  # The lock is not fair, so others would never get it.
-        self._purged = stamp_of
+        if self.loaded.is_set():
+            self._next_save = time.monotonic() + _SAVE_SECONDS
+            self._index_file.save(self._index)
 
     def _remove_some(self, *, to_fit: bool = False) -> bool:
         """Removes condemned records, and others `to_fit` the size. True if more may be left."""
@@ -346,7 +337,10 @@ class DiskStore:
 
     def _start(self) -> Iterator[bool]:
         """Loads the index file, and then corrects the index from the directory."""
-        if not self.loaded.is_set() and self._read_index_file():
+        self._is_listing, self._listing_due = True, math.inf
+        self._suffix = f"-{secrets.token_hex(4)}.new"  # Earlier unfinished files become strays.
+        add = partial(self._add_found, unconfirmed=True)
+        if not self.loaded.is_set() and self._index_file.read(add):
             if not self._exceeds(self._limit, self._max_records):
                 self._finish_loading()
             yield True
@@ -356,28 +350,21 @@ class DiskStore:
             self._index.remove_unconfirmed()
         while self._exceeds(self._limit, self._max_records) and self._remove_some(to_fit=True):
             yield True
-        if self._index.row_count > 2 * self._max_records + _ROWS_PER_SLICE:
-            self._shrink_index()
-        self._warn_of_shortage()
+        if self._index.row_count > 2 * self._max_records + ROWS_PER_SLICE:
+            with self._lock:  # The files took this memory before the drive's size was lowered.
+                self._index = self._index.compacted(ROWS_PER_SLICE)
+        if not self.listed.is_set():
+            self._folder.warn_of_shortage(self._limit, self._index.total_bytes)
         if not self.loaded.is_set():
             self._finish_loading()
+        self._review.begin_headers()
+        self._is_listing = False
         self.listed.set()
 
     def _finish_loading(self) -> None:
         self.bytes_at_start = self.total_bytes
         self._next_save = time.monotonic() + _SAVE_SECONDS
         self.loaded.set()
-
-    def _read_index_file(self) -> bool:
-        """Whether the file was there, whole and recent. Version 0.2 does not update it."""
-        try:
-            for rows in index_file.read_rows(self._folder.index):
-                self._add_found(rows, unconfirmed=True)
-                self._note_progress()
-            lag = self._folder.records.stat().st_mtime - self._folder.index.stat().st_mtime
-        except (OSError, BadRecord):
-            return False
-        return lag < _STALE_SECONDS
 
     def _list(self) -> Iterator[bool]:
         """Any error but a missing file is raised, since it says nothing against the record."""
@@ -414,27 +401,8 @@ class DiskStore:
 
     def _add_found(self, rows: Rows, *, unconfirmed: bool = False) -> None:
         with self._lock:
-            rows["used"][cleared_among(rows, self._stamp_of)] = CONDEMNED
-            if self._cancelled_early:
+            rows["used"][cleared_among(rows, self._review.stamp_of)] = CONDEMNED
+            if self.deleted:
                 names = rows["name"].tolist()
-                rows["used"][[name in self._cancelled_early for name in names]] = CONDEMNED
+                rows["used"][[name in self.deleted for name in names]] = CONDEMNED
             self._index.add_rows(rows, unconfirmed=unconfirmed)
-
-    def _shrink_index(self) -> None:
-        """Frees the memory that the files took before the drive's size was lowered."""
-        smaller = DiskIndex()
-        with self._lock:
-            for start in range(0, self._index.row_count, _ROWS_PER_SLICE):
-                smaller.add_rows(self._index.rows(start, _ROWS_PER_SLICE))
-            self._index = smaller
-
-    def _warn_of_shortage(self) -> None:
-        with contextlib.suppress(OSError):
-            room = shutil.disk_usage(self._folder.path).free + self._index.total_bytes
-            if room < self._limit:
-                log.warning(
-                    "--disk-size is more than the %s that %s has room for, so the tier may fill "
-                    "that file system",
-                    format_size(room),
-                    self._folder.path,
-                )

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from shmcache._pool.tier.disk_index import CONDEMNED, ROW, Rows, Stored, records_in
 from shmcache._tiers.disk.drive import Drive
 from shmcache._tiers.disk.record_file import RecordFile
-from shmcache._tiers.record import Identity
+from shmcache._tiers.record import BadRecord, Header
 
 _RECORDS_PER_PASS = 16384
 _SAMPLES = 4
@@ -83,21 +83,19 @@ def _is_older(rows: Rows, other: Rows) -> npt.NDArray[np.bool_]:
     return np.where(is_tied, _tie_break(rows) < _tie_break(other), rows["used"] < other["used"])
 
 
-def identify(drives: Sequence[Drive], name: bytes) -> tuple[Stored, Identity] | None:
+def identify(drives: Sequence[Drive], name: bytes) -> tuple[Stored, Header] | None:
     """Reads whose record this is. None if that cannot be told, which a real read will report."""
     for drive in drives:
         if record := drive.store.get(name):
             try:
-                identity = drive.call(
-                    partial(_read_identity, drive.store.path_of(record.file_name))
-                )
-            except OSError:
+                header = drive.call(partial(_read_header, drive.store.path_of(record.file_name)))
+            except (OSError, BadRecord):
                 continue
-            if identity and identity.keyspace.name(identity.key) == name:
-                return record, identity
+            if header.keyspace.name(header.key) == name:
+                return record, header
     return None
 
 
-def _read_identity(path: str) -> Identity | None:
+def _read_header(path: str) -> Header:
     with RecordFile(path) as file:
-        return file.read_identity()
+        return file.read_any_header()

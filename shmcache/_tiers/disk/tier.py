@@ -19,6 +19,7 @@ from shmcache._pool.tier.disk_index import ROOT, StampOf, Stored
 from shmcache._pool.tier.requests import scope_of
 from shmcache._tiers.base import Reserve
 from shmcache._tiers.counters import TierCounters
+from shmcache._tiers.disk.deletes import Deletes
 from shmcache._tiers.disk.drive import Drive
 from shmcache._tiers.disk.folders import Folders
 from shmcache._tiers.disk.load import PrefixLoad
@@ -31,10 +32,16 @@ class DiskTier:
     renew_seconds = 10.0
     hit_seconds = 0.0
 
-    def __init__(self, drives: Sequence[Drive], threads: int, counters: TierCounters) -> None:
-        """Each drive has `threads` threads for reading, and as many for writing."""
+    def __init__(
+        self, drives: Sequence[Drive], threads: int, counters: TierCounters, *, is_whole: bool
+    ) -> None:
+        """Each drive has `threads` threads for reading, and as many for writing.
+
+        `is_whole` is false if a drive has been left out.
+        """
         self.drives, self.counters = drives, counters
         self.folder = Folders(drives)
+        self.deletes = Deletes(drives, counters, is_whole=is_whole)
         self.lanes = len(drives)
         self._threads = threads
 
@@ -56,9 +63,13 @@ class DiskTier:
         finally:
             self.publish_size()
 
-    def purge(self, stamp_of: StampOf) -> None:
+    def purge(self, stamp_of: StampOf, *, has_tenants: bool) -> None:
         for drive in self.drives:
-            drive.store.purge(stamp_of)
+            drive.store.purge(stamp_of, has_tenants=has_tenants)
+
+    def has_erased(self, scope: int, stamp: int) -> bool:
+        """Whether no drive has a file left that this clear has put out of reach."""
+        return all(drive.store.erased(scope) >= stamp for drive in self.drives)
 
     def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool | None]:
         names, existing = [keyspace.name(key) for key in keys], set()
@@ -74,15 +85,10 @@ class DiskTier:
         return self._find(keyspace.name(key)) is not None
 
     def remove(self, keyspace: Keyspace, key: bytes) -> None:
-        name = keyspace.name(key)
-        for drive in self.drives:
-            drive.store.condemn(name)
-        for drive in self.drives:
-            try:
-                drive.call(partial(drive.store.remove, name))
-            except OSError as error:
-                self.counters.fail(f"cannot delete in {drive.folder.path}: {error.strerror}")
-        self.publish_size()
+        try:
+            self.deletes.delete(keyspace.name(key))
+        finally:
+            self.publish_size()
 
     def _find(self, name: bytes) -> tuple[Drive, Stored] | None:
         for drive in self.drives:
@@ -104,10 +110,19 @@ class DiskTier:
         try:
             with Jobs(self.lanes * (self._threads + 2)) as jobs:
                 for chunk in chunks:
-                    key, parent = chunk.source.key, chunk.source.parent
+                    key, parent, origin = chunk.source.key, chunk.source.parent, chunk.source.origin
                     above = ROOT if parent == NO_PARENT else keyspace.name(parent)
                     size, now = largest_file(len(chunk.data), packed=compress), time.time_ns()
-                    record = Stored(keyspace.name(key), above, scope, keyspace.stamp, now, size)
+                    record = Stored(
+                        keyspace.name(key),
+                        above,
+                        scope,
+                        keyspace.stamp,
+                        now,
+                        size,
+                        *origin,
+                        keyspace.tenant_stamp(origin.tenant),
+                    )
                     jobs.wait_for_room()
                     home = ends.pop(above, None)
                     # Nobody could use a chunk whose parent was left out.

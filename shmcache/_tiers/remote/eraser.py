@@ -9,6 +9,8 @@ server's keys and reads each header. It keeps its progress in the sorted set `PR
 
 The node that sent a clear scans at once. Any other takes over when the beat stands still, so the
 work outlasts that node, and covers the clears of daemons that do not erase.
+
+A daemon with a maximum age also scans once as it starts, for records that were written without it.
 """
 
 from __future__ import annotations
@@ -17,16 +19,18 @@ import logging
 import random
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from shmcache._pool.tier.requests import EVERYTHING, scope_of
+from shmcache._pool.tier.requests import EVERYTHING
 from shmcache._tiers.counters import TierCounters
-from shmcache._tiers.record import Keyspace, TierError, keyspace_in
+from shmcache._tiers.record import BadRecord, Header, TierError, is_of_later_format, seconds_left
 from shmcache._tiers.remote.client import Clients, require_serving
 from shmcache._tiers.remote.connection import Command, ErrorReply, Unreachable
-from shmcache._tiers.remote.server_table import Snapshot
+from shmcache._tiers.remote.server_table import ServerTable, Snapshot
 from shmcache._tiers.remote.topology import Topology
+from shmcache._tiers.tenant_rows import EVERY_TENANT_SCOPE, next_horizon, stamp_in
 from shmcache._util.text import counted
 
 log = logging.getLogger(__name__)
@@ -42,8 +46,17 @@ _KEYS_PER_SCAN = 500
 class ServerEraser:
     """One thread calls `step`. Any thread may call the other methods."""
 
-    def __init__(self, topology: Topology, clients: Clients, counters: TierCounters) -> None:
-        self._backlog = 0
+    def __init__(
+        self,
+        topology: Topology,
+        clients: Clients,
+        table: ServerTable,
+        counters: TierCounters,
+        max_age: int,
+    ) -> None:
+        self._backlog, self._table = 0, table
+        self._max_age, self._has_checked_ages = max_age, not max_age
+        self._owed_since: dict[tuple[int, int], float] = {}  # By scope and stamp.
         self._topology, self._clients, self._counters = topology, clients, counters
         prefix = topology.url.prefix
         self._key = f"{prefix}:erased"
@@ -71,10 +84,11 @@ class ServerEraser:
         if last and not sent and (last.version, last.stamps) == (snapshot.version, stamps):
             self._finished = snapshot
             return
-        floor = stamps.get(EVERYTHING, 0)
-        if any(stamp > max(floor, stamps.get(scope, 0)) for scope, stamp in sent.items()):
+        if any(v > max(snapshot.horizon, stamp_in(stamps, scope)) for scope, v in sent.items()):
             return  # The table is about to be read again.
         try:
+            if not self._has_checked_ages and self._scan_once(stamps, pause) is None:
+                return
             owed = self._read_progress(stamps) if stamps else {}
             self._backlog = len(owed)
             if self._sent is sent:
@@ -100,29 +114,54 @@ class ServerEraser:
         return {s: stamp for s, stamp in stamps.items() if stamp > done.get(b"%016x" % s, 0)}
 
     def _erase(
-        self, stamps: Mapping[int, int], owed: Mapping[int, int], pause: Callable[[float], bool]
+        self, stamps: Mapping[int, int], owed: dict[int, int], pause: Callable[[float], bool]
     ) -> None:
         """Scans at once, and again for the records that were on their way during the first scan."""
-        client, removed = self._clients.mine, 0
-        settled_at = time.monotonic() + SETTLE_SECONDS
-        for is_last in (False, True):
-            for names in self._scan():
-                began = time.monotonic()
-                removed += self._remove_cleared(names, stamps)
-                # Resting as long as it works leaves the daemon and the server to the tier's reads.
-                if pause(time.monotonic() - began):
-                    return
+        now, removed = time.monotonic(), 0
+        self._owed_since = {row: self._owed_since.get(row, now) for row in owed.items()}
+        while True:
+            since = time.monotonic() - SETTLE_SECONDS
+            settled = dict(row for row in owed.items() if self._owed_since[row] <= since)
+            if (count := self._scan_once(stamps, pause)) is None:
+                return
+            removed += count
+            if settled:
+                owed = {scope: stamp for scope, stamp in owed.items() if scope not in settled}
+                self._note_erased(stamps, settled, owed)
+            if not owed:
+                break
             # A newer clear need not wait, since its scans cover this one too.
-            while not is_last and time.monotonic() < settled_at:
-                client.run([self._beat_command()])
+            while time.monotonic() < now + SETTLE_SECONDS:
+                self._clients.mine.run([self._beat_command()])
                 if pause(0.1) or self._sent:
                     return
-        pairs = [part for scope, stamp in owed.items() for part in (stamp, f"{scope:016x}")]
-        commands: list[Command] = [("ZADD", self._key, "GT", *pairs)]
-        if EVERYTHING in stamps:
-            commands.append(("ZREMRANGEBYSCORE", self._key, 1, f"({stamps[EVERYTHING]}"))
-        client.require(commands)
         log.info("remote tier: erased what was cleared: %s", counted(removed, "chunk"))
+
+    def _note_erased(
+        self, stamps: Mapping[int, int], erased: Mapping[int, int], owed: Collection[int]
+    ) -> None:
+        pairs = [part for scope, stamp in erased.items() for part in (stamp, f"{scope:016x}")]
+        commands: list[Command] = [("ZADD", self._key, "GT", *pairs)]
+        if horizon := next_horizon(stamps, owed):
+            self._table.raise_horizon(horizon)
+        # A namespace whose row goes with these is just scanned for once more.
+        if covered := max(
+            horizon or 0, erased.get(EVERYTHING, 0), erased.get(EVERY_TENANT_SCOPE, 0)
+        ):
+            commands.insert(0, ("ZREMRANGEBYSCORE", self._key, 1, f"({covered}"))
+        self._clients.mine.require(commands)
+
+    def _scan_once(self, stamps: Mapping[int, int], pause: Callable[[float], bool]) -> int | None:
+        """Returns how many records it has removed, or None if it gave up."""
+        removed = 0
+        for names in self._scan():
+            began = time.monotonic()
+            removed += self._review(names, stamps)
+            # Resting as long as it works leaves the daemon and the server to the tier's reads.
+            if pause(time.monotonic() - began):
+                return None
+        self._has_checked_ages = True
+        return removed
 
     def _scan(self) -> Iterator[list[str]]:
         """The names of all records, a batch at a time."""
@@ -140,23 +179,29 @@ class ServerEraser:
                 if cursor == b"0":
                     break
 
-    def _remove_cleared(self, names: Sequence[str], stamps: Mapping[int, int]) -> int:
-        def is_cleared(keyspace: Keyspace | None) -> bool:
-            if keyspace is None:
-                return False
-            scopes = EVERYTHING, scope_of(keyspace.namespace)
-            return any(keyspace.stamp < stamps.get(scope, 0) for scope in scopes)
-
-        client = self._clients.mine
+    def _review(self, names: Sequence[str], stamps: Mapping[int, int]) -> int:
+        """Removes the records that are cleared or too old, and has the others expire in time."""
+        client, expiry = self._clients.mine, self._topology.url.expiry
         # A full server refuses the beat, and needs the erasure all the more.
         _, *headers = client.run([self._beat_command(), *(("HGET", n, "header") for n in names)])
-        cleared: list[Command] = []
-        for name, header in zip(names, headers, strict=True):
-            if isinstance(header, bytes) and is_cleared(keyspace_in(header)):
-                cleared.append(("UNLINK", name))
-            elif isinstance(header, TierError) and not _is_wrong_type(header):
-                raise client.failure(header)
-        return sum(client.require(cleared))
+        removals: list[Command] = []
+        limits: list[Command] = []
+        for name, raw in zip(names, headers, strict=True):
+            if isinstance(raw, TierError) and not _is_wrong_type(raw):
+                raise client.failure(raw)
+            if not isinstance(raw, bytes) or is_of_later_format(raw):
+                continue
+            try:
+                header = Header.unpack(raw)
+            except BadRecord:  # Nobody can read it, or tell whose it is.
+                removals.append(("UNLINK", name))
+                continue
+            left = seconds_left(header.origin, self._max_age)
+            if left < 1 or header.is_cleared(partial(stamp_in, stamps)):
+                removals.append(("UNLINK", name))
+            elif left < expiry and not self._has_checked_ages:
+                limits.append(("EXPIRE", name, int(left)))
+        return sum(client.require(removals + limits)[: len(removals)])
 
     def _beat_command(self) -> Command:
         return "ZINCRBY", self._key, -1, "beat"

@@ -2,10 +2,14 @@
 
     member                  score
     SCOPE, as 16 hex digits   its stamp
+    "tenant HASH"             minus a tenant's stamp
+    "horizon"                 minus the stamp below which those are retired (see `tenant_rows`)
     "born"                    minus the table's random ID, after which the records are named
     "version"                 a negative number that changes with every write
     "last STAMP TEXT"         0.5; says who made the latest clear, for the other nodes' logs
     "fleet ID"                0.25; the table replaces one that this fleet's server has lost
+
+Tenants' stamps have a range of scores to themselves, so that one command can drop the old ones.
 
 In a cluster, two copies lie a third and two thirds of the slots further on, and so on other
 shards. They are read only while the table's own shard is down, so that the other shards' records
@@ -23,18 +27,23 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shmcache._pool.tier.requests import EVERYTHING
+from shmcache._pool.tenants import name_of
+from shmcache._pool.tier.requests import EVERYTHING, tenant_in, tenant_scope
 from shmcache._tiers.clear_table import FLEET_BITS
 from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.record import TierError
 from shmcache._tiers.remote.client import Clients
 from shmcache._tiers.remote.connection import Command, ErrorReply, Unreachable
 from shmcache._tiers.remote.topology import SLOTS, Topology, slot_of
+from shmcache._tiers.tenant_rows import EVERY_TENANT_SCOPE, RETIRED_ROW, is_one_tenant
 
 _COPIES = 2
 _ORIGIN_SCORE, _FLEET_SCORE = 0.5, 0.25
 _FLEET = re.compile(rb"fleet ((?!0{8})[0-9a-f]{8})")
 _SCOPE = re.compile(rb"[0-7][0-9a-f]{15}")
+_TENANT = re.compile(rb"tenant ([0-3][0-9a-f]{11})")
+# Stamps of a clock that is past 2005 exceed this, and the ID and the version stay short of it.
+_LEAST_STAMP = 1 << 50
 _ORIGIN = re.compile(rb"last ([0-9]{1,16}) (.{1,400})")
 
 
@@ -50,6 +59,7 @@ class Snapshot:
     origins: dict[int, str]  # Who made a clear, by its stamp.
     fleets: list[int]  # The IDs by which nodes know this fleet. A newcomer takes the first.
     is_new: bool = False  # Whether the table was missing, and this read has made it.
+    horizon: int = 0
 
     @property
     def version_command(self) -> Command:
@@ -92,6 +102,11 @@ class ServerTable:
             client = self._clients.mine
             (client.require if key == snapshot.key else client.run)(commands)
 
+    def raise_horizon(self, horizon: int) -> None:
+        """Retires the tenants' stamps below this one. Raises `TierError`."""
+        key = self._key
+        self._clients.mine.require([*_horizon_commands(key, horizon), _new_version_command(key)])
+
     def add_fleet(self, fleet: int) -> None:
         """Tells nodes that start later that the table is this fleet's. A failure is left alone."""
         member = "ZADD", self._key, _FLEET_SCORE, f"fleet {fleet:08x}"
@@ -116,6 +131,11 @@ class ServerTable:
         try:
             table = dict(zip(flat[::2], flat[1::2], strict=True))
             scopes = {int(m, 16): float(score) for m, score in table.items() if _SCOPE.fullmatch(m)}
+            for match in filter(None, map(_TENANT.fullmatch, table)):
+                scope = tenant_scope(int(match[1], 16))
+                scopes[scope] = max(scopes.get(scope, 0), -float(table[match[0]]))
+            scopes.pop(RETIRED_ROW, None)  # An older release may take it for a clear.
+            horizon = min(max(0, int(-float(table.get(b"horizon", 0)))), 2**53)
             origins = filter(None, map(_ORIGIN.fullmatch, table))
             fleets = sorted(int(match[1], 16) for match in map(_FLEET.fullmatch, table) if match)
             table_id = int(-float(table[b"born"]))
@@ -124,9 +144,14 @@ class ServerTable:
                 is_primary=key == self._key,
                 table_id=table_id,
                 version=[table[b"born"], table.get(b"version")],
-                stamps={s: int(value) for s, value in scopes.items() if s and 1 <= value < 2**53},
+                stamps={
+                    s: int(value)
+                    for s, value in scopes.items()
+                    if s and max(1, horizon * is_one_tenant(s)) <= value < 2**53
+                },
                 origins={int(match[1]): match[2].decode(errors="replace") for match in origins},
                 fleets=[*fleets, table_id % (1 << FLEET_BITS) or 1],
+                horizon=horizon,
             )
         except (TypeError, ValueError, KeyError, OverflowError):
             raise TierError(f"{key} on {self._topology.url} is no table of clears") from None
@@ -142,6 +167,7 @@ class ServerTable:
         for key, found in zip(keys, client.run(list(map(_version_command, keys))), strict=True):
             if isinstance(found, list) and found != [born, version]:
                 commands += _raise_commands(key, snapshot.stamps)
+                commands += _horizon_commands(key, snapshot.horizon) if snapshot.horizon else []
                 commands += [
                     ("ZADD", key, _FLEET_SCORE, f"fleet {f:08x}") for f in snapshot.fleets[:-1]
                 ]
@@ -172,9 +198,24 @@ def _new_version_command(key: str) -> Command:
     return "ZINCRBY", key, -1 - secrets.randbits(24), "version"
 
 
+def _drop_tenants_command(key: str, below: int) -> Command:
+    return "ZREMRANGEBYSCORE", key, f"(-{below}", -_LEAST_STAMP
+
+
+def _horizon_commands(key: str, horizon: int) -> list[Command]:
+    return [("ZADD", key, "LT", -horizon, "horizon"), _drop_tenants_command(key, horizon)]
+
+
 def _raise_commands(key: str, stamps: Mapping[int, int]) -> list[Command]:
-    pairs = [part for scope, value in stamps.items() for part in (str(value), f"{scope:016x}")]
-    commands: list[Command] = [("ZADD", key, "GT", *pairs)] if pairs else []
+    pairs: dict[str, list[str]] = {"GT": [], "LT": []}
+    for scope, value in stamps.items():
+        if is_one_tenant(scope):
+            pairs["LT"] += str(-value), f"tenant {name_of(tenant_in(scope))}"
+        else:
+            pairs["GT"] += str(value), f"{scope:016x}"
+    commands: list[Command] = [("ZADD", key, way, *some) for way, some in pairs.items() if some]
+    if covered := max(stamps.get(EVERYTHING, 0), stamps.get(EVERY_TENANT_SCOPE, 0)):
+        commands.append(_drop_tenants_command(key, covered))
     if EVERYTHING in stamps:
         commands.append(("ZREMRANGEBYSCORE", key, 1, f"({stamps[EVERYTHING]}"))
     return commands

@@ -21,12 +21,13 @@ from typing import Any
 
 import xxhash
 
+from shmcache._pool.tenants import Origin
 from shmcache._pool.tier.chunks import Outgoing
 from shmcache._tiers import codec
 from shmcache._tiers.base import Reserve
 from shmcache._tiers.counters import TierCounters
 from shmcache._tiers.jobs import Jobs
-from shmcache._tiers.record import BadRecord, Header, Keyspace, TierError
+from shmcache._tiers.record import BadRecord, Header, Keyspace, TierError, seconds_left
 from shmcache._tiers.remote import upload
 from shmcache._tiers.remote.client import Clients
 from shmcache._tiers.remote.connection import Address, Command, ErrorReply, Unreachable
@@ -71,17 +72,22 @@ class RemoteTier:
     lanes = 1
 
     def __init__(
-        self, url: RemoteUrl, counters: TierCounters, senders: int, owed_removals: OwedRemovals
+        self,
+        url: RemoteUrl,
+        counters: TierCounters,
+        senders: int,
+        owed_removals: OwedRemovals,
+        max_age: int,
     ) -> None:
         self.counters = counters
         self.renew_seconds = self.hit_seconds = min(url.expiry / 8, 10.0)
         self.topology = Topology(url, counters)
         self._clients = Clients(self.topology)
         self.table = ServerTable(self.topology, self._clients, counters)
-        self.eraser = ServerEraser(self.topology, self._clients, counters)
+        self.eraser = ServerEraser(self.topology, self._clients, self.table, counters, max_age)
         self.snapshot: Snapshot | None = None
         self.owed_removals = owed_removals
-        self._url = url
+        self._url, self._max_age = url, max_age
         self._scratch = _Scratch()
         self._senders = ThreadPoolExecutor(senders, "shmcache-remote-write")
         self._depth = senders + 1
@@ -114,9 +120,31 @@ class RemoteTier:
         return True
 
     def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool | None]:
-        snapshot, expiry = self._require_snapshot(), self._url.expiry
-        replies = self._run([("EXPIRE", self._name(snapshot, keyspace, k), expiry) for k in keys])
-        return [None if isinstance(reply, TierError) else bool(reply) for reply in replies]
+        snapshot = self._require_snapshot()
+        names = [self._name(snapshot, keyspace, key) for key in keys]
+        lives: list[int | None] = [self._url.expiry] * len(names)
+        if self._max_age:  # The server's record may be older than the pool's chunk.
+            lives = list(map(self._life_of, self._run([("HGET", n, "header") for n in names])))
+        renewed = {name: life for name, life in zip(names, lives, strict=True) if life}
+        replies = dict(
+            zip(renewed, self._run([("EXPIRE", *it) for it in renewed.items()]), strict=True)
+        )
+        answers = (replies.get(name, life) for name, life in zip(names, lives, strict=True))
+        return [None if it is None or isinstance(it, TierError) else bool(it) for it in answers]
+
+    def _life_of(self, raw_header: Any) -> int | None:
+        """The seconds for which to renew a record. 0 if it is to be written anew."""
+        if isinstance(raw_header, TierError) and not _is_wrong_type(raw_header):
+            return None
+        try:
+            return self._life(
+                Header.unpack(raw_header if isinstance(raw_header, bytes) else b"").origin
+            )
+        except BadRecord:
+            return 0
+
+    def _life(self, origin: Origin) -> int:
+        return int(max(0, min(self._url.expiry, seconds_left(origin, self._max_age))))
 
     def remove(self, keyspace: Keyspace, key: bytes) -> None:
         """What cannot be removed now is removed as soon as the server is back."""
@@ -154,6 +182,10 @@ class RemoteTier:
             if node in refusing or not self.topology.is_up(node):
                 chunk.abandon()
                 continue
+            if not self._life(chunk.source.origin):
+                chunk.refused = True
+                chunk.abandon()
+                continue
             group.append(upload.Upload(chunk, name))
             nbytes += len(chunk.data)
             if nbytes >= upload.PIPELINE_BYTES or len(group) == 64:
@@ -170,7 +202,7 @@ class RemoteTier:
         refusing: set[Address | None],
     ) -> None:
         try:
-            upload.send(self._clients.mine, keyspace, group, self._url.expiry, compress)
+            upload.send(self._clients.mine, keyspace, group, self._life, compress)
         finally:
             for member in group:
                 member.chunk.abandon()

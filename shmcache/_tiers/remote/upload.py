@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import xxhash
 
+from shmcache._pool.tenants import Origin
 from shmcache._pool.tier.chunks import Outgoing
 from shmcache._tiers import codec
 from shmcache._tiers.record import Header, Keyspace, TierError
@@ -68,14 +69,22 @@ class _Pipeline:
 
 
 def send(
-    client: RemoteClient, keyspace: Keyspace, uploads: Sequence[Upload], expiry: int, compress: bool
+    client: RemoteClient,
+    keyspace: Keyspace,
+    uploads: Sequence[Upload],
+    life: Callable[[Origin], int],
+    compress: bool,
 ) -> None:
-    """Sets `stored` on each chunk that is published, and `error` on each upload that fails."""
+    """Sets `stored` on each chunk that is published, and `error` on each upload that fails.
+
+    `life` gives the seconds for which the server is to keep a chunk.
+    """
     pipeline = _Pipeline(client)
     headers = _send_frames(pipeline, keyspace, uploads, compress)
     good = []
     for upload, header in zip(uploads, headers, strict=True):
-        if upload.error or not upload.chunk.validate():
+        expiry = life(header.origin)
+        if upload.error or not upload.chunk.validate() or not expiry:
             pipeline.add(upload, ("UNLINK", upload.temporary))
             continue
         good.append(upload)

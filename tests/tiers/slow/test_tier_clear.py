@@ -11,7 +11,7 @@ from tier_servers import eventually
 
 from shmcache import Reservation
 from shmcache._pool.native import lib
-from shmcache._pool.tier.requests import EVERYTHING, follow_clear, scope_of
+from shmcache._pool.tier.requests import EVERYTHING, follow_clear, scope_of, tenant_scope
 from shmcache._tiers import TierConfig, clear_table
 
 OLD = prefix(1)
@@ -379,13 +379,15 @@ def test_more_cleared_namespaces_than_the_pool_can_note_clear_everything(boot, t
     assert is_cleared(node)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(200))
 def test_marks_converge_and_no_clear_is_lost_whatever_the_clocks_say(seed, monkeypatch):
     """Nodes clear, store and meet the server in any order, with a table that overflows."""
     rng = random.Random(seed)
     monkeypatch.setattr(clear_table.time, "time_ns", lambda: rng.randrange(10**15))
-    monkeypatch.setattr(clear_table, "MAX_SCOPES", 4 + seed % 4)
-    nodes, server, scopes = [clear_table.ClearTable({}) for _ in range(3)], {}, range(2, 7)
+    monkeypatch.setattr(clear_table.secrets, "randbits", rng.getrandbits)
+    monkeypatch.setattr(clear_table, "MAX_SCOPES", 6 + seed % 4)
+    nodes, server = [clear_table.ClearTable({}) for _ in range(3)], {}
+    scopes = [*range(2, 7), *map(tenant_scope, range(2, 2 + seed % 5))]
     written, cleared = set(), set()
 
     def meet(node):
@@ -411,4 +413,4 @@ def test_marks_converge_and_no_clear_is_lost_whatever_the_clocks_say(seed, monke
         meet(node)
     for scope in scopes:
         (mark,) = {node.of(scope) for node in nodes}
-        assert (scope, mark) not in cleared
+        assert all(stamp < mark for its_scope, stamp in cleared if its_scope == scope)
