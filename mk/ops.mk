@@ -1,4 +1,4 @@
-.PHONY: check-deploy test-containers bench-memory bench-restarts stats-picture
+.PHONY: check-deploy test-containers bench-memory bench-restarts bench-tenants stats-picture
 
 CHECKERS := $(CACHE)/deploy-checkers
 KUBERNETES := $(CACHE)/kubernetes-1.34
@@ -39,6 +39,9 @@ test-containers: setup $(CONTAINERS)/image.json $(KUBERNETES)/.installed ## Buil
 
 bench-memory: setup ## Account for the memory of a 16 GiB pool under eight clients
 	$(PY) bench/pool/memory.py $(ARGS)
+
+bench-tenants: setup ## Measure what tenants cost lookups and stores, and how long a purge holds a store up
+	$(PY) bench/pool/tenants.py $(ARGS)
 
 bench-restarts: setup ## Measure a resize's time and memory, and the speed of warming
 	unshare --mount --map-root-user $(PY) bench/pool/restarts.py $(ARGS)

@@ -17,7 +17,7 @@ from shmcache._pool.keys import PACKED_KEY_BYTES, Key, list_keys, pack_keys
 from shmcache._pool.mapping import Pool
 from shmcache._pool.prefix_usage import Usage
 from shmcache._pool.stats import Stats
-from shmcache._pool.tenants import NO_ORIGIN, Origin, tenant_of
+from shmcache._pool.tenants import NO_ORIGIN, Origin, Owner, tenant_of
 from shmcache._pool.tensor_meta import DType, label_for_bytes
 from shmcache._pool.tier import requests as tier_requests
 from shmcache._pool.values import Value
@@ -154,7 +154,7 @@ class Cache(ClientBase):
             TypeError: `value` is not a value.
             ValueError: It is too large, or has more than 6 dimensions.
         """
-        return copies.put(self._pool, self._client, key, parent, value, Origin(tenant_of(tenant)))
+        return copies.put(self._pool, self._client, key, parent, value, Owner(tenant_of(tenant)))
 
     def put_prefix(
         self,

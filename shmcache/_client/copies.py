@@ -18,7 +18,7 @@ from shmcache._pool.keys import Key, pack_keys
 from shmcache._pool.mapping import Pool
 from shmcache._pool.prefix_store import PrefixStore
 from shmcache._pool.prefix_usage import Usage
-from shmcache._pool.tenants import Origin
+from shmcache._pool.tenants import Origin, Owner, with_purges
 from shmcache._pool.tensor_meta import read_label
 from shmcache._pool.values import Batch, PreparedValue, Value, is_tensor, plain_fields
 from shmcache.errors import PinExpired, PutRefused, PutResult
@@ -71,9 +71,10 @@ def get_prefix(pool: Pool, client: Any, keys: list[Key], outs: Iterable[Value]) 
 
 
 def put(
-    pool: Pool, client: Any, key: Key, parent: Key | None, value: Value, origin: Origin
+    pool: Pool, client: Any, key: Key, parent: Key | None, value: Value, owner: Owner
 ) -> PutResult:
-    epoch = calls.epoch(client)  # gathering a value takes time, and a clear may come meanwhile
+    # Gathering a value takes time, and a clear may come meanwhile.
+    epoch, origin = with_purges(calls.epoch(client), owner.purges), Origin(owner.tenant)
     if fields := plain_fields(value, False):
         return calls.put(client, key, parent, fields, epoch, origin)
     prepared = PreparedValue(value, writable=False)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
 
+from shmcache._client import copies
 from shmcache._client.cache import Cache
 from shmcache._device.settings import check_gpu_settings
 from shmcache._pool import prefix_usage, reports, tenants
@@ -20,14 +21,18 @@ from shmcache._pool.stats import TokenStats
 from shmcache._pool.tenants import (
     MAX_RETENTION,
     NO_ORIGIN,
+    UNKNOWN_AGE,
     Origin,
-    namespace_epoch,
+    Owner,
+    name_of,
     tenant_of,
-    with_purges_of,
+    with_purges,
 )
 from shmcache._pool.tier import prefetch
 from shmcache._pool.tier.prefetch import Prefetch
 from shmcache._pool.transcripts import CHAIN, STATES, WINDOWS, Transcript, Transcripts, id_of
+from shmcache._pool.values import Value
+from shmcache.errors import PutResult
 
 if TYPE_CHECKING:
     from shmcache._device.gpu import Gpu
@@ -40,11 +45,13 @@ __all__ = [
     "NO_ORIGIN",
     "STATES",
     "TAIL_MARK",
+    "UNKNOWN_AGE",
     "WINDOWS",
     "Catalog",
     "EngineClient",
     "Listing",
     "Origin",
+    "Owner",
     "PoolEpoch",
     "Prefetch",
     "Transcript",
@@ -52,9 +59,9 @@ __all__ = [
     "Usage",
     "checked_pool_name",
     "id_of",
-    "namespace_epoch",
+    "name_of",
     "tenant_of",
-    "with_purges_of",
+    "with_purges",
 ]
 
 
@@ -149,6 +156,35 @@ class EngineClient(Cache):
         """Return whether the namespace or the tenant has been cleared since this epoch."""
         return tenants.is_outdated(self._client, tenant, epoch)
 
+    def put_as(self, owner: Owner, key: Key, value: Value, parent: Key | None = None) -> PutResult:
+        """Like `put`, for a tenant of which only the hash is known."""
+        return copies.put(self._pool, self._client, key, parent, value, owner)
+
+    def put_prefix_as(
+        self, owner: Owner, keys: list[Key], values: Sequence[Value], start: int
+    ) -> int:
+        """The same for `put_prefix`."""
+        epoch, origin = with_purges(self.epoch, owner.purges), Origin(owner.tenant)
+        return copies.put_prefix(
+            self._pool, self._client, keys, values, start, epoch, Usage.PLAIN, origin
+        )
+
+    def report_tenant_lookup(self, tenant: int, *, hits: int, misses: int) -> None:
+        """Count one request's chunks towards its tenant's hit ratio."""
+        tenants.count_lookup(self._client, tenant, hits, misses)
+
+    def purges(self) -> int:
+        """Return how many purges of tenants the pool has had, for `with_purges`."""
+        return tenants.purge_count(self._pool.handle)
+
+    def max_age(self) -> int:
+        """Return the age in seconds at which the pool's chunks expire, or 0."""
+        return tenants.max_age(self._pool.handle)
+
+    def computed_ms(self, keys: Sequence[Key]) -> int:
+        """Return when the oldest of these chunks was computed, as in `Origin`."""
+        return tenants.computed_ms(self._client, pack_keys(keys))
+
     def end_retention(self, keys: Sequence[Key], *, within: float, drop: bool = False) -> None:
         """Like `end_lease`, for `retain`. With `drop`, what is then not retained is evicted."""
         tenants.end_retention(self._client, pack_keys(keys), within, drop=drop)
@@ -213,10 +249,9 @@ class EngineClient(Cache):
         """Say how a client that registers nothing with a GPU copies its KV, if it copies any."""
         reports.note_device(self._client, 0, 0, method)
 
-    def report_lookup(self, *, hits: int, misses: int, evicted: int = 0, tenant: int = 0) -> None:
+    def report_lookup(self, *, hits: int, misses: int, evicted: int = 0) -> None:
         """Count one request's chunks. `evicted` of the misses are those of `find_evicted`."""
         prefix_usage.count_lookup(self._client, hits, misses, evicted)
-        tenants.count_lookup(self._client, tenant, hits, misses)
 
     def report_speed(self, token_seconds: float) -> None:
         """Say how long this engine's prefill takes for each token."""

@@ -31,6 +31,13 @@ class Origin(NamedTuple):
 NO_ORIGIN = Origin()
 
 
+class Owner(NamedTuple):
+    """A tenant, and the `purge_count` since which its purges stop a store. None means now."""
+
+    tenant: int = 0
+    purges: int | None = None
+
+
 class Tenancy(NamedTuple):
     """The daemon's limits: each tenant's bytes, and each chunk's age in seconds. 0 means none."""
 
@@ -74,14 +81,21 @@ def required_tenant(salt: str | bytes) -> int:
     return tenant
 
 
-def namespace_epoch(epoch: int) -> int:
-    """The part of an epoch that only a clear of its whole namespace changes."""
-    return epoch & 0xFFFFFFFF
+def purge_count(handle: Any) -> int:
+    return int(lib.shmc_purge_count(handle))
 
 
-def with_purges_of(earlier: int, epoch: int) -> int:
-    """`epoch`, but for a store that each purge of its tenant since `earlier` must stop."""
-    return earlier - namespace_epoch(earlier) + namespace_epoch(epoch)
+def with_purges(epoch: int, count: int | None) -> int:
+    """`epoch`, but for a store that its tenant's purges since an earlier `purge_count` stop too."""
+    return epoch if count is None else min(epoch, count << 32 | epoch & 0xFFFFFFFF)
+
+
+def max_age(handle: Any) -> int:
+    return int(lib.shmc_max_age(handle))
+
+
+def computed_ms(client: Any, keys: bytes) -> int:
+    return require_count(lib.shmc_computed_ms(client, keys, len(keys) // PACKED_KEY_BYTES))
 
 
 def is_outdated(client: Any, tenant: int, epoch: int) -> bool:
@@ -102,7 +116,7 @@ def retain(client: Any, keys: bytes, seconds: float) -> int:
 
 def end_retention(client: Any, keys: bytes, within: float, *, drop: bool = False) -> None:
     """End the retentions that have at most `within` seconds left. `drop` evicts the chunks too."""
-    whole = math.ceil(min(within, MAX_RETENTION)) + 2  # The pool rounds a retention up.
+    whole = math.ceil(min(max(within, 0), MAX_RETENTION)) + 2  # The pool rounds a retention up.
     require_count(lib.shmc_end_retention(client, keys, len(keys) // PACKED_KEY_BYTES, whole, drop))
 
 

@@ -5,6 +5,7 @@
 
 #include "api/erase.h"
 #include "api/fences.h"
+#include "api/prefix.h"
 #include "evict/ledger.h"
 #include "sync/liveness.h"
 #include "sync/lock.h"
@@ -25,6 +26,10 @@ uint64_t shmc_tenant_quota(const shmc_pool *pool) {
 }
 
 uint32_t shmc_max_age(const shmc_pool *pool) { return LOAD(pool->header->tenancy.max_age); }
+
+uint32_t shmc_purge_count(const shmc_pool *pool) {
+    return atomic_load(&pool->header->tenancy.purges);
+}
 
 static void raise_fences(const shmc_pool *pool, uint64_t tenant) {
     uint32_t serial = atomic_fetch_add(&pool->header->tenancy.purges, 1) + 1;
@@ -104,6 +109,22 @@ int shmc_count_for_tenant(shmc_client *client, uint64_t tenant, uint64_t hits, u
     if (status == SHMC_OK && tenant)
         ledger_count(client->pool, tenant & TENANT_MASK, hits, misses);
     return status;
+}
+
+int64_t shmc_computed_ms(shmc_client *client, const char *keys, size_t count) {
+    prefix p;
+    int status = prefix_open(&p, client, keys, count, SHMC_ANY_EPOCH);
+    if (status != SHMC_OK)
+        return status;
+    const shmc_pool *pool = client->pool;
+    uint64_t now = pool_now(pool);
+    int32_t oldest = 0;
+    for (size_t i = 0; i < count; i++) {
+        full_key key = prefix_key(&p, i);
+        uint32_t number = index_find(pool, &key, FIND_LIVE).number;
+        oldest = MAX(oldest, number ? entry_age(entry_at(pool, number), now) : UNKNOWN_AGE);
+    }
+    return (int64_t)origin_time(pool, oldest, now);
 }
 
 int shmc_is_outdated(const shmc_client *client, uint64_t tenant, int64_t epoch) {

@@ -17,6 +17,8 @@ enum {
 void shmc_set_tenancy(shmc_pool *pool, uint64_t quota_bytes, uint32_t max_age);
 uint64_t shmc_tenant_quota(const shmc_pool *pool);
 uint32_t shmc_max_age(const shmc_pool *pool);
+/* The count that is in the high bits of every epoch. */
+uint32_t shmc_purge_count(const shmc_pool *pool);
 /* Hides the tenant's chunks in every namespace, stops its stores that are under way, and has the
  * bytes erased. The tiers are not told. SHMC_BUSY if a stopped client is moving such a chunk. */
 int shmc_purge(shmc_client *client, uint64_t tenant);
@@ -29,6 +31,10 @@ int shmc_clear_tenant(shmc_client *client, uint64_t tenant, const char *reason);
 int shmc_count_for_tenant(shmc_client *client, uint64_t tenant, uint64_t hits, uint64_t misses);
 /* Would a store of the tenant that was given this epoch be refused? 1, 0 or an error. */
 int shmc_is_outdated(const shmc_client *client, uint64_t tenant, int64_t epoch);
+
+/* When the oldest of these chunks was computed, as in shmc_origin, or an error. `keys` is an array
+ * of shmc_key. A chunk that is absent has no known age. */
+int64_t shmc_computed_ms(shmc_client *client, const char *keys, size_t count);
 
 /* ---- Retention (api/retention.c). `keys` is an array of shmc_key. ---- */
 

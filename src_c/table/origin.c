@@ -28,12 +28,15 @@ uint32_t origin_birth(const shmc_pool *pool, uint64_t computed_ms, uint64_t now)
     return (uint32_t)MIN(MAX(second, present - UNKNOWN_AGE), present);
 }
 
-shmc_origin origin_of(const shmc_pool *pool, const entry *e) {
-    uint64_t now = pool_now(pool);
-    int32_t age = entry_age(e, now);
+uint64_t origin_time(const shmc_pool *pool, int32_t age, uint64_t now) {
     int64_t ms = clock_start_ms(pool) + ((int64_t)(now / SECOND) - age) * 1000;
     bool is_known = age >= 0 && age < UNKNOWN_AGE && ms > SHMC_UNKNOWN_AGE;
-    return (shmc_origin){entry_tenant(e), is_known ? (uint64_t)ms : SHMC_UNKNOWN_AGE};
+    return is_known ? (uint64_t)ms : SHMC_UNKNOWN_AGE;
+}
+
+shmc_origin origin_of(const shmc_pool *pool, const entry *e) {
+    uint64_t now = pool_now(pool);
+    return (shmc_origin){entry_tenant(e), origin_time(pool, entry_age(e, now), now)};
 }
 
 bool origin_expire(const shmc_pool *pool, entry *e, uint64_t word, uint64_t now) {

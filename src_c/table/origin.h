@@ -70,6 +70,8 @@ static inline int32_t entry_age(const entry *e, uint64_t now) {
 
 /* The value of `born` for a chunk that is stored now. */
 uint32_t origin_birth(const shmc_pool *pool, uint64_t computed_ms, uint64_t now);
+/* The `computed_ms` of a chunk that has this age now. */
+uint64_t origin_time(const shmc_pool *pool, int32_t age, uint64_t now);
 shmc_origin origin_of(const shmc_pool *pool, const entry *e);
 
 /* Is the chunk older than the pool allows? If so, and if it is still LIVE with `word`, this hides

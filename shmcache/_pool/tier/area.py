@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from shmcache._pool import tenants
 from shmcache._pool.mapping import Pool
 from shmcache._pool.native import ffi, lib, require_ok, text_of
 from shmcache._pool.tenants import EVERY_TENANT
@@ -227,12 +228,12 @@ class TierArea:
         """Raises `PoolBusy` if a stopped client keeps a tenant's chunk from being dropped."""
         for scope in scopes:
             lib.shmc_tier_empty(self._handle, scope)
-        if tenants := sorted(filter(None, map(tenant_in, scopes))):
-            require_ok(lib.shmc_purge_all(self._pool.admin_client, tenants, len(tenants)))
+        if purged := sorted(filter(None, map(tenant_in, scopes))):
+            require_ok(lib.shmc_purge_all(self._pool.admin_client, purged, len(purged)))
 
     def max_age(self) -> int:
         """The age in seconds at which chunks expire, or 0."""
-        return int(lib.shmc_max_age(self._handle))
+        return tenants.max_age(self._handle)
 
     def namespace_of(self, scope: int) -> str | None:
         """The name that `scope` stands for, if this pool knows it."""

@@ -104,7 +104,9 @@ class Connection:
             self.warn_once(type(error), f"treating this as a miss: {error}")
             return miss
 
-    def lookup(self, keys: Sequence[shmcache.Key], *, wait: float, lease: float = 0.0) -> int:
+    def lookup(
+        self, keys: Sequence[shmcache.Key], *, wait: float, lease: float = 0.0, tenant: int = 0
+    ) -> int:
         """How many leading keys are present, once the lower tiers have had up to `wait` seconds.
 
         What they bring later is there for the next request.
@@ -112,9 +114,15 @@ class Connection:
 
         def look_up(client: EngineClient) -> int:
             futures.wait([client.prefetch(keys)], wait)
-            return client.lookup(keys, lease=lease)
+            found = client.lookup(keys, lease=lease)
+            client.report_tenant_lookup(tenant, hits=found, misses=len(keys) - found)
+            return found
 
         return self.attempt(look_up, 0)
+
+    def purges(self) -> int | None:
+        """The pool's count of purges, which needs no namespace. None if there is no pool."""
+        return client.purges() if (client := self.attached) else None
 
     def use(self, namespace: Namespace | None) -> None:
         """Move to another namespace, or change this one's description."""

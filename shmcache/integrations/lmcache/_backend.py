@@ -19,9 +19,11 @@ from lmcache.v1.memory_management import MemoryObj, TensorMemoryObj
 from shmcache._client.engine import EngineClient
 from shmcache.integrations._common.connection import logger
 from shmcache.integrations._common.options import PREFIX, read_options
+from shmcache.integrations._common.tenants import Owners
 from shmcache.integrations.lmcache import _objects
 from shmcache.integrations.lmcache._lookups import Leases, Parents
 from shmcache.integrations.lmcache._namespace import DEFAULT_LEASE, PARSERS, connect
+from shmcache.integrations.vllm._guests import tenant_in_tags
 
 try:
     from lmcache.inprocess.v1.storage_backend.abstract_backend import StoragePluginInterface
@@ -75,7 +77,7 @@ class ShmCacheBackend(StoragePluginInterface):
             )
         options = read_options(config.extra_config, PARSERS, where="extra_config", prefix=PREFIX)
         self._leases = Leases(options.get("lease", DEFAULT_LEASE))
-        self._parents = Parents()
+        self._parents, self._owners = Parents(), Owners()
         self._connection = connect(config, metadata, options)
 
     def __str__(self) -> str:
@@ -152,7 +154,10 @@ class ShmCacheBackend(StoragePluginInterface):
             chain = [_pool_key(key) for key in keys[: len(values)]]
             parent = self._parents.of(chain[0])
             head = [parent] if parent is not None and parent in cache else []
-            return max(cache.put_prefix(head + chain, values, start=len(head)) - len(head), 0)
+            owner = self._owners.of_tenant(tenant_in_tags(keys[0].tags))
+            return max(
+                cache.put_prefix_as(owner, [*head, *chain], values, len(head)) - len(head), 0
+            )
 
         stored = self._connection.attempt(store, 0)
         if on_complete_callback is not None:
@@ -190,7 +195,9 @@ class ShmCacheBackend(StoragePluginInterface):
     def _lookup(self, keys: Sequence[CacheEngineKey], pin: bool, wait: float) -> int:
         chain = [_pool_key(key) for key in keys]
         lease = self._leases.seconds if pin else 0.0
-        found = self._connection.lookup(chain, wait=wait, lease=lease)
+        tenant = tenant_in_tags(keys[0].tags) if keys else 0
+        self._owners.note_request(tenant, self._connection.purges())
+        found = self._connection.lookup(chain, wait=wait, lease=lease, tenant=tenant)
         if lease:
             self._leases.add(chain[:found])
         self._parents.remember(chain[max(found - 1, 0) :])

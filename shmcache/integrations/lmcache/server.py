@@ -22,10 +22,11 @@ from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.memory_management import MemoryObj
 
 from shmcache import Cache, PutResult
-from shmcache._client.engine import EngineClient, checked_pool_name
+from shmcache._client.engine import EngineClient, Owner, checked_pool_name, tenant_of
 from shmcache.integrations._common import plugin
 from shmcache.integrations._common.connection import Connection, logger
 from shmcache.integrations._common.options import parse_text, read_options
+from shmcache.integrations._common.tenants import Owners
 from shmcache.integrations.lmcache import _namespace
 from shmcache.integrations.lmcache._lookups import Leases, Parents
 from shmcache.integrations.lmcache._objects import bytes_of, layout_of
@@ -80,7 +81,7 @@ class ShmCacheL2Adapter(L2AdapterInterface):
         #: The shapes and dtypes last seen for each model and group, for calls that have only keys.
         self._layouts: dict[tuple[str, int], str] = {}
         self._leases = Leases(self._options.get("lease", _namespace.DEFAULT_LEASE))
-        self._parents = Parents()
+        self._parents, self._owners = Parents(), Owners()
         self._stores: TaskQueue[L2StoreResult] = TaskQueue("store")
         self._lookups: TaskQueue[Bitmap] = TaskQueue("lookup")
         self._loads: TaskQueue[Bitmap] = TaskQueue("load")
@@ -155,16 +156,21 @@ class ShmCacheL2Adapter(L2AdapterInterface):
     def _store(self, keys: Sequence[ObjectKey], objects: Sequence[MemoryObj]) -> L2StoreResult:
         complete, written = True, 0
         for key, memory in zip(keys, objects, strict=True):
-            put = partial(self._put, self._pool_key(key, layout_of(memory)), memory)
+            owner = self._owners.of_tenant(tenant_of(key.cache_salt))
+            put = partial(self._put, owner, self._pool_key(key, layout_of(memory)), memory)
             result = self._connection(key).attempt(put, None)
             complete &= bool(result)
             written += memory.get_size() if result is PutResult.STORED else 0
         return L2StoreResult(complete, written)
 
-    def _put(self, key: bytes, memory: MemoryObj, cache: Cache) -> PutResult | None:
-        result = cache.put(key, bytes_of(memory), parent=self._parents.of(key))
+    def _put(
+        self, owner: Owner, key: bytes, memory: MemoryObj, cache: EngineClient
+    ) -> PutResult | None:
+        result = cache.put_as(owner, key, bytes_of(memory), self._parents.of(key))
         # The server may still hold the head of the prompt itself, so the tail is worth keeping.
-        return cache.put(key, bytes_of(memory)) if result is PutResult.NO_PARENT else result
+        return (
+            cache.put_as(owner, key, bytes_of(memory)) if result is PutResult.NO_PARENT else result
+        )
 
     def _look_up(
         self, keys: Sequence[ObjectKey], layouts: Mapping[int, MemoryLayoutDesc]
@@ -179,17 +185,22 @@ class ShmCacheL2Adapter(L2AdapterInterface):
             layout = layouts[first.object_group_id]
             chain = [self._pool_key(keys[i], (layout.shapes, layout.dtypes)) for i in indices]
             wait = max(give_up - time.monotonic(), 0.0)
-            for position in self._lease(self._connection(first), chain, wait):
+            for position in self._lease(
+                self._connection(first), chain, wait, tenant_of(first.cache_salt)
+            ):
                 found.set(indices[position])
         return found
 
-    def _lease(self, connection: Connection, chain: list[bytes], wait: float) -> list[int]:
+    def _lease(
+        self, connection: Connection, chain: list[bytes], wait: float, tenant: int
+    ) -> list[int]:
         """Lease the chunks that are present, and return their positions.
 
         Those after a gap count too, because a window or a state needs only the last few.
         """
         lease = self._leases.seconds
-        leading = connection.lookup(chain, wait=wait, lease=lease)
+        self._owners.note_request(tenant, connection.purges())
+        leading = connection.lookup(chain, wait=wait, lease=lease, tenant=tenant)
         self._parents.remember(chain[max(leading - 1, 0) :])
 
         def after_gap(client: EngineClient) -> list[int]:

@@ -34,6 +34,8 @@ _SCHEDULING = {
     "Updater": f"{_MANAGERS}.scheduler_components.weight_updater:SchedulerWeightUpdaterManager",
     "Tree": f"{_CACHE}.unified_radix_cache:UnifiedRadixCache",
     "LinkerWrapper": f"{_CACHE}.unified_cache.unified_cache_linker:UnifiedCacheLinkerWrapper",
+    "Buffer": f"{_CACHE}.buffer_mode.pipeline:BufferModePipeline",
+    "Controller": f"{_CACHE}.hybrid_cache.hybrid_cache_controller:HybridCacheController",
     "RadixKey": f"{_CACHE}.radix_cache:RadixKey",
     "page_hashes": f"{_CACHE}.utils:get_storage_hash_str",
     "MHATokenToKVPool": f"{_CACHE}.memory_pool:MHATokenToKVPool",
@@ -51,7 +53,9 @@ _ATTRIBUTES = {
         "run_batch process_batch_result flush_cache get_new_batch_prefill _prefetch_kvcache"
     ),
     "Updater": "begin_weight_update end_weight_update offload_tags _session",
-    "Tree": "checkpoint_into_tree get_last_hash_value",
+    "Tree": "checkpoint_into_tree get_last_hash_value write_backup_storage",
+    "Buffer": "finish_backup_ack",
+    "Controller": "write_storage",
     "LinkerWrapper": "_offload_node",
     "RadixKey": "from_req",
 }
@@ -256,6 +260,7 @@ class Admitted(NamedTuple):
     served: int
     page_size: int
     page_hashes: Callable[[], list[str]]
+    tenant_salt: str | None
 
 
 def admitted(scheduler: Any, batch: Any) -> Iterator[Admitted]:
@@ -271,6 +276,7 @@ def admitted(scheduler: Any, batch: Any) -> Iterator[Admitted]:
                 request.cached_tokens_storage,
                 page,
                 functools.partial(_page_hashes, request, page),
+                salts_of(request)[0],
             )
 
 
@@ -281,6 +287,32 @@ def prefill_tokens(batch: Any) -> int:
 def _page_hashes(request: Any, page: int) -> list[str]:
     key = get("RadixKey").from_req(request, request.origin_input_ids).page_aligned(page)
     return list(get("page_hashes")(key, None, page_size=page))
+
+
+# Tenants
+
+
+def salts_of(request: Any) -> tuple[str | None, str | None]:
+    """The salt that the client gave, and the one under which the tree files the request."""
+    return request._user_cache_salt, request.cache_salt
+
+
+def salt_of_node(tree: Any, node: Any) -> str | None:
+    salt: str | None = tree.tree_core.prefetch_anchor_info(node)[1]
+    return salt
+
+
+def salt_in_buffer(pipeline: Any, ack: int) -> str | None:
+    salt: str | None = pipeline.ongoing_write_through[ack].intent.snapshot.key.cache_salt
+    return salt
+
+
+def saved_hashes(
+    controller: Any, indices: Any, tokens: Any, hash_value: Any = None, *_: Any, **named: Any
+) -> list[str]:
+    """The pages of a call of `write_storage`, in every pool."""
+    others = (transfer.keys or () for transfer in named.get("extra_pools") or ())
+    return [page for pages in (hash_value or (), *others) for page in pages]
 
 
 # The linker

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import hashlib
 
-from shmcache._client.engine import EngineClient
+from shmcache._client.engine import EngineClient, tenant_of
 from shmcache.integrations._common.outcomes import Outcomes, mark_spacing
 from shmcache.integrations.sglang._internals import Admitted
 
@@ -25,7 +25,9 @@ def explain(client: EngineClient, prefix: str, request: Admitted, outcomes: Outc
         (known, "not_kept"),
     ):
         outcomes.until((first + count) * size, reason)
-    client.report_lookup(hits=request.served // size, misses=len(keys) - present, evicted=evicted)
+    hits, misses = request.served // size, len(keys) - present
+    client.report_lookup(hits=hits, misses=misses, evicted=evicted)
+    client.report_tenant_lookup(tenant_of(request.tenant_salt), hits=hits, misses=misses)
 
     def marks(page: int) -> dict[int, bytes]:
         """Keys for some leading parts of a page, by the token at which each ends."""

@@ -23,7 +23,7 @@ from shmcache.integrations._common.weights import (
     in_background,
     named_weights,
 )
-from shmcache.integrations.sglang import _internals, _misses, _scheduler, _settings
+from shmcache.integrations.sglang import _internals, _misses, _scheduler, _settings, _tenants
 from shmcache.integrations.sglang._internals import Admitted, Launch
 from shmcache.integrations.sglang._scheduler import ORIGINAL
 
@@ -72,6 +72,7 @@ class ServerNamespace:
             return
         if self.followed:
             self.followed.backends.append(self)
+            _tenants.purges = self.connection.purges
         self.use_weights(self.followed.shared_as if self.followed else ORIGINAL)
 
     @property

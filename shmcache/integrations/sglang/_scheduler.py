@@ -22,7 +22,7 @@ from shmcache.integrations._common.connection import logger
 from shmcache.integrations._common.live_weights import LiveWeights
 from shmcache.integrations._common.settings import digest
 from shmcache.integrations._common.speed import PrefillSpeed, Step
-from shmcache.integrations.sglang import _internals
+from shmcache.integrations.sglang import _internals, _tenants
 from shmcache.integrations.sglang._internals import Admitted, Uncached
 
 #: The name of the weights with which the server started.
@@ -57,6 +57,7 @@ def install() -> None:
     _internals.wrap("Scheduler", "run_batch", _run_batch)
     _internals.wrap("Scheduler", "process_batch_result", _process_result)
     _internals.wrap("Tree", "checkpoint_into_tree", _insert)
+    _tenants.install()
     _is_installed = True
 
 

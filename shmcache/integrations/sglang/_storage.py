@@ -23,11 +23,12 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 
+from shmcache import Key
 from shmcache._client.engine import EngineClient
 from shmcache._transfer.finite import is_finite
 from shmcache.integrations._common.connection import logger
 from shmcache.integrations._common.options import PREFIX, read_options
-from shmcache.integrations.sglang import _internals
+from shmcache.integrations.sglang import _internals, _tenants
 from shmcache.integrations.sglang._namespace import PARSERS, ServerNamespace
 from shmcache.integrations.sglang._pages import Pages, key_prefix
 
@@ -277,7 +278,10 @@ class ShmCacheStorage(HiCacheStorage):
             # A server that holds the head itself asks for the tail alone, so a tail whose head
             # was evicted is still worth keeping.
             head = [key for key in chain[: len(before)] if key in cache]
-            return cache.put_prefix(head + chain[len(before) :], pages, start=len(head)) - len(head)
+            if not keys or (owner := _tenants.of_page(keys[0])) is None:
+                return 0
+            whole: list[Key] = [*head, *chain[len(before) :]]
+            return cache.put_prefix_as(owner, whole, pages, len(head)) - len(head)
 
         stored = self._attempt(pool, [*before, *keys[: len(pages)]], store, 0)
         return [index < stored for index in range(len(keys))]

@@ -22,7 +22,7 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
 )
 
 from shmcache import Pin, PinExpired
-from shmcache._client.engine import EngineClient
+from shmcache._client.engine import EngineClient, Origin, Owner, with_purges
 from shmcache._transfer.copier import Copier, open_copier
 from shmcache._transfer.finite import FLOAT_DTYPES, Floats
 from shmcache._transfer.pages import BlockTable, PagedKV
@@ -30,7 +30,7 @@ from shmcache._transfer.queue import CopyQueue, Task
 from shmcache.integrations._common.connection import logger
 from shmcache.integrations._common.options import read_options
 from shmcache.integrations._common.settings import digest
-from shmcache.integrations.sglang import _internals, _scheduler
+from shmcache.integrations.sglang import _internals, _scheduler, _tenants
 from shmcache.integrations.sglang._namespace import PARSERS, ServerNamespace
 
 __all__ = ["ShmCacheLinker"]
@@ -96,7 +96,9 @@ class ShmCacheLinker(UnifiedCacheLinker):
         self._loads, self._saves = CopyQueue("shmcache-load"), CopyQueue("shmcache-save")
         self._last_load: list[Task] = []
         self._offloads: deque[_Save] = deque()
+        #: These belong to the node that is being saved.
         self._parent: str | None = None
+        self._owner: Owner | None = Owner()
         prefix = ""
         try:
             prefix = self._open(params, components)
@@ -159,9 +161,11 @@ class ShmCacheLinker(UnifiedCacheLinker):
 
         def queue(client: EngineClient, keys: list[bytes]) -> None:
             ready = self.record_transfer_ready()
-            job = (save, client, client.epoch, keys, transfers[0], ready)
-            save.task = Task(partial(self._save, *job))
-            self._saves.submit(save.task)
+            if owner := self._owner:
+                epoch, origin = with_purges(client.epoch, owner.purges), Origin(owner.tenant)
+                job = (save, client, epoch, origin, keys, transfers[0], ready)
+                save.task = Task(partial(self._save, *job))
+                self._saves.submit(save.task)
 
         self._attempt([*parent, *transfers[0].keys], queue)
         return True
@@ -275,6 +279,7 @@ class ShmCacheLinker(UnifiedCacheLinker):
         save: _Save,
         client: EngineClient,
         epoch: int,
+        origin: Origin,
         keys: list[bytes],
         transfer: PoolTransfer,
         ready: Any,
@@ -290,7 +295,7 @@ class ShmCacheLinker(UnifiedCacheLinker):
                 keys = keys[1:]
             start = len(keys) - len(table)
             result = self._copier.save(
-                client, 0, keys, table, start=start, epoch=epoch, cancelled=cancelled
+                client, 0, keys, table, start=start, epoch=epoch, origin=origin, cancelled=cancelled
             )
         except Exception as error:  # This thread has to go on to the next save.
             self._namespace.connection.warn_once(type(error), f"a save failed: {error}")
@@ -311,6 +316,7 @@ def _tell_parents() -> None:
 
 def _offload_with_parent(offload: Callable[..., Any], wrapper: Any, node: Any, *rest: Any) -> Any:
     if isinstance(linker := wrapper.cache_linker, ShmCacheLinker):
+        linker._owner = _tenants.of_node(wrapper.cache, node)
         try:
             linker._parent = _internals.parent_hash(wrapper, node)
         except Exception as error:  # Only the order of eviction depends on it.

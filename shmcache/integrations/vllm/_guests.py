@@ -12,13 +12,15 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import re
 import secrets
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from shmcache._client.engine import name_of, tenant_of
 from shmcache.integrations._common.connection import Connection, logger
 from shmcache.integrations._common.settings import digest
 
@@ -30,7 +32,8 @@ if TYPE_CHECKING:
 
 _LMCACHE, _AIBRIX = "LMCacheConnectorV1", "AIBrixOffloadingConnector"
 _AIBRIX_BACKEND = "AIBRIX_KV_CACHE_OL_L2_CACHE_BACKEND"
-_TAG = "lmcache.tag.shmcache"
+_TAG_NAME, _TENANT_MARK = "shmcache", "-tenant-"
+_TAG = f"lmcache.tag.{_TAG_NAME}"
 
 #: The host of the guest's connector that was made last, which is the one that makes a backend.
 _latest: Callable[[], Host | None] = lambda: None  # noqa: E731
@@ -69,6 +72,13 @@ def find_host() -> Host | None:
     if host:
         host.begin()
     return host
+
+
+def tenant_in_tags(tags: Iterable[tuple[str, object]] | None) -> int:
+    """The tenant that the plugin has named among the tags of one of LMCache's keys, or 0."""
+    tag = str(dict(tags or ()).get(_TAG_NAME))
+    match = re.search(f"{_TENANT_MARK}([0-3][0-9a-f]{{11}})$", tag)
+    return int(match[1], 16) if match else 0
 
 
 class Host:
@@ -240,7 +250,10 @@ class _TaggedRequests:
             return {_TAG: secrets.token_hex(16), "lmcache.skip_save": True}
         # vLLM's own copy of LMCache's adapter keeps only 16 bits of an image's hash.
         media = [item.identifier for item in request.mm_features] if self._is_native else []
-        return {_TAG: digest([request.cache_salt, media])} if request.cache_salt or media else {}
+        if not request.cache_salt and not media:
+            return {}
+        tenant = tenant_of(str(request.cache_salt or ""))
+        return {_TAG: f"{digest([request.cache_salt, media])}{_TENANT_MARK}{name_of(tenant)}"}
 
     def _shown(self, request: Any, request_id: str) -> Any:
         if stand_in := self._stand_ins.get(request_id):

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from vllm.v1.request import Request
 
-from shmcache._client.engine import TAIL_MARK
+from shmcache._client.engine import TAIL_MARK, tenant_of
 
 # With the shard group's four bytes a key has 32, which the pool keeps without hashing again.
 _DIGEST_BYTES = 28
@@ -28,6 +28,11 @@ _DIGEST_BYTES = 28
 def root_digest(salt: str | None, variant: str) -> bytes:
     """The digest that a prompt's first chunk follows."""
     return hashlib.sha256(json.dumps([salt, variant]).encode()).digest()[:_DIGEST_BYTES]
+
+
+def tenant_in(request: Request) -> int:
+    """A caller in the engine's own process may have given any value as the salt."""
+    return tenant_of(str(request.cache_salt)) if request.cache_salt else 0
 
 
 class Tail(NamedTuple):

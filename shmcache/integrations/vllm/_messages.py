@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from shmcache._client.engine import PoolEpoch, Usage
+from shmcache._client.engine import NO_ORIGIN, Origin, PoolEpoch, Usage
 from shmcache.integrations.vllm._groups import Rows, ShardGroup
 
 # At start-up
@@ -155,6 +155,9 @@ class Job:
     #: The digest of a tail that is of no more use once this save has succeeded.
     outgrown: bytes | None = None
     number: int = 0
+    #: A save's tenant and age, and the first step after its request's arrival.
+    origin: Origin = NO_ORIGIN
+    first_step: int = 0
 
     @property
     def all_rows(self) -> list[tuple[int, Rows]]:

@@ -48,6 +48,7 @@ from shmcache.integrations.vllm._messages import (
 )
 from shmcache.integrations.vllm._metrics import Counters
 from shmcache.integrations.vllm._options import Options
+from shmcache.integrations.vllm._purges import PurgeHistory
 
 _SYNCHRONOUS_SECONDS = 2.0  # After this long, even a synchronous copy goes on in the background.
 _DRAIN_SECONDS = 30.0  # Only a broken device keeps a cancelled copy going for so long.
@@ -98,7 +99,7 @@ class Worker:
         self._report = WorkerMetadata()
         self._stored_groups: Collection[int] = ()
         self._before_forward: Any = None
-        self._is_remote = False
+        self._is_remote, self._purges = False, PurgeHistory()
         #: False while the engine sleeps, when the KV tensors have no memory.
         self._has_kv = True
         stored = self._open(kv_caches)
@@ -159,6 +160,8 @@ class Worker:
         self.identity.begin_step(plan.identity, is_awake=self._has_kv)
         if plan.roles is not None:
             self._take_roles(plan.roles)
+        if self._is_remote:
+            self._purges.note(plan.identity.step, self._connection)
         for number in plan.cancel:
             if number in self._tasks:
                 queue, task = self._tasks[number]
@@ -347,7 +350,9 @@ class Worker:
         job = copy.job
         assert job.pool_epoch is not None
         # Another node's pool has epochs of its own. A reset drains the saves before it clears it.
-        epoch = client.epoch if self._is_remote else job.pool_epoch.epoch
+        epoch = (
+            self._purges.epoch(client, job.first_step) if self._is_remote else job.pool_epoch.epoch
+        )
         for index, part, rows in self._parts(copy):
             table, began = _table(rows), time.perf_counter()
             # The keys beyond the rows tell eviction how long the prompt is.
@@ -358,6 +363,7 @@ class Worker:
                 start=start,
                 epoch=epoch,
                 usage=job.usage if rows.chained else Usage.PLAIN,
+                origin=job.origin,
                 chained=rows.chained,
                 after=copy.after,
                 cancelled=cancelled,
@@ -371,7 +377,7 @@ class Worker:
                 reason = "not_finite"
                 message = f"the KV of request {job.request_id} has a NaN or an infinity, so it is "
                 self._connection.warn_once(reason, message + "not saved; the engine may be faulty")
-            elif cancelled.is_set() or client.is_outdated(epoch, 0):
+            elif cancelled.is_set() or client.is_outdated(epoch, job.origin.tenant):
                 reason = "reused" if cancelled.is_set() else "stale"
             else:
                 reason = "no_parent" if stop < rows.first else "refused"

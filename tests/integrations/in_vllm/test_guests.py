@@ -107,6 +107,8 @@ def test_lmcache_keeps_salts_adapters_and_new_weights_apart(with_lmcache, pool, 
 
     salted = [(first, "a"), (second, "b"), (second, "a")]
     assert [ask(engine, tokens, salt).cached for engine, salt in salted] == [0, 0, HIT]
+    pool.clear_tenant("a")
+    assert [ask(first, tokens, salt).cached for salt in "aba"] == [0, HIT, HIT]
 
     chunks = pool.stats().chunks
     for seed, engine in enumerate((first, second)):

@@ -170,6 +170,18 @@ def test_chunks_after_a_gap_are_found_and_leased_until_they_are_unlocked(pool, p
         assert pool.stats().bytes.pinned == 0
 
 
+def test_a_purged_tenant_is_stored_again_only_after_its_next_request(pool, pool_name):
+    mine, other = ([key(0, cache_salt=salt)] for salt in "ab")
+    with adapter_for(pool_name) as adapter:
+        assert look_up(adapter, mine + other) == [False, False]
+        store(adapter, mine + other)
+        pool.clear_tenant("a")
+        store(adapter, mine)
+        assert look_up(adapter, mine + other) == [False, True]
+        store(adapter, mine)
+        assert look_up(adapter, mine) == [True]
+
+
 def test_another_model_rank_group_salt_or_dtype_is_a_miss(pool, pool_name):
     others = [{"model_name": "b"}, {"kv_rank": 1}, {"object_group_id": 1}, {"cache_salt": "x"}]
     with adapter_for(pool_name) as adapter:

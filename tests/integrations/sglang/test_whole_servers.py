@@ -135,6 +135,13 @@ def test_salts_keep_requests_apart(pair):
     store(pair.first, tokens := new_prompt(), cache_salt="a")
     hits = [store(pair.second, tokens, cache_salt=salt).cached for salt in (None, "b", "a")]
     assert hits == [0, 0, HIT]
+    before = stats(pair.pool)
+    with shmcache.attach(pair.pool) as cache:
+        cache.clear_tenant("a")
+    held = {tenant.hash: tenant.chunks for tenant in before.tenants}
+    assert held[shmcache.tenant_hash("a")] == held[shmcache.tenant_hash("b")] >= HIT // PAGE
+    assert {it.hash: it.hits for it in before.tenants}[shmcache.tenant_hash("a")] == HIT // PAGE
+    assert [store(pair.first, tokens, cache_salt=salt).cached for salt in "ab"] == [0, HIT]
 
 
 def test_a_burst_of_24_at_a_server_with_room_for_6_all_hits(pair):

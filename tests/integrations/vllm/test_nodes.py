@@ -52,6 +52,16 @@ def test_each_node_stores_what_its_own_ranks_need(spread, far_pool, shape, each)
     assert chunks_in(sim, far_pool) == (each, each)
 
 
+def test_a_purge_on_the_far_node_stops_the_saves_of_earlier_requests_there(spread, far_pool):
+    sim = spread(Shape(tp=2))
+    sim.add(TOKENS, 12, cache_salt="a")
+    sim.steps(2, release=0)
+    far_pool.clear_tenant("a")
+    sim.drain()
+    assert far_pool.stats().chunks == 0
+    assert [sim.run(TOKENS, cache_salt="a") for _ in range(2)] == [0, ALL]
+
+
 def test_a_hit_needs_every_node_and_a_miss_on_one_is_repaired(spread, pool_name):
     sim = spread(Shape(tp=2))
     sim.run(TOKENS)

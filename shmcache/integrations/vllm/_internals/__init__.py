@@ -59,8 +59,8 @@ _ATTRIBUTES = {
     "Request": """
         request_id status priority arrival_time all_token_ids output_token_ids num_tokens
         max_tokens num_prompt_tokens num_computed_tokens num_in_flight_tokens shared_prefix_boundary
-        cache_salt lora_request mm_features prompt_embeds prompt_is_token_ids
-        resumable kv_transfer_params is_finished""",
+        cache_salt lora_request mm_features prompt_embeds prompt_is_token_ids kv_hints
+        resumable session_id kv_transfer_params is_finished""",
     "Scheduler": "_mamba_block_aligned_split",
     "KVConnectorBlockState": "boundary_state_offloads",
     "SchedulerOutput": """

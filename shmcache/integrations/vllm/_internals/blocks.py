@@ -22,9 +22,9 @@ OfferedState = tuple[int, int, int]
 class EngineBlocks:
     """Holds, frees and reserves blocks in vLLM's `KVCacheManager`.
 
-    vLLM has no hook around a reset of its prefix cache, nor one that holds a request back without
-    letting later ones pass. For those two, this wraps methods of the one manager that vLLM binds
-    to the connector.
+    vLLM has no hook around a reset of its prefix cache or an allocation, nor one that holds a
+    request back without letting later ones pass. For those, this wraps methods of the one manager
+    that vLLM binds to the connector.
     """
 
     def __init__(self, manager: Any) -> None:
@@ -42,6 +42,16 @@ class EngineBlocks:
         """Call `before` ahead of each reset of vLLM's prefix cache, and `after` if it succeeds."""
         reset = self._manager.reset_prefix_cache
         self._manager.reset_prefix_cache = functools.partial(self._reset, reset, before, after)
+
+    def watch_allocations(self, note: Callable[[list[Any]], None]) -> None:
+        """Call `note` with the blocks that vLLM hands out for new KV."""
+        allocate = self._pool.get_new_blocks
+
+        def get_new_blocks(*arguments: Any, **keywords: Any) -> Any:
+            note(blocks := allocate(*arguments, **keywords))
+            return blocks
+
+        self._pool.get_new_blocks = get_new_blocks
 
     @property
     def free_blocks(self) -> int:

@@ -1,4 +1,4 @@
-"""What a request asks for in `kv_transfer_params`.
+"""What a request asks for in `kv_transfer_params`, and in its hints.
 
 Any client can write there, so a bad value is logged and ignored.
 """
@@ -6,6 +6,7 @@ Any client can write there, so a bad value is logged and ignored.
 from __future__ import annotations
 
 import logging
+import math
 import reprlib
 import sys
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import Request
 
-from shmcache._client.engine import FINISH_REASONS
+from shmcache._client.engine import FINISH_REASONS, MAX_RETENTION
+from shmcache.integrations.vllm._scheduler.hints import Hints
 
 #: The key under which a prefill engine tells a decode engine what it has saved.
 HAND_OVER_KEY = "shmcache"
@@ -45,10 +47,27 @@ class RequestControls:
     hand_over: HandOver | None = None
     #: How the client expects the turn to end.
     finish_reason: str | None = None
+    #: For how long its prefix is to be among the last to be evicted. See also `is_last_turn`.
+    retain_seconds: float | None = None
+    hints: Hints | None = None
+
+    @property
+    def is_last_turn(self) -> bool:
+        """Whether its conversation is over. For a prefill engine it is not yet."""
+        return self.retain_seconds == 0 and not self.do_remote_decode
+
+    @property
+    def wants_saves(self) -> bool:
+        is_invalidated = self.hints and self.hints.invalidates_request and not self.do_remote_decode
+        return self.max_offload_tokens > 0 and not self.is_last_turn and not is_invalidated
+
+    @property
+    def wants_retention(self) -> bool:
+        return bool(self.retain_seconds or (self.hints and self.hints.retains))
 
     @classmethod
     def of(cls, request: Request) -> RequestControls:
-        controls, params = cls(), request.kv_transfer_params
+        controls, params = cls(hints=Hints.of(request)), request.kv_transfer_params
         for key, parse in _PARSERS.items() if isinstance(params, dict) else ():
             if (value := params.get(key)) is None:
                 continue
@@ -66,6 +85,12 @@ def _count(value: object) -> int:
     if type(value) is not int or value < 0:
         raise ValueError("it must be a whole number of 0 or more")
     return value
+
+
+def _seconds(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 <= value < math.inf:
+        raise ValueError("it must be a number of 0 or more")
+    return float(min(value, MAX_RETENTION))
 
 
 def _switch(value: object) -> bool:
@@ -114,5 +139,6 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "kv_load_tiers": _tiers,
     "do_remote_decode": _switch,
     "finish_reason": _finish_reason,
+    "retain_seconds": _seconds,
     HAND_OVER_KEY: _hand_over,
 }

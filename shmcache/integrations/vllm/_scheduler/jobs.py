@@ -11,11 +11,13 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from shmcache._client.engine import Origin
 from shmcache._transfer import SKIP
 from shmcache.integrations.vllm._groups import Layout
 from shmcache.integrations.vllm._internals.blocks import EngineBlocks
 from shmcache.integrations.vllm._messages import ConnectorMetadata, Job, Scope, WorkerMetadata
 from shmcache.integrations.vllm._metrics import Counters
+from shmcache.integrations.vllm._scheduler.ages import BlockAges
 from shmcache.integrations.vllm._scheduler.prefix import Prefix
 from shmcache.integrations.vllm._scheduler.request import Hit, RequestState
 from shmcache.integrations.vllm._scheduler.saves import SavePlan
@@ -60,6 +62,7 @@ class Jobs:
     ) -> None:
         self._layout, self._blocks = layout, blocks
         self._workers, self._counters = workers, counters
+        self.ages = BlockAges(blocks)
         self._numbers = itertools.count(1)
         self._loads: dict[int, Load] = {}
         self._saves: dict[int, Save] = {}
@@ -106,6 +109,7 @@ class Jobs:
         job.number = next(self._numbers)
         self._loads[job.number] = load = Load(job, state, prefix, hit)
         self._unsent_loads.append(job)
+        self.ages.note_load(prefix, job)
         state.jobs += 1
         for digest in self._shared_digests(load):
             self._load_by_digest.setdefault(digest, load)
@@ -156,6 +160,8 @@ class Jobs:
             state.jobs += 1
             plan.in_flight += 1
             self._hold(save)
+            job.origin = Origin(state.tenant, self.ages.oldest(save.held))
+            job.first_step = state.first_step
 
     def make_room(self, older_than: float = 0.0) -> bool:
         """Cancel the saves that keep blocks from being free. True if some will soon be."""

@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from vllm.v1.request import Request
 
-from shmcache._client.engine import EngineClient, PoolEpoch, Usage
+from shmcache._client.engine import EngineClient, PoolEpoch, Usage, with_purges
 from shmcache.integrations._common.connection import Connection
 from shmcache.integrations.vllm._groups import Layout, ShardGroup
-from shmcache.integrations.vllm._keys import Digests, Tail
+from shmcache.integrations.vllm._keys import Digests, Tail, tenant_in
 from shmcache.integrations.vllm._messages import Scope
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Prefix:
         self, request: Request, scope: Scope, digests: Digests, layout: Layout, pool: Connection
     ) -> None:
         self.request, self.scope, self.digests, self.layout = request, scope, digests, layout
-        self._connection = pool
+        self._connection, self._tenant = pool, tenant_in(request)
         #: The leading chunks that every chained group had at the last `search`.
         self.chain = 0
         #: The leading chunks that could be loaded then, which also needs the other groups' windows.
@@ -54,8 +54,10 @@ class Prefix:
             return miss
         return self._connection.attempt(work, miss)
 
-    def pool_epoch(self) -> PoolEpoch | None:
-        return self.attempt(lambda client: client.pool_epoch, None)
+    def pool_epoch(self, purges: int | None = None) -> PoolEpoch | None:
+        """With `purges`, it is for saves that the tenant's purges since that count must stop."""
+        here = self.attempt(lambda client: client.pool_epoch, None)
+        return here and here._replace(epoch=with_purges(here.epoch, purges))
 
     def loadable_chunks(self) -> int:
         return min(self.layout.loadable_chunks(self.request), self.digests.known())
@@ -63,7 +65,7 @@ class Prefix:
     def has_room(self, chunks: int) -> bool:
         """Whether so many more chunks of the chains would evict nothing."""
         nbytes = max(0, chunks) * self.layout.bytes_per_chunk(self.layout.chained)
-        return self.attempt(lambda client: client.has_room(nbytes), True)
+        return self.attempt(lambda client: client.has_room(nbytes, self._tenant), True)
 
     # Keys
 

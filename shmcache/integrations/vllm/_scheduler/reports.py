@@ -100,20 +100,24 @@ class Reports:
             else:
                 outcomes.beyond(request.num_tokens - hit.skipped_tokens, "skipped")
                 _explain(outcomes, prefix, hit, has_failed=state.limit < sys.maxsize)
-                _count_chunks(client, outcomes, prefix, max(start_tokens, hit.found_tokens))
+                found = max(start_tokens, hit.found_tokens)
+                _count_chunks(client, outcomes, prefix, found, state.tenant)
             seconds = self._speed.token_seconds
             client.report_request(missed=outcomes.missed, token_seconds=seconds, **outcomes.counts)
 
         self._connection.attempt(report, None)
 
 
-def _count_chunks(client: EngineClient, outcomes: Outcomes, prefix: Prefix, found: int) -> None:
+def _count_chunks(
+    client: EngineClient, outcomes: Outcomes, prefix: Prefix, found: int, tenant: int
+) -> None:
     """Count the lookup, which has found so many tokens."""
     layout, counts = prefix.layout, outcomes.counts
     missing = max(0, layout.hit_tokens(prefix.request, prefix.loadable_chunks()) - found)
     tokens = counts["served"], missing, min(missing, counts["evicted"])
     hits, misses, evicted = (-(-count // layout.chunk_tokens) for count in tokens)
     client.report_lookup(hits=hits, misses=misses, evicted=evicted)
+    client.report_tenant_lookup(tenant, hits=hits, misses=misses)
 
 
 def _explain(outcomes: Outcomes, prefix: Prefix, hit: Hit, *, has_failed: bool) -> None:

@@ -8,13 +8,13 @@ from __future__ import annotations
 import enum
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from vllm.v1.request import Request, RequestStatus
 
 from shmcache.integrations.vllm._identity.scheduler import Access, RequestIdentity
-from shmcache.integrations.vllm._keys import Tail
+from shmcache.integrations.vllm._keys import Tail, tenant_in
 from shmcache.integrations.vllm._scheduler.controls import RequestControls
 from shmcache.integrations.vllm._scheduler.prefix import Prefix
 from shmcache.integrations.vllm._scheduler.read_ahead import Read
@@ -68,9 +68,15 @@ class Hit:
 class RequestState:
     request: Request
     controls: RequestControls
+    #: The hash of its salt, or 0.
+    tenant: int
     phase: Phase = Phase.WAITING
     #: The time of its arrival, as `time.time` gives it.
     began: float = field(default_factory=time.time)
+    #: The first step after its arrival, and the pool's count of purges then. A later purge of its
+    #: tenant stops its saves.
+    first_step: int = 0
+    purges: int | None = None
     #: What it waits to hear from the workers, and the adapter that they have vouched for.
     identity: RequestIdentity = field(default_factory=RequestIdentity)
     #: Its chunks in the pool. None until it has a scope.
@@ -128,6 +134,8 @@ class Requests:
         self._by_phase: dict[Phase, dict[RequestState, None]] = {phase: {} for phase in Phase}
         #: `SavePlan.quiet_until` by request id, so that a step need not visit each request's state.
         self.quiet_until: dict[str, int] = {}
+        #: This is called with each request that leaves the table.
+        self.on_end: Callable[[RequestState], None] = lambda state: None
 
     def __iter__(self) -> Iterator[RequestState]:
         return (state for states in self._by_phase.values() for state in states)
@@ -144,7 +152,7 @@ class Requests:
 
     def of(self, request: Request) -> RequestState:
         if (state := self._by_id.get(request.request_id)) is None:
-            state = RequestState(request, RequestControls.of(request))
+            state = RequestState(request, RequestControls.of(request), tenant_in(request))
             self._by_id[request.request_id], self._by_phase[state.phase][state] = state, None
         return state
 
@@ -168,3 +176,4 @@ class Requests:
         ending = self._by_phase[Phase.ENDING]
         for state in [state for state in ending if not state.jobs]:
             del ending[state]
+            self.on_end(state)

@@ -53,6 +53,8 @@ class SavePlan:
         stops: The positions, in tokens, at which checkpoints are wanted.
         hand_over_tokens: Where the tail for a decode engine is to end, or 0.
         may_defer: Whether the chains may wait for the request's end.
+        must_keep: Whether the pool may not decline them then.
+        purges: The pool's count of purges when the request arrived.
     """
 
     def __init__(
@@ -67,15 +69,17 @@ class SavePlan:
         stops: list[int],
         hand_over_tokens: int,
         may_defer: bool,
+        must_keep: bool,
+        purges: int | None,
     ) -> None:
         self.prefix, self._request, self._layout = prefix, prefix.request, prefix.layout
         self._blocks, self._counters, self._chunk = blocks, counters, prefix.layout.chunk_tokens
-        self._most_tokens, self._stops = most_tokens, stops
+        self._most_tokens, self._stops, self._must_keep = most_tokens, stops, must_keep
         self._start_tokens, self._unreported_tokens = start_tokens, unreported_tokens
         groups = self._layout.groups.items()
         self._kept = [index for index, group in groups if group.keeps_blocks]
         #: The KV is stored nowhere else. With None, as after a reset, nothing more is stored.
-        self.pool_epoch = prefix.pool_epoch()
+        self.pool_epoch = prefix.pool_epoch(purges)
         #: What the pool is told about the chains while the request runs.
         self.usage = Usage.IN_USE if may_defer and self._kept else Usage.PLAIN
         #: For each group, the chunk at which its next save begins.
@@ -207,7 +211,11 @@ class SavePlan:
             tokens // self._chunk,
             tokens // self._chunk - min(self._next_chunk.values()),
         )
-        pays = chunks >= _CHAIN_FOR_TAIL_IN_FULL_POOL or prefix.has_room(max(0, unsaved) + 1)
+        pays = (
+            self._must_keep
+            or chunks >= _CHAIN_FOR_TAIL_IN_FULL_POOL
+            or prefix.has_room(max(0, unsaved) + 1)
+        )
         return tokens if pays else 0, []
 
     def _tail_in_prompt(self, computed_tokens: int, states: Sequence[OfferedState]) -> int:
@@ -251,7 +259,8 @@ class SavePlan:
         if self.pool_epoch is None:
             self._counters.drop(prefix.attempt(lambda client: "stale", "no_pool"), max(0, new))
             return []
-        usage = Usage.PLAIN if self.usage is Usage.PLAIN else usage
+        if self.usage is Usage.PLAIN or (self._must_keep and usage is not Usage.IN_USE):
+            usage = Usage.PLAIN
         self._deferred = usage is Usage.IN_USE and not prefix.has_room(
             end - self._next_chunk[self._kept[0]]
         )

@@ -5,7 +5,8 @@ Three rules keep it safe.
 1. vLLM waits for every load, also in synchronous mode. The request computes nothing until all
    ranks have reported, so nothing is ever computed, or saved, on top of a failed load.
 2. A save holds its blocks until every worker has reported its end, so nothing overwrites them.
-3. A request's KV is stored only in the pool and epoch that it was admitted in.
+3. A request's KV is stored only in the pool and epoch that it was admitted in, and not once its
+   tenant has been purged since it arrived.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ from shmcache.integrations.vllm._scheduler.prefix import KEYS_AHEAD, Prefix
 from shmcache.integrations.vllm._scheduler.read_ahead import ReadAhead
 from shmcache.integrations.vllm._scheduler.reports import Reports
 from shmcache.integrations.vllm._scheduler.request import Hit, Phase, Requests, RequestState
+from shmcache.integrations.vllm._scheduler.retention import Retention
 from shmcache.integrations.vllm._scheduler.saves import SavePlan, choose_stops
 from shmcache.integrations.vllm._scheduler.stale import StaleBlocks
 from shmcache.integrations.vllm._scheduler.trace import TraceRecorder, finish_reason, tool_call_ends
@@ -102,6 +104,8 @@ class Scheduler:
             config, layout, self.identity, self.requests, self._jobs, self._read_ahead
         )
         self.events = KVEvents(config, options, layout, self.identity, manager, engine)
+        self._retention = Retention(self.connection)
+        self.requests.on_end = self._retention.end
         self._plan = ConnectorMetadata(roles=ranks.roles(self.connection.pool))
         self._waiting_needs_room = False
         # vLLM's reset also tells routers to forget all of this engine's blocks, ours included.
@@ -112,7 +116,10 @@ class Scheduler:
     def on_new_request(self, request: Request) -> None:
         if not self.requests.has_unfinished():
             self.identity.doubt_weights(thoroughly=False)
-        self.requests.of(request)
+        state = self.requests.of(request)
+        state.first_step, state.purges = self.identity.step + 1, self.connection.purges()
+        self._retention.begin(state)
+        self._jobs.ages.expire(self.connection)
 
     def may_load_async(self, request: Request) -> bool:
         """Whether the pool now has more of the request than vLLM's own cache."""
@@ -169,7 +176,7 @@ class Scheduler:
         return int(tokens) if controls.do_remote_decode and is_tail else 0
 
     def _is_saved(self, state: RequestState, hit: Hit) -> bool:
-        wanted = state.controls.max_offload_tokens > 0
+        wanted = state.controls.wants_saves
         return bool(self._role.is_kv_producer and wanted and Access.SAVE in hit.access)
 
     # To LOADING or RUNNING: vLLM has allocated blocks, for the first time or again after a load
@@ -222,6 +229,8 @@ class Scheduler:
             stops=hit.stops,
             hand_over_tokens=self._hand_over_tokens(state, prefix),
             may_defer=self._role.is_kv_consumer and not awaited,
+            must_keep=state.controls.wants_retention,
+            purges=state.purges,
         )
 
     def _mark(self, state: RequestState, prefix: Prefix, hit: Hit, *, lease: bool) -> None:
