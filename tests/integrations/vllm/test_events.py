@@ -30,6 +30,7 @@ from vllm.v1.request import Request
 import shmcache
 from shmcache._daemon.transcripts import TranscriptKeeper
 from shmcache._pool import catalog, transcripts
+from shmcache._pool.tenants import Tenancy
 from shmcache.integrations._common import hashing
 from shmcache.integrations._common.weights import Weights
 from shmcache.integrations.vllm._internals.events import EventMaker
@@ -386,6 +387,25 @@ def test_the_disk_is_announced_as_storage_for_as_long_as_it_has_a_prefix(
         spelling = struct.pack(f"<{CHUNK}i", *prompt(0)[:CHUNK])
         assert not any(spelling in file.read_bytes() for file in tmp_path.glob("records-*/*"))
     router.reaches(prompts, [0, 0], "STORAGE")  # With no daemon, nothing can be read from it.
+
+
+def test_what_is_purged_or_too_old_is_withdrawn_from_the_disk_too(routed, pool_name, tmp_path):
+    flags = "--rm", "--disk", tmp_path, "--disk-size", "128MiB"
+    prompts = {"leaves": prompt(0), "stays": prompt(1)}
+    with Daemon(pool_name, *flags, size="16MiB"):
+        engine, router = routed(options={"size": None, "prefetch_timeout": 60})
+        for _ in range(2):  # A tenant may come back after a purge.
+            for salt, tokens in prompts.items():
+                engine.run(tokens, cache_salt=salt)
+            router.reaches(prompts.values(), [ALL, ALL], "STORAGE")
+            engine.cache.clear_tenant("leaves")
+            for medium in ("CPU", "STORAGE"):
+                router.reaches(prompts.values(), [0, ALL], medium)
+            eventually(lambda: not has_tokens(pool_name, prompt(0)), 30)
+        engine.cache._pool.set_tenancy(Tenancy(max_age=1))
+        for medium in ("CPU", "STORAGE"):
+            router.reaches(prompts.values(), [0, 0], medium)
+        eventually(lambda: not has_tokens(pool_name, prompt(1)), 30)
 
 
 def test_beyond_the_bound_the_oldest_prefixes_lose_their_transcripts(routed, monkeypatch):
