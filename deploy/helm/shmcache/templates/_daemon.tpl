@@ -1,6 +1,6 @@
 {{/*
 The daemon's memory. The template cannot know a node's cores, so each tier counts with the most
-threads that it ever has. docs/operating/tiers.md gives the terms.
+threads that it ever has. `TierConfig.memory_bytes` has the same terms.
 */}}
 {{- define "shmcache.memory" -}}
 {{- $mib := 1048576 -}}
@@ -10,7 +10,7 @@ threads that it ever has. docs/operating/tiers.md gives the terms.
 {{- if .Values.disk.size -}}
 {{- $records := div (include "shmcache.bytes" (list "disk.size" .Values.disk.size)) 524288 | max 65536 | min 4194304 -}}
 {{- $drives := len .Values.disk.hostPaths | max 1 -}}
-{{- $bytes = add $bytes (mul 16 $mib) (mul $drives (add (mul 192 $mib) (mul 200 $records))) -}}
+{{- $bytes = add $bytes (mul 16 $mib) (mul $drives (add (mul 192 $mib) (mul 224 $records))) -}}
 {{- end -}}
 {{- if .Values.remote.url -}}
 {{- $bytes = add $bytes (mul 206 $mib) -}}
