@@ -73,7 +73,10 @@ def prefetch(pool: MappedPool, client: Any, packed_keys: bytes, timeout: float) 
 
 
 def follow_delete(pool: MappedPool, client: Any, packed_keys: bytes) -> None:
-    """Has the daemon remove deleted chunks' records, and gives it one moment for all of them."""
+    """Has the daemon remove deleted chunks' records, and gives it one moment for all of them.
+
+    While no daemon runs, up to 48 requests can wait in the pool's queue.
+    """
     handle, tickets = pool.handle, list[int]()
     deadline = time.monotonic() + _DELETE_SECONDS
     while lib.shmc_tier_enabled(handle):

@@ -336,7 +336,11 @@ class DiskStore:
         return True
 
     def _start(self) -> Iterator[bool]:
-        """Loads the index file, and then corrects the index from the directory."""
+        """Loads the index file, and then corrects the index from the directory.
+
+        With no usable index file, chunks become readable as they are found, and writing starts when
+        the listing ends. Each file beyond `max_records` briefly takes about 100 bytes of memory.
+        """
         self._is_listing, self._listing_due = True, math.inf
         self._suffix = f"-{secrets.token_hex(4)}.new"  # Earlier unfinished files become strays.
         add = partial(self._add_found, unconfirmed=True)

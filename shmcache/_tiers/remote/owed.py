@@ -1,7 +1,8 @@
 """The deletes that wait for the server.
 
-As many as fit are also kept in the pool, where the next daemon finds them. A slot there holds a
-record's name, or zeros. A daemon that dies while it writes one leaves the name of no record.
+As many as fit, which is 256, are also kept in the pool, where the next daemon finds them. A slot
+there holds a record's name, or zeros. A daemon that dies while it writes one leaves the name of no
+record.
 """
 
 from __future__ import annotations
