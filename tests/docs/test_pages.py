@@ -8,7 +8,11 @@ from pages import DOCS, PAGES, code_blocks
 ROOT = DOCS.parent
 # For each page: how many of its blocks each test file runs. A `text` block is output, not code.
 RUN_BY = {
-    "../README.md": {"docs/engines/test_first_steps.py": 1, "install/test_install.py": 1},
+    "../README.md": {
+        "docs/engines/test_first_steps.py": 1,
+        "install/test_install.py": 1,
+        "docs/test_pages.py": 1,
+    },
     "tutorial.md": {"docs/engines/test_tutorial.py": 11},
     "engines/aibrix.md": {"integrations/aibrix/test_aibrix_managers.py": 2},
     "engines/gpu.md": {"gpu/test_gpu_doctor.py": 1},
@@ -48,6 +52,13 @@ def test_make_targets_and_scripts_exist(page):
     assert set(targets) <= set(re.findall(r"^([\w-]+):", rules, re.MULTILINE))
     paths = re.findall(r"[` ]((?:bench|examples|shmcache|src_c|tests|tools)/[\w/.-]*\w)", text)
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_ci_runs_the_readme_s_make_targets():
+    targets = re.findall(r"^make (\S+)", code_blocks("../README.md", "sh")[-1], re.MULTILINE)
+    assert targets == ["demo", "test"]
+    in_ci = re.search(r"for target in (.*?); do", (ROOT / ".ci/run").read_text(), re.DOTALL)[1]
+    assert set(targets) <= set(in_ci.split())
 
 
 def anchors(page):

@@ -31,7 +31,7 @@ def test_the_engine_saves_its_prompts_in_the_daemon_s_pool(page, model, size, ch
             size: "64MiB",
             "chat": shell.pool,
         }
-        shell.run(code_blocks(page, "sh")[-1])
+        shell.run(next(block for block in code_blocks(page, "sh") if "vllm serve" in block))
         complete(f"http://127.0.0.1:{port}", new_prompt(1030), 2)
         with shmcache.attach(shell.pool) as cache:
             eventually(lambda: cache.stats().chunks == chunks, 60)
