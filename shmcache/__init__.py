@@ -37,7 +37,7 @@ from shmcache.errors import (
     ShmCacheError,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ByteStats",
