@@ -238,7 +238,10 @@ class Cache(ClientBase):
         Raises:
             PoolBusy: A process was stopped while it moved this chunk, which may therefore stay.
         """
-        return calls.delete(self._pool, self._client, [key]) == 1
+        found = calls.delete(self._pool, self._client, [key])
+        if successor := self._pool.unreached_successor():
+            found += calls.delete(successor, successor.new_client(self._namespace, "delete"), [key])
+        return found > 0
 
     def clear(self) -> None:
         """Empty this namespace, in every tier. A store begun before this never becomes visible."""

@@ -39,8 +39,12 @@ def take_pool(location: Location, config: PoolConfig, progress: AllocationProgre
         creation.record_settings(move.pool, config)
         return Adoption(move.pool, True, "new")
     # A move that was finished a moment ago may have been for other flags.
-    if changed := creation.changed_settings(move.pool, config):
-        size = move.size_of(config.size) if "--size" in changed else move.pool.size
+    changed = creation.changed_settings(move.pool, config)
+    size = move.size_of(config.size) if "--size" in changed else move.pool.size
+    if size == move.pool.size:
+        creation.record_size(move.pool, config.size)
+        changed = [flag for flag in changed if flag != "--size"]
+    if changed:
         log.info("moving to a new pool of %s, for %s", format_size(size), " and ".join(changed))
         try:
             move.run(size)
@@ -50,11 +54,11 @@ def take_pool(location: Location, config: PoolConfig, progress: AllocationProgre
                 "the new %s cannot be applied, so the pool of %s goes on as it is: %s",
                 " and ".join(changed),
                 format_size(move.pool.size),
-                str(error),
+                str(error).replace("\n  ", " "),  # The log would show a line break as an escape.
             )
     elif not isinstance(config.size, int) and not has_moved:
         log.info(
-            "the pool keeps its %s. To change that, give --size in bytes",
+            "the pool keeps its %s. To change that, give another --size",
             format_size(move.pool.size),
         )
     return Adoption(move.pool, False, _summary(move, has_moved))
@@ -74,14 +78,8 @@ def _summary(move: Move, has_moved: bool) -> str:
     return f"{what}, kept {stats.chunks:,} of {before} ({held})"
 
 
-def check_adopted(pool: Pool, config: PoolConfig, tier_bytes: int) -> None:
-    """Make the checks that come with creating a pool, for one that was there."""
-    if config.require_huge_pages and not stats_without_fields(pool).huge_page_bytes:
-        raise NotEnoughMemory(
-            f"the pool '{pool.name}' exists and has no huge pages.\n"
-            f"  Leave out --huge-pages on, or first run: shmcache destroy {pool.location.flag}\n"
-            f"  {creation.huge_page_fix(pool.size)}"
-        )
+def require_room_for_tiers(pool: Pool, tier_bytes: int) -> None:
+    """Creating a pool includes this check, so it is for one that was there."""
     for limit in limits.find(pool.location.directory):
         if limit.is_memory and tier_bytes > limit.free:
             cause = f"{limit.describe()}, but the tiers need {format_size(tier_bytes)}."

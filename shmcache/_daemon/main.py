@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from shmcache._daemon import process
-from shmcache._daemon.adoption import check_adopted, take_pool
+from shmcache._daemon.adoption import require_room_for_tiers, take_pool
 from shmcache._daemon.log import FoldingHandler, LineWriter
 from shmcache._daemon.maintenance import Maintenance, stats_without_fields
 from shmcache._daemon.progress import AllocationProgress
@@ -115,7 +115,7 @@ class Daemon:
         pool, self._made, self._origin = take_pool(settings.location, pool_config, progress)
         self._pool = pool
         if not self._made:
-            check_adopted(pool, pool_config, settings.tiers.memory_bytes)
+            require_room_for_tiers(pool, settings.tiers.memory_bytes)
         return pool
 
     def _set_quotas(self, pool: Pool) -> None:

@@ -32,6 +32,7 @@ from shmcache.errors import NotEnoughMemory, PoolBusy, PoolInvalid, PoolNotFound
 
 _OTHER_CREATOR_SECONDS = 600.0
 _DEFAULT_MIN_CHUNK = 64 << 10
+_IN_BYTES = 1 << 63  # The note of a size that was not relative.
 
 
 @dataclass(frozen=True)
@@ -149,9 +150,9 @@ def _placement(huge_pages: bool, nodes: tuple[int, ...]) -> int:
     return zlib.crc32(",".join(map(str, nodes)).encode()) << 2 | 1 + huge_pages
 
 
-def _relative_size(size: int | RelativeSize) -> int:
+def _size_request(size: int | RelativeSize) -> int:
     if isinstance(size, int):
-        return 0
+        return _IN_BYTES
     return 1 if size.percent is None else 2 + int(size.percent * 1000)
 
 
@@ -159,7 +160,12 @@ def record_settings(pool: Pool, config: PoolConfig) -> None:
     """Note the settings that a pool does not show by itself, for `changed_settings`."""
     placement = _placement(config.huge_pages, config.nodes)
     lib.shmc_set_note(pool.handle, lib.SHMC_NOTE_PLACEMENT, placement)
-    lib.shmc_set_note(pool.handle, lib.SHMC_NOTE_RELATIVE_SIZE, _relative_size(config.size))
+    record_size(pool, config.size)
+
+
+def record_size(pool: Pool, size: int | RelativeSize) -> None:
+    """Note the request that the pool's size now stands for."""
+    lib.shmc_set_note(pool.handle, lib.SHMC_NOTE_SIZE_REQUEST, _size_request(size))
 
 
 def changed_settings(pool: Pool, config: PoolConfig) -> list[str]:
@@ -168,19 +174,18 @@ def changed_settings(pool: Pool, config: PoolConfig) -> list[str]:
     # A pool that a program or an older release made has no notes. It is taken to have what it seems
     # to have, and a flag that is left at its default does not change it.
     placement = lib.shmc_note(pool.handle, lib.SHMC_NOTE_PLACEMENT)
-    seems_huge = bool(stats.huge_page_bytes) or config.huge_pages > config.require_huge_pages
-    had = placement or _placement(seems_huge, ())
+    had = placement or _placement(bool(stats.huge_page_bytes) or config.huge_pages, ())
     may_set_min_chunk = placement or config.min_chunk != _DEFAULT_MIN_CHUNK
     difference = had ^ _placement(config.huge_pages, config.nodes)
     if isinstance(config.size, int):
         has_other_size = pool.size != config.size // _page(pool.file) * _page(pool.file)
     else:  # What fits changes all the time, so only another request counts.
-        made_with = lib.shmc_note(pool.handle, lib.SHMC_NOTE_RELATIVE_SIZE)
-        has_other_size = made_with not in (0, _relative_size(config.size))
+        last = lib.shmc_note(pool.handle, lib.SHMC_NOTE_SIZE_REQUEST)
+        has_other_size = last not in (0, _size_request(config.size))
     changed = {
         "--size": has_other_size,
         "--min-chunk": may_set_min_chunk and stats.min_chunk_bytes != config.min_chunk,
-        "--huge-pages": difference & 3,
+        "--huge-pages": difference & 3 or (config.require_huge_pages and not stats.huge_page_bytes),
         "--numa": difference >> 2,
     }
     return [flag for flag in changed if changed[flag]]

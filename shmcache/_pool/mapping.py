@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -105,6 +106,24 @@ class Pool:
         """Has the pool's name been removed, or passed to another file?"""
         return not self.location.leads_to(self.file)
 
+    def unreached_successor(self) -> Pool | None:
+        """The pool that took this one's contents, if no daemon passes clears and deletes on to it.
+
+        A move leaves a tier switched on in the old pool, which only the daemon that made it serves.
+        """
+        handle = self.handle
+        if not lib.shmc_tier_enabled(handle) or lib.shmc_tier_is_served(handle):
+            return None
+        if not self.replaced():
+            return None
+        with contextlib.suppress(PoolNotFound, PoolInvalid):
+            unnamed = Pool.open(self.location.new)  # Its daemon was killed before the rename.
+            if lib.shmc_note(unnamed.handle, lib.SHMC_NOTE_STAGE) == lib.SHMC_STAGE_FILLED:
+                return unnamed
+        with contextlib.suppress(PoolNotFound, PoolInvalid):
+            return Pool.open(self.location)
+        return None
+
     def remove(self) -> None:
         """Remove the pool's name, but never a successor's."""
         self.location.remove(self.file)
@@ -135,18 +154,25 @@ class Pool:
         name = NULL if namespace is None else encode_namespace(namespace)
         requester = self.admin_client if client is None else client
         require_ok(lib.shmc_clear_for(requester, name, reason.encode(errors="replace")))
-        return self._finish_clear(scope_of(namespace), client)
+        self._erase_cleared(requester)
+        if successor := self.unreached_successor():
+            return successor.clear(namespace, client=successor.admin_client, reason=reason)
+        return self._follow_clear(scope_of(namespace), client)
 
     def clear_tenant(self, tenant: int, *, client: Any = None, reason: str = "") -> Reach:
         """As `clear`, for one tenant's chunks in every namespace."""
         requester = self.admin_client if client is None else client
         retry_while_busy(lib.shmc_clear_tenant, requester, tenant, reason.encode(errors="replace"))
-        return self._finish_clear(tenant_scope(tenant), client)
+        self._erase_cleared(requester)
+        if successor := self.unreached_successor():
+            return successor.clear_tenant(tenant, client=successor.admin_client, reason=reason)
+        return self._follow_clear(tenant_scope(tenant), client)
 
-    def _finish_clear(self, scope: int, client: Any) -> Reach:
-        requester = self.admin_client if client is None else client
-        if not self.erase_unless_daemon_does(requester, _CLEAR_SECONDS):
-            self.sweep(_CLEAR_SECONDS, requester)
+    def _erase_cleared(self, client: Any) -> None:
+        if not self.erase_unless_daemon_does(client, _CLEAR_SECONDS):
+            self.sweep(_CLEAR_SECONDS, client)
+
+    def _follow_clear(self, scope: int, client: Any) -> Reach:
         reach = follow_clear(self, scope)
         if reach.missed and client is not None:
             log.warning(

@@ -141,7 +141,7 @@ def _compression_flag(tier: str) -> Callable[[_Command], _Command]:
 )
 @_flag(
     "huge-pages",
-    "With on, fail if there are none.",
+    "With on, make no pool that has none.",
     type=click.Choice(["auto", "on", "off"], case_sensitive=False),
     default="auto",
 )

@@ -110,7 +110,7 @@ def size(
 
 def _running_size(location: Location) -> list[int]:
     with contextlib.suppress(ShmCacheError):
-        return [Pool.open(location).size]
+        return [Pool.open(location.for_administration()).size]
     return []
 
 

@@ -68,7 +68,7 @@ static bool has_new_demand(const shmc_pool *pool) {
 }
 
 int shmc_erasure_is_due(const shmc_pool *pool) {
-    if (pool_is_sealed(pool))
+    if (pool_may_lack_pages(pool))
         return false;
     return has_new_demand(pool) || next_owed(pool, 0) < pool->capacity ||
            region_under_way(pool) < REGIONS;
@@ -263,7 +263,7 @@ int shmc_erase(shmc_client *client, uint32_t *hint, uint32_t slices) {
         return status;
     const shmc_pool *pool = client->pool;
     for (status = SHMC_MORE; slices && status == SHMC_MORE; slices--) {
-        if (pool_is_sealed(pool))
+        if (pool_may_lack_pages(pool))
             return SHMC_OK;
         uint32_t page = next_page(pool);
         if (page < pool->capacity && !rehearse(pool, page, hint))

@@ -272,6 +272,43 @@ static void copy_policy(const shmc_pool *to, const shmc_pool *from) {
     }
 }
 
+/* The pages of the retained chunks that are less than `depth` from the heads of their prefixes. */
+static uint64_t retained_above(const shmc_pool *pool, uint64_t depth, uint64_t now) {
+    uint64_t pages = 0;
+    for (uint32_t number = FIRST_ENTRY; number < entries_used(pool); number++) {
+        const entry *e = entry_at(pool, number);
+        if (holds_chunk(entry_word(e)) && retention_left(e, now) && e->depth < depth)
+            pages += pages_of(e);
+    }
+    return pages;
+}
+
+/* Retained chunks may take half of a pool, or it would turn new chunks away for up to a day. In a
+ * smaller pool, the ends of the longest prefixes become ordinary chunks. */
+static void limit_retention(const shmc_pool *pool) {
+    uint64_t now = pool_now(pool), room = pool->capacity / 2;
+    uint64_t fits = 0, too_deep = UINT64_C(1) << 32;
+    if (retained_above(pool, too_deep, now) <= room)
+        return;
+    while (fits + 1 < too_deep) {
+        uint64_t depth = MIN(2 * fits + 1, (fits + too_deep) / 2);
+        if (retained_above(pool, depth, now) <= room)
+            fits = depth;
+        else
+            too_deep = depth;
+    }
+    room -= retained_above(pool, fits, now);
+    for (uint32_t number = FIRST_ENTRY; number < entries_used(pool); number++) {
+        entry *e = entry_at(pool, number);
+        if (!holds_chunk(entry_word(e)) || !retention_left(e, now) || e->depth < fits)
+            continue;
+        if (e->depth == fits && pages_of(e) <= room)
+            room -= pages_of(e);
+        else
+            retention_set(e, 0, now);
+    }
+}
+
 int shmc_move_settle(shmc_move *move) {
     const shmc_pool *from = move->from, *to = move->to->pool;
     if (!lock_acquire(move->to))
@@ -291,6 +328,7 @@ int shmc_move_settle(shmc_move *move) {
         else /* A mover that was killed may have left it in any state. */
             remove_copy(to, number, state == HIDDEN ? LIVE : state);
     }
+    limit_retention(to);
     copy_policy(to, from);
     lock_release(move->to);
     return SHMC_OK;

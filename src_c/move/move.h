@@ -8,11 +8,11 @@
 /* ---- Notes: words in the header that only the daemon writes (move/state.c) ---- */
 
 enum {
-    SHMC_NOTE_PLACEMENT,     /* the huge pages and NUMA nodes that the pool was asked to have */
-    SHMC_NOTE_RELATIVE_SIZE, /* the relative size that it was made with */
-    SHMC_NOTE_STAGE,         /* one of the stages below */
-    SHMC_NOTE_FALSE_TIER,    /* its disk tier was switched on only for the relay */
-    SHMC_NOTE_WARMED_FROM,   /* the destination of the disk from which warming has finished */
+    SHMC_NOTE_PLACEMENT,    /* the huge pages and NUMA nodes that the pool was asked to have */
+    SHMC_NOTE_SIZE_REQUEST, /* how its size was last asked for: in bytes, or as which share */
+    SHMC_NOTE_STAGE,        /* one of the stages below */
+    SHMC_NOTE_FALSE_TIER,   /* its disk tier was switched on only for the relay */
+    SHMC_NOTE_WARMED_FROM,  /* the destination of the disk from which warming has finished */
     SHMC_NOTE_WARMED_BYTES,
     SHMC_NOTE_BYTES_TO_WARM,
     SHMC_NOTES = 8

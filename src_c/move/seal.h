@@ -11,9 +11,9 @@ static inline bool seal_has_given_up(const entry *e) {
     return __atomic_load_n(&e->last_child, __ATOMIC_RELAXED) == GIVEN_UP;
 }
 
-/* If so, its free space must not be touched. */
-static inline bool pool_is_sealed(const shmc_pool *pool) {
-    return atomic_load(&pool->header->notes[SHMC_NOTE_STAGE]) == SHMC_STAGE_SEALED;
+/* True of both pools of a move in place. Their free space must not be touched. */
+static inline bool pool_may_lack_pages(const shmc_pool *pool) {
+    return atomic_load(&pool->header->notes[SHMC_NOTE_STAGE]) != SHMC_STAGE_WHOLE;
 }
 
 #endif

@@ -33,7 +33,7 @@ def test_pool_outlives_the_daemon_and_no_refused_start_harms_it(pool_name):
         assert f"shmcache destroy --pool {pool_name}" in daemon.stdout
         assert not cache.stats().daemon_alive
 
-    with Daemon(pool_name, "--rm", size="auto") as daemon:
+    with Daemon(pool_name, "--rm") as daemon:
         assert "adopted with 1 chunk" in daemon.stdout
         with shmcache.attach(pool_name) as cache:
             assert cache.get("key") == b"value"

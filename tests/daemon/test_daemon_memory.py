@@ -14,9 +14,8 @@ from support import MIB
 import shmcache
 from shmcache._daemon.progress import AllocationProgress
 from shmcache._pool import limits, prefault
-from shmcache._pool.creation import PoolConfig, create_pool, record_settings
+from shmcache._pool.creation import PoolConfig, create_pool
 from shmcache._pool.location import Location
-from shmcache._pool.mapping import Pool
 from shmcache._pool.native import ffi, lib
 from shmcache._util import procfs
 
@@ -117,10 +116,6 @@ def test_huge_pages_on_fails_where_there_are_none(pool_name):
     config = replace(PoolConfig.of("16MiB", 30, "64KiB"), huge_pages=False)
     if create_pool(Location.of(pool_name), config).stats().huge_page_bytes:
         pytest.skip("this machine has huge pages reserved, or forces them")
-    record_settings(Pool.open(Location.of(pool_name)), replace(config, huge_pages=True))
-    done = run_cli("daemon", "--pool", pool_name, "--size", "16MiB", "--huge-pages", "on")
-    assert done.returncode == 1
-    assert "no huge pages" in done.stderr
     shmcache.destroy(pool_name)
     with pytest.raises(shmcache.NotEnoughMemory, match="no huge pages"):
         create_pool(Location.of(pool_name), replace(config, require_huge_pages=True))

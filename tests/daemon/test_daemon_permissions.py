@@ -10,6 +10,7 @@ from daemons import Daemon, invoke, run_cli
 
 import shmcache
 from shmcache._pool.location import Location
+from shmcache.cli.size import _running_size
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 GROUP, ALICE, BOB, CAROL = 61000, 61001, 61002, 61003
@@ -99,6 +100,7 @@ def test_root_administers_a_pool_that_its_engines_refuse(pool_name, permissions,
     os.chmod(path, permissions)
     assert_refused(pool_name, f"belongs to user {CAROL}", doctor_status=permissions == 0o666)
     assert "would refuse it" in invoke("doctor", "--pool", pool_name, "--json").stdout
+    assert _running_size(Location.of(pool_name)) == [16 << 20]
     for command in ("stats", "check", "clear", "destroy"):
         assert invoke(command, "--pool", pool_name).exit_code == 0
     assert Location.of(pool_name).look() is None

@@ -233,6 +233,68 @@ def test_client_of_the_old_pool_purges_a_tenant_in_the_new_one(pool_name):
     wait_for_relay()
 
 
+def test_retained_chunks_take_at_most_half_of_a_smaller_pool(pool_name):
+    with shmcache.create(pool_name, size="36MiB") as cache:
+        chains = fill(cache, 16)
+        assert [cache.retain(keys, 600) for keys in chains] == [4] * 16
+    resize(pool_name, "16MiB")
+    with shmcache.attach(pool_name) as cache:
+        stats = cache.stats()
+        assert 0 <= stats.capacity_bytes // 2 - stats.retained_bytes < 256 * KIB
+        heads = [keys[0] for keys in chains if keys[0] in cache]
+        assert all(cache.put(f"new {number}", bytes(256 * KIB)) for number in range(64))
+        assert len(heads) >= 14 and all(key in cache for key in heads)
+
+
+def test_each_clear_of_the_new_pool_empties_the_old_one(pool_name):
+    with shmcache.create(pool_name, size="16MiB") as old:
+        resize(pool_name, "18MiB")
+        with shmcache.attach(pool_name) as new:
+            for key in ("first", "second"):
+                assert old.put(key, b"value")
+                new.clear()
+                eventually(lambda key=key: key not in old)
+    wait_for_relay()
+
+
+def fill_for_removals(pool):
+    cache, other = shmcache.create(pool, size="24MiB"), shmcache.attach(pool, namespace="other")
+    assert cache.put("kept", b"1") and cache.put("deleted", b"2") and other.put("cleared", b"3")
+    assert cache.put("purged", b"4", tenant="a")
+    return cache, other
+
+
+def remove_and_close(cache, other):
+    with cache, other:
+        assert cache.delete("deleted")
+        cache.clear_tenant("a")
+        other.clear()
+
+
+def test_client_of_the_old_pool_removes_from_the_new_one_after_a_restart(pool_name, caplog):
+    clients = fill_for_removals(pool_name)
+    Daemon(pool_name, size="32MiB").stop()
+    remove_and_close(*clients)
+    with shmcache.attach(pool_name) as new:
+        assert (new.get("kept"), new.stats().chunks, caplog.text) == (b"1", 1, "")
+
+
+def test_client_of_the_old_pool_removes_from_a_new_one_that_has_no_name_yet(tight):
+    clients = fill_for_removals(tight)
+    code = """if True:
+        import os, sys
+        from shmcache._pool.move import move
+        from shmcache.cli.daemon import daemon
+        move._LEAVE_SECONDS, move.Successor.complete = 0, lambda *_: os._exit(7)
+        daemon(["--pool", sys.argv[1], "--size", "32MiB"])
+    """
+    assert subprocess.run([sys.executable, "-c", code, tight], env=environment()).returncode == 7
+    free = os.statvfs(tight).f_bfree
+    remove_and_close(*clients)
+    assert os.statvfs(tight).f_bfree >= free  # It has touched no page that the new pool lacks.
+    assert resize(tight, "32MiB").startswith("resized, kept 1 chunk")
+
+
 def test_clear_that_no_tier_has_heard_of_reaches_the_disk_after_a_resize(pool_name, tmp_path):
     disk = ("--disk", tmp_path / "disk", "--disk-size", "8MiB")
     with Daemon(pool_name, *disk, size="16MiB"), shmcache.attach(pool_name) as cache:
@@ -286,19 +348,24 @@ def test_move_that_cannot_be_made_leaves_the_old_pool_serving(tight, caplog, cau
     size = {"but the pool needs": "42MiB", "they keep": "40MiB"}.get(cause, "32MiB")
     assert resize(tight, size) == "adopted with 8 chunks"
     assert "the pool of 24 MiB goes on as it is" in caplog.text and cause in caplog.text
+    assert not any("\n" in message for message in caplog.messages)
     assert [file.name for file in tight.parent.iterdir()] == ["pool"]
     assert not old.replaced() and old.put("new", b"value") and present(old, chains) == {0, 1}
     assert old.stats().tiers == ()
     pin.release()
 
 
-def test_memory_that_never_comes_back_gives_a_smaller_pool(tight, caplog):
-    with shmcache.create(tight, size="24MiB") as cache:
+@pytest.mark.parametrize("size", ["40MiB", "100%"])
+def test_memory_that_never_comes_back_gives_a_smaller_pool(tight, caplog, size):
+    resize(tight, "24MiB")
+    with shmcache.attach(tight) as cache:
         chains = fill(cache, 8)
     del cache
     with tight.open():  # This keeps the old pool's metadata, as a forked child would.
-        assert "kept 32 of 32" in resize(tight, "40MiB")
+        assert "kept 32 of 32" in resize(tight, size)
     assert "the pool gets only 38 MiB" in caplog.text
+    wait_for_relay()
+    assert resize(tight, size).startswith("resized from 38 MiB")
     with shmcache.attach(tight) as cache:
         assert present(cache, chains) == set(range(8))
 
@@ -317,13 +384,22 @@ def test_each_flag_of_creation_is_followed_once(tight):
     for size, settings, outcome in [
         ("45%", {}, "resized from 20 MiB"),
         ("16MiB", {}, "resized from 18 MiB"),
-        ("auto", {"huge_pages": False}, "rebuilt"),
+        ("45%", {}, "resized from 16 MiB"),
+        ("45%", {"huge_pages": False}, "rebuilt"),
+        ("16MiB", {"huge_pages": False}, "resized from 18 MiB"),
         ("16MiB", {"huge_pages": False, "nodes": (node,)}, "rebuilt"),
         ("16MiB", {}, "rebuilt"),
     ]:
         assert resize(tight, size, **settings) == f"{outcome}, kept 1 of 1 chunk (4 KiB)"
         wait_for_relay()
         assert resize(tight, size, **settings) == "adopted with 1 chunk"
+
+
+def test_relative_size_keeps_a_pool_that_has_that_size_or_that_no_daemon_has_sized(tight):
+    shmcache.create(tight, size="24MiB").close()
+    for size in ("auto", "24MiB", "60%"):
+        assert resize(tight, size) == "adopted with 0 chunks"
+    assert resize(tight, "50%").startswith("resized from 24 MiB")
 
 
 def test_default_flags_leave_a_pool_alone_that_a_program_made(pool_name):

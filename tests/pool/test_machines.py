@@ -63,6 +63,22 @@ def test_huge_tmpfs_gives_huge_pages_before_linux_5_14(kernel, tmp_path, mode):
             assert cache.stats().huge_page_bytes == mapped > 0
 
 
+@pytest.mark.parametrize("size", ["24MiB", "32MiB"])
+def test_pool_serves_on_if_huge_pages_are_demanded_and_there_are_none(kernel, tmp_path, size):
+    with mount_namespace() as inside:
+        inside.mount(tmp_path, "size=40m")
+        settings = {"prefix": inside.prefix, "env": kernel("old")}
+        Daemon(tmp_path / "pool", size="24MiB", **settings).stop()
+        with (
+            shmcache.attach(inside.path(tmp_path / "pool")) as cache,
+            Daemon(tmp_path / "pool", "--huge-pages", "on", size=size, **settings) as daemon,
+        ):
+            if cache.stats().huge_page_bytes:
+                pytest.skip("this machine has huge pages reserved, or forces them")
+            daemon.wait_for_log("the pool of 24 MiB goes on as it is: there are no huge pages")
+            assert not cache.replaced()
+
+
 def clear_from(environment, pool_name):
     return run_cli("clear", "--pool", pool_name, env=environment)
 

@@ -9,6 +9,7 @@ from support import KIB, MIB
 from tier_nodes import NAMESPACE, DaemonNode, noise, prefix, records
 from tier_servers import eventually
 
+from shmcache._pool.tenants import Tenancy
 from shmcache._pool.tier.chunks import Loader
 from shmcache._tiers import TierConfig, warming
 from shmcache._tiers.disk import survey
@@ -74,6 +75,18 @@ def test_daemon_warms_by_default_and_knows_the_models_of_its_disk(boot, tmp_path
     assert all(it in shown for it in ("on disk", "(org/Tiny)", "Warmed with 4 MiB from the disk."))
     assert invoke("clear", "--pool", node.pool, "--namespace", f"Tiny/{'b' * 24}").exit_code == 0
     eventually(lambda: on_disk(node) == {NAMESPACE: 8})
+
+
+def test_each_tenant_gets_its_newest_prompts_up_to_its_quota(boot, tmp_path, hold):
+    node = boot(disk=tmp_path, warm=True)
+    prompts = [prompt(seed) for seed in range(12)]
+    for tenant, stored in zip([None] * 3 + ["small"] + ["large"] * 8, prompts, strict=True):
+        node.store(*stored, tenant=tenant)
+    node.reboot().cache._pool.set_tenancy(Tenancy(2 * MIB, 0))
+    hold.clear()
+    assert whole(warmed(node).cache, prompts) == {0, 1, 2, 3, 10, 11}
+    stats = node.cache.stats()
+    assert (stats.chunks, stats.evictions, stats.refused.quota) == (24, 0, 0)
 
 
 def test_smaller_pool_gets_the_most_recently_used_and_evicts_the_least(boot, tmp_path, monkeypatch):

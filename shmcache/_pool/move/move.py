@@ -21,7 +21,7 @@ import contextlib
 import logging
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shmcache._pool import creation, limits
@@ -33,7 +33,7 @@ from shmcache._pool.move.plan import STEP_BYTES, Plan, memory_for
 from shmcache._pool.move.relay import Relay, is_sealed, other_clients
 from shmcache._pool.move.successor import Successor, metadata_bytes
 from shmcache._pool.native import lib
-from shmcache._pool.prefault import Progress
+from shmcache._pool.prefault import Progress, gives_huge_pages, huge_page_size
 from shmcache._pool.stats_reader import read_stats
 from shmcache._util.sizes import MIB, MIN_POOL_BYTES, RelativeSize, format_size
 from shmcache.errors import NotEnoughMemory, PoolBusy, ShmCacheError
@@ -107,6 +107,8 @@ class Move:
         try:
             self._location.remove_companions()
             size = creation.whole_pages(size, self._old.file)
+            if self._config.require_huge_pages:
+                self._try_huge_pages(size)
             if limits.shortage(self._limits(), size, extra=extra):
                 self._prepare_in_place(size)
             else:
@@ -151,6 +153,15 @@ class Move:
             size = max(min(self.size_of(self._config.size), fits), MIN_POOL_BYTES)
         self._move_in_place(size)
         return True
+
+    def _try_huge_pages(self, size: int) -> None:
+        """Try for one first, since a move in place cannot be undone once it has found none."""
+        if read_stats(self._old.handle, self._old.name, with_fields=False).huge_page_bytes:
+            return
+        directory = self._location.directory
+        if self._room() < huge_page_size() or not gives_huge_pages(directory):
+            fix = creation.huge_page_fix(size)
+            raise NotEnoughMemory(f"there are no huge pages to be had in {directory}.\n  {fix}")
 
     # Beside the old pool
 
@@ -283,6 +294,7 @@ class Move:
                 "once there is room",
                 format_size(size),
             )
+            self._config = replace(self._config, size=size)  # The next daemon must see it differ.
             os.rename(location.new.path, location.old.path)
             self._seal()
         successor.complete(self._progress)

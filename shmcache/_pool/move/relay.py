@@ -42,7 +42,7 @@ class Relay:
         self._unanswered: list[Request] = []
         # How many clears each pool had been asked for, when the last were passed on.
         self._asked = -1, 0
-        self._demand: int | None = None
+        self._demand = 0  # The new pool's demand for erasure, when the old was last emptied.
         self._erasure: erasure.ErasurePass | None = None
 
     def pass_on_deletes(self) -> None:
@@ -121,8 +121,8 @@ class Relay:
     def _empty_old_pool(self) -> None:
         """What is removed from the new pool must not live on in the old, so that loses all."""
         old = self._old
-        if self._demand not in (None, lib.shmc_erasure_demand(self._new.handle)):
-            self._demand = None
+        if (demand := lib.shmc_erasure_demand(self._new.handle)) != self._demand:
+            self._demand = demand
             lib.shmc_tier_empty(old.handle, EVERYTHING)
         if self._erasure is None and erasure.is_due(old.handle):
             self._erasure = erasure.ErasurePass(old.handle, old.admin_client)
