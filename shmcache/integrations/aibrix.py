@@ -1,4 +1,8 @@
-"""The pool as the L2 cache of AIBrix's KV cache manager. A chunk is one block of one rank."""
+"""The pool as the L2 cache of AIBrix's KV cache manager. A chunk is one block of one rank.
+
+AIBrix names no block's parent, so eviction knows the order of blocks only within one call that
+stores them.
+"""
 
 from __future__ import annotations
 
