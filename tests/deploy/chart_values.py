@@ -63,11 +63,32 @@ def test_the_daemon_listens_where_it_is_probed(address):
     assert given["metrics"] == (address, container["ports"][0]["containerPort"])
 
 
-def test_limits_reach_the_daemon():
-    values = {"tenants": {"quota": "8Gi", "maxAge": "24h"}, "quotas": {"Qwen/*": "16 GiB"}}
+@pytest.mark.parametrize(
+    "blanks",
+    [
+        dict.fromkeys(["disk", "remote", "tenants", "quotas", "monitoring", "router"]),
+        {"pool": {"namespaces": None}, "remote": {"url": None}, "router": {"mode": None}},
+        {"vllm": ENGINES["vllm"] | dict.fromkeys(["args", "env", "volumes", "volumeMounts"])},
+    ],
+)
+def test_a_key_with_nothing_under_it_means_none(blanks):
+    assert render(ENGINES | blanks) == render(ENGINES)
+
+
+@pytest.mark.parametrize("age", ["24h", "1 day", "23 Hours 60 min"])
+def test_limits_reach_the_daemon(age):
+    values = {"tenants": {"quota": "8Gi", "maxAge": age}, "quotas": {"Qwen/*": "16 GiB"}}
     _, _, given = daemon_of(values | {"daemon": {"args": ["--min-chunk", "1MiB"]}})
     assert (given["tenant_quota"], given["max_age"]) == (8 * GIB, 86400)
     assert (given["quota"], given["min_chunk"]) == ((("Qwen/*", 16 * GIB),), MIB)
+
+
+def test_labels_and_variables_are_text_as_it_was_typed():
+    typed, texts = {"a": None, "b": 20261231, "c": False}, {"a": "", "b": "20261231", "c": "false"}
+    variables = [{"name": name, "value": value} for name, value in typed.items()]
+    pod = pods(render({"nodeSelector": typed, "vllm": {"model": "m", "env": variables}}))["vllm"]
+    assert pod["nodeSelector"] == texts
+    assert {each["name"]: each["value"] for each in container_of(pod, "vllm")["env"][-3:]} == texts
 
 
 def test_the_remote_tier_reads_its_secrets_from_files():
@@ -156,7 +177,18 @@ def test_monitoring_has_the_alerts_and_the_dashboard_and_finds_the_daemons():
         ({"scope": "pod"}, "Set vllm.model"),
         ({"scope": "pod"} | ENGINES | DRIVES, "need scope=node"),
         ({"remote": {"url": "valkey://:secret@valkey"}}, "Use remote.passwordSecret"),
+        ({"remote": {"url": "valkey://valkey?password=secret"}}, "Use remote.passwordSecret"),
+        ({"remote": {"url": "valkey://secret@valkey"}}, "Use remote.passwordSecret"),
+        ({"remote": {"url": "kv:secret@valkey:6379"}}, "must start with valkey://"),
+        ({"remote": {"url": "valkey://valkey", "caSecret": "ca"}}, "start with valkeys://"),
         ({"remote": {"caSecret": "ca"}}, "need remote.url"),
+        ({"scope": None}, "scope is blank"),
+        ({"daemon": None}, "daemon is blank"),
+        ({"pool": {"keep": None}}, "pool.keep is blank"),
+        ({"pool": {"hostPath": None}}, "pool.hostPath is blank"),
+        ({"vllm": {"model": "m", "host": ""}}, "vllm.host is blank"),
+        ({"vllm": {"model": "m", "args": ["--port", 8080]}}, "vllm.args has --port,"),
+        (ROUTED | {"vllm": {"model": "m", "args": ["--block-size=16"]}}, "has --block-size,"),
         ({"daemon": {"args": ["--size=1TiB"]}}, "daemon.args has --size"),
         ({"router": {"mode": "kv-aware"}} | ENGINES, "Set router.image"),
         (ROUTED | {"vllm": {"model": "m", "host": "::"}}, "only on IPv4"),
@@ -166,3 +198,4 @@ def test_bad_values_are_refused_with_their_cause(values, cause):
     done = helm("template", CHART, values=values)
     assert done.returncode
     assert cause in done.stderr
+    assert "secret@" not in done.stderr

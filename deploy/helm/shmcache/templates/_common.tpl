@@ -21,6 +21,11 @@ namespace: {{ (first .).Release.Namespace | quote }}
 labels: {{- include "shmcache.selector" . | nindent 2 }}
 {{- end }}
 
+{{/* A value as the user typed it. Go would print a long number with an exponent, and a blank as <nil>. */}}
+{{- define "shmcache.text" -}}
+{{- if kindIs "string" . }}{{ . }}{{ else if not (kindIs "invalid" .) }}{{ toJson . }}{{ end -}}
+{{- end }}
+
 {{- define "shmcache.image" -}}
 {{- $repository := required "Set image.repository to where you pushed the image of deploy/Dockerfile." .Values.image.repository -}}
 {{- if regexMatch "[:@][^/]*$" $repository -}}
@@ -47,7 +52,7 @@ securityContext:
 {{- define "shmcache.nodes" -}}
 nodeSelector:
   {{- range $label, $value := .Values.nodeSelector | default (dict "nvidia.com/gpu.present" true) }}
-  {{ quote $label }}: {{ quote $value }}
+  {{ quote $label }}: {{ include "shmcache.text" $value | quote }}
   {{- end }}
 tolerations: {{ toJson .Values.tolerations }}
 {{- end }}

@@ -12,7 +12,7 @@
 {{- if eq .name "PYTHONPATH" -}}
 {{- $_ := required "In vllm.env, PYTHONPATH needs a value, to which the chart adds shmcache." .value | print "/shmcache/bundle:" | set $variable "value" -}}
 {{- else if hasKey . "value" -}}
-{{- $_ := set $variable "value" (kindIs "string" .value | ternary .value (toJson .value)) -}}
+{{- $_ := set $variable "value" (include "shmcache.text" .value) -}}
 {{- end -}}
 {{- $theirs = append $theirs $variable -}}
 {{- $_ := unset $env .name -}}
@@ -22,7 +22,7 @@ image: {{ quote $vllm.image }}
 command: [vllm, serve, {{ quote $vllm.model }}]
 args:
   {{- range concat (last .) $vllm.args }}
-  - {{ kindIs "string" . | ternary . (toJson .) | quote }}
+  - {{ include "shmcache.text" . | quote }}
   {{- end }}
 env:
   {{- range $env }}

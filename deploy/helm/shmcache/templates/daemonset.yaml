@@ -1,3 +1,4 @@
+{{- include "shmcache.fillBlanks" . }}
 {{- if eq .Values.scope "node" }}
 {{- $component := list . "daemon" }}
 {{- $folders := include "shmcache.drives" . | fromYaml | keys | sortAlpha | concat (list "pool") }}

@@ -1,7 +1,8 @@
+{{- include "shmcache.fillBlanks" . }}
 {{- define "shmcache.monitoringMetadata" -}}
 {{ include "shmcache.metadata" (list . "monitoring") }}
   {{- range $label, $value := .Values.monitoring.labels }}
-  {{ quote $label }}: {{ quote $value }}
+  {{ quote $label }}: {{ include "shmcache.text" $value | quote }}
   {{- end }}
 {{- end }}
 {{- if .Values.monitoring.podMonitor }}

@@ -1,3 +1,4 @@
+{{- include "shmcache.fillBlanks" . }}
 {{- if eq .Values.router.mode "kv-aware" }}
 {{- $name := include "shmcache.name" . }}
 {{- $component := list . "router" }}

@@ -1,3 +1,4 @@
+{{- include "shmcache.fillBlanks" . }}
 {{- if .Values.vllm.model }}
 {{- $component := list . "vllm" }}
 {{- $routed := eq .Values.router.mode "kv-aware" }}

@@ -1,3 +1,4 @@
+{{- include "shmcache.fillBlanks" . }}
 {{- /*
 Pods reach the release's folders on a node through claims. So they see nothing else of the node,
 and need no hostPath of their own, which the pod security standards forbid.
