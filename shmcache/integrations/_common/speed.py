@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 #: The time of a shorter step is mostly that of reading the weights.
 _LEAST_TOKENS = 128
-#: For the same reason, a step is left out if a recent one was so many times as long.
+#: For the same reason, a step is left out if a recent one had so many times its tokens, and took no
+#: longer for each. One that did take longer may have been a warm-up, which must not last for ever.
 _MOST_RATIO = 4
 _SAMPLES = 32
 
@@ -38,9 +39,10 @@ class PrefillSpeed:
         began, self._last_end = max(step.began, self._last_end), time.monotonic()
         if step.prefill_tokens < max(_LEAST_TOKENS, step.tokens / 2):
             return False
-        if any(tokens > _MOST_RATIO * step.tokens for _, tokens in self._samples):
+        own = (self._last_end - began) / step.tokens
+        if any(n > _MOST_RATIO * step.tokens and other <= own for other, n in self._samples):
             return False
-        self._samples.append(((self._last_end - began) / step.tokens, step.tokens))
+        self._samples.append((own, step.tokens))
         times, lengths = zip(*sorted(self._samples), strict=True)
         half, totals = sum(lengths) / 2, itertools.accumulate(lengths)
         self.token_seconds = next(

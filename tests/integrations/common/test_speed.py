@@ -21,6 +21,11 @@ from shmcache.integrations._common import speed
             id="many short steps",
         ),
         pytest.param(
+            [(0, 60, 4096, 4096), *((n, n + 1, 512, 512) for n in range(60, 70))],
+            512,
+            id="a slow first step, and then only short ones",
+        ),
+        pytest.param(
             [(0, 2, 4096, 4096), *((4 * n, 4 * n + 4, 4096, 4096) for n in range(1, 3))],
             1024,
             id="it slows down",
