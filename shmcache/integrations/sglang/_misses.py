@@ -16,9 +16,12 @@ def explain(client: EngineClient, prefix: str, request: Admitted, outcomes: Outc
     # The server computes at least the last token, and so all of that token's page.
     first, end = outcomes.position // size, (len(request.tokens) - 1) // size
     keys = [f"{prefix}{one}".encode() for one in hashes[first:end]]
-    present = client.find(keys)
-    evicted = client.find_evicted(keys[present:])
-    known = max(present + evicted, client.find_last_seen(keys))
+    # Each call hashes its keys again, so one page is tried first, which settles a new prompt.
+    for tried in (keys[:1], keys):
+        present = client.find(tried)
+        evicted = client.find_evicted(tried[present:])
+        if not (known := max(present + evicted, client.find_last_seen(tried))):
+            break
     for count, reason in (
         (present, "declined"),
         (present + evicted, "evicted"),
