@@ -108,6 +108,16 @@ def test_what_a_clear_took_was_seen_but_not_kept(simulate, length):
     assert outcomes(sim, [*TOKENS[:length], 1, 1]) == {"not_kept": length, "new": 2}
 
 
+@pytest.mark.parametrize("length", [5, len(TOKENS)])
+@pytest.mark.parametrize("groups", [(Full(),), (Full(), Window(6)), (Full(), State())])
+def test_what_a_purge_took_was_seen_but_not_kept_by_that_tenant_alone(simulate, groups, length):
+    sim, longer = simulate(Shape(groups, blocks=100)), [*TOKENS[:length], 1, 1]
+    sim.run(TOKENS[:length], cache_salt="a")
+    sim.cache.clear_tenant("a")
+    assert outcomes(sim, longer, cache_salt="b") == {"new": length + 2}
+    assert outcomes(sim, longer, cache_salt="a") == {"not_kept": length, "new": 2}
+
+
 def test_what_has_expired_was_seen_but_not_kept(simulate):
     sim = simulate(SHAPE)
     sim.run(TOKENS)
