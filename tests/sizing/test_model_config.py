@@ -88,6 +88,8 @@ V4 = {
     "sliding_window": 128,
     "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
 }
+# The windows of vLLM's CompressorStateCache, in the layers with each of the two ratios.
+V4_STATES = 21 * 8 * (8192 + 2048) + 20 * 128 * 4096
 NEMOTRON_NAS = {
     **heads(80, 64, None, 128),
     "block_configs": repeated(
@@ -146,7 +148,7 @@ QWEN3_NEXT = {
 PUBLISHED = {
     "Llama-3.3-Nemotron-Super-49B": (NEMOTRON_NAS, None, 200_704),
     "Kimi-K3": (KIMI, None, 27_648),
-    "DeepSeek-V4-Flash": (V4, None, 28_962),
+    "DeepSeek-V4-Flash": (V4, None, 28_962 + V4_STATES // 128),
     "MiMo-V2-Flash": (MIMO, None, 222_720),
     "Gemma-4-26B": ({"text_config": GEMMA4}, None, 225_280),
     "MiniMax-M3": ({**heads(60, 64, 4, 128), "sparse_attention_config": M3_INDEX}, None, 137_472),
@@ -184,7 +186,7 @@ GPT_OSS = {**heads(36, 64, 8, 64), "model_type": "gpt_oss", "sliding_window": 12
         (GPT_OSS, 64, 36 * 2048),
         ({**GPT_OSS, "sliding_window": 129}, 256, 18 * 2048 + 18 * 8 * 144),
         ({**GPT_OSS, "sliding_window": None, "attention_chunk_size": 128}, 256, 36 * 2048),
-        (V4, 256, 28_962 - 43 * 584 // 2),
+        (V4, 256, 28_962 - 43 * 584 // 2 + V4_STATES // 256),
     ],
 )
 def test_a_short_window_counts_only_at_the_end_of_each_chunk(config, chunk_tokens, expected):

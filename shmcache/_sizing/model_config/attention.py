@@ -26,6 +26,9 @@ class LayerKV(NamedTuple):
     shards: int = 1
     #: The part of `token_bytes` that only a sliding window needs.
     window_bytes: int = 0
+    #: A compressor keeps a working state of so many bytes for each of its last `state_tokens`.
+    state_bytes: int = 0
+    state_tokens: int = 0
 
 
 def is_compressed(config: Fields) -> bool:
@@ -164,12 +167,15 @@ def _compressed(layer: Layer, dtype: str) -> LayerKV:
         ratio = by_kind.get(layer.kind)
     else:
         raise ModelError(f"the config has no compress_ratios for layer {layer.number}.")
-    index = _with_scales(config.required("index_head_dim"))
+    index_width = config.required("index_head_dim")
     if not ratio:
         return LayerKV("compressed", row, f"{row} B row", window_bytes=row)
-    entry = row + index if ratio == _INDEXED_RATIO else row
-    formula = f"({row} B row + {entry} B / {ratio})"
-    return LayerKV("compressed", row + entry / ratio, formula, window_bytes=row)
+    entry, overlap = row, 1
+    if ratio == _INDEXED_RATIO:  # Each of its rows also draws on the tokens of the one before.
+        entry, width, overlap = row + _with_scales(index_width), width + index_width, 2
+    kv = LayerKV("compressed", row + entry / ratio, f"({row} B row + {entry} B / {ratio})")
+    state = 2 * overlap * width * DTYPE_BYTES["float32"]  # Each value has a score.
+    return kv._replace(window_bytes=row, state_bytes=state, state_tokens=overlap * ratio)
 
 
 def _with_scales(values: int) -> int:

@@ -86,6 +86,7 @@ def model_size(
     checkpoint = sum(state.nbytes(model_dtype) for state in states if state)
     tail = 0 if is_compressed(fields) else _tail_bytes(kv, checkpoint, len(states), chunk_tokens)
     kept = _kept_tokens(fields, window, chunk_tokens)
+    kv = [_with_compressor(layer, chunk_tokens) for layer in kv]
     notes += _window_notes(kv, window, kept, chunk_tokens)
     kv = [_with_window_cut(layer, kept, chunk_tokens) for layer in kv]
     groups = Counter(layer.formula for layer in kv)
@@ -122,6 +123,17 @@ def _with_window_cut(layer: LayerKV, kept: int, chunk_tokens: int) -> LayerKV:
         layer.formula + share if is_all_window else layer.formula.replace("row", f"row{share}")
     )
     return layer._replace(token_bytes=layer.token_bytes - dropped, formula=formula)
+
+
+def _with_compressor(layer: LayerKV, chunk_tokens: int) -> LayerKV:
+    """vLLM keeps a compressor's state as one more window, whose end every chunk stores."""
+    if not (kept := min(layer.state_tokens, chunk_tokens)):
+        return layer
+    state = f" + {layer.state_bytes} B state x {kept}/{chunk_tokens})"
+    return layer._replace(
+        token_bytes=layer.token_bytes + layer.state_bytes * kept / chunk_tokens,
+        formula=layer.formula.removesuffix(")") + state,
+    )
 
 
 def _tail_bytes(kv: list[LayerKV], checkpoint: int, state_layers: int, chunk_tokens: int) -> int:
@@ -184,7 +196,9 @@ def _window_notes(kv: list[LayerKV], window: int | None, kept: int, chunk_tokens
 def _notes(config: Fields, kv: list[LayerKV], ranks: int, ignored: Collection[str]) -> list[str]:
     notes = []
     if is_compressed(config):
-        notes.append("The working state of the compressors is not counted.")
+        notes.append(
+            "Every chunk holds the compressors' state, so a larger chunk_tokens saves room."
+        )
     if any(layer.shards < ranks for layer in kv):
         repeated = sum(layer.token_bytes * ranks / layer.shards for layer in kv)
         notes.append(

@@ -55,6 +55,8 @@ def token_bytes(kind, layer, tokens):
         count, width = entries.shape[-2:]
         is_8_bit = name == "indexer" and not kind.startswith("minimax_m3")
         total += count / tokens * (width + 4 * math.ceil(width / 128) if is_8_bit else 2 * width)
+        if kind == "deepseek_v4":  # This is a token's row in vLLM's state of the compressor.
+            total += 8 * width * (2 if tokens == 4 * count else 1)
     return total
 
 
