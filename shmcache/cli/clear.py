@@ -39,8 +39,11 @@ _PLACES = {"disk": "its disk tier", "remote": "the server, and every machine tha
 )
 @click.option(
     "--tenant",
+    "tenants",
     type=SALT,
-    help="Empty only the tenant with this salt, for every model. - reads it from standard input.",
+    multiple=True,
+    help="Empty only the tenant with this salt, for every model. - reads it from standard input. "
+    "May be repeated.",
 )
 @click.option(
     "--all",
@@ -48,33 +51,38 @@ _PLACES = {"disk": "its disk tier", "remote": "the server, and every machine tha
     is_flag=True,
     help="Empty every namespace, even on the other machines that share a remote tier.",
 )
-def clear(location: Location, namespace: str | None, tenant: int | None, everything: bool) -> None:
+def clear(
+    location: Location, namespace: str | None, tenants: tuple[int, ...], everything: bool
+) -> None:
     """Empty and erase a pool, a namespace or a tenant, in every tier.
 
     It exits with 1, and says what remains, if it could not reach a tier.
     """
     if everything and namespace is not None:
         raise click.UsageError("Give --all or --namespace, but not both.")
-    if tenant and (everything or namespace is not None):
+    if tenants and (everything or namespace is not None):
         raise click.UsageError("--tenant covers every namespace. Leave out --all and --namespace.")
     pool = open_pool(location)
     reason = f"`shmcache clear`, run by {user_name(os.geteuid())}"
-    if tenant:
-        reach = _clear_tenant(pool, tenant, reason)
+    if tenants:
+        reach = _clear_tenants(pool, tenants, reason)
     else:
         reach = _clear_namespaces(pool, namespace, reason, everything=everything)
     if remains := reach.remains() + _finish_erasure(pool):
         raise ShmCacheError("\n  ".join(["the clear is not complete.", *remains]))
 
 
-def _clear_tenant(pool: Pool, tenant: int, reason: str) -> Reach:
-    held = read_tenant(pool.handle, tenant)
-    reach = pool.clear_tenant(tenant, reason=reason)
-    chunks = counted(held.chunks, "chunk")
-    click.echo(f"cleared the tenant {held.hash}: {chunks}, {format_size(held.bytes)}")
+def _clear_tenants(pool: Pool, tenants: Sequence[int], reason: str) -> Reach:
+    reach = Reach([], {})
+    for tenant in dict.fromkeys(tenants):
+        held = read_tenant(pool.handle, tenant)
+        reach = pool.clear_tenant(tenant, reason=reason)  # What the last has reached, all have.
+        chunks = counted(held.chunks, "chunk")
+        click.echo(f"cleared the tenant {held.hash}: {chunks}, {format_size(held.bytes)}")
+        if not held.chunks:
+            hint = "Check the salt. The hash that `shmcache stats` shows will not do."
+            click.echo(f"warning: the pool had no chunk of that tenant. {hint}", err=True)
     _show_reach(reach)
-    if not held.chunks:
-        click.echo("warning: the pool had no chunk of that tenant. Check the salt.", err=True)
     return reach
 
 

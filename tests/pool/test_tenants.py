@@ -1,7 +1,11 @@
 """Tenants in one pool: their purge, their quota, their figures and the age of their chunks."""
 
 import json
+import pty
 import random
+import subprocess
+import sys
+import termios
 import threading
 import time
 from pathlib import Path
@@ -112,6 +116,50 @@ def test_command_reads_the_salt_from_standard_input_and_never_shows_it(small, po
     done = CliRunner().invoke(main, ["clear", "--pool", pool_name, "--tenant", "-"], input=typed)
     assert f"cleared the tenant {tenant_hash('sält')}: 3 chunks" in done.output
     assert (done.exit_code, small.lookup(keys), "sält" in done.output) == (0, 0, False)
+
+
+def test_command_clears_each_tenant_that_it_is_given(small, pool_name):
+    stored = [store(small, salt, salt, 1) for salt in "abc"]
+    assert invoke("clear", "--pool", pool_name, "--tenant", "a", "--tenant", "b").exit_code == 0
+    assert [small.lookup(keys) for keys in stored] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("salt", ["a\r", "\ufeffa", "a ", "\xa0a", "a\n"])
+def test_command_says_that_a_salt_has_unseen_characters_and_takes_it_whole(small, pool_name, salt):
+    stored = [store(small, it, it, 1) for it in (salt, "a")]
+    assert "white space" in invoke("clear", "--pool", pool_name, "--tenant", salt).stderr
+    assert [small.lookup(keys) for keys in stored] == [0, 1]
+
+
+@pytest.mark.parametrize("salt", ["-Xh3_k", "--q9"])
+def test_salt_may_begin_with_a_dash(small, pool_name, salt):
+    store(small, salt, "gone", 1)
+    for command in ["tenant"], ["clear", "--tenant"]:
+        done = invoke(*command, salt, "--pool", pool_name)
+        assert f"{tenant_hash(salt)}: 1 chunk" in done.stdout
+    assert invoke("tenant", "-h").stdout.startswith("Usage:")
+
+
+def test_salt_that_is_typed_at_a_terminal_is_not_shown_and_ends_with_its_line(small, pool_name):
+    keys = store(small, "secret", "gone", 1)
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "shmcache", "clear", "--pool", pool_name, "--tenant", "-"]
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    with open(ours, "r+b", 0) as terminal, open(theirs, "rb"):
+        child = subprocess.Popen(command, start_new_session=True, **streams)
+        try:
+            eventually(lambda: not termios.tcgetattr(theirs)[3] & termios.ECHO, 30)
+            terminal.write(b"secret\n")
+            assert (child.wait(30), small.lookup(keys)) == (0, 0)
+        finally:
+            child.kill()
+        assert b"secret" not in terminal.read(4096)
+
+
+@pytest.mark.parametrize("typed", [b"a\rb\r", b"a" * 2 * MIB], ids=["lines", "endless"])
+def test_input_that_is_not_one_salt_is_refused(small, pool_name, typed):
+    done = CliRunner().invoke(main, ["clear", "--pool", pool_name, "--tenant", "-"], input=typed)
+    assert (done.exit_code, "standard input" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("flags", [["--tenant", ""], ["--tenant", "-"], ["--tenant", "a", "--all"]])
