@@ -4,6 +4,8 @@
  * of the three has a count of retained pages. Retaining a chunk raises it, and nothing has to lower
  * it when the chunk goes or its time ends. So it is only an upper bound, and when it stands in the
  * way, the chunks are counted again. */
+#include <stdlib.h>
+
 #include "api/prefix.h"
 #include "api/tenants.h"
 #include "evict/clock.h"
@@ -128,6 +130,62 @@ static bool drop_chunk(const shmc_pool *pool, uint32_t number, uint64_t now) {
     return entry_move(e, entry_word(e), LIVE, HIDDEN) && chunk_evict(pool, number, now);
 }
 
+/* Returns SHMC_OK or SHMC_BUSY. `has_branch` tells whether other prefixes build on these chunks. */
+static int end_retentions(const prefix *p, uint32_t within, bool *has_branch) {
+    const shmc_pool *pool = p->client->pool;
+    uint32_t next = NONE;
+    for (size_t left = p->length; left;) {
+        if (!lock_acquire(p->client))
+            return SHMC_BUSY;
+        uint64_t now = pool_now(pool);
+        for (size_t end = left - MIN(left, CHUNKS_PER_TURN); left > end;) {
+            uint32_t number = find_live(p, --left);
+            if (!number)
+                continue;
+            entry *e = entry_at(pool, number);
+            *has_branch |= e->children > (chunk_parent(pool, entry_at(pool, next)) == number);
+            next = number;
+            if (retention_left(e, now) <= within)
+                retention_set(e, 0, now);
+        }
+        lock_release(p->client);
+    }
+    return SHMC_OK;
+}
+
+/* Flags the entries that a retained chunk descends from. Takes no lock. A chunk has one deadline,
+ * so a head that two prefixes share does not show by itself that the other is still retained. */
+static void flag_ancestors_of_retained(const shmc_pool *pool, bool *flags) {
+    uint64_t now = pool_now(pool);
+    for (uint32_t number = FIRST_ENTRY, used = entries_used(pool); number < used; number++) {
+        const entry *e = entry_at(pool, number);
+        if (!retention_left(e, now) || entry_is_garbage(pool, e, entry_word(e)))
+            continue;
+        for (uint32_t parent; (parent = chunk_parent(pool, e)) && parent < used && !flags[parent];
+             e = entry_at(pool, parent))
+            flags[parent] = true;
+    }
+}
+
+/* `spared` has a flag for each entry, or is NULL. Returns SHMC_OK or SHMC_BUSY. */
+static int drop_unretained(const prefix *p, const bool *spared) {
+    const shmc_pool *pool = p->client->pool;
+    /* The last goes first, so that no chunk loses its parent. */
+    for (size_t left = p->length; left;) {
+        if (!lock_acquire(p->client))
+            return SHMC_BUSY;
+        uint64_t now = pool_now(pool);
+        for (size_t end = left - MIN(left, CHUNKS_PER_TURN); left > end;) {
+            uint32_t number = find_live(p, --left);
+            if (number && number < pool->entry_count && !(spared && spared[number]) &&
+                !retention_left(entry_at(pool, number), now))
+                drop_chunk(pool, number, now);
+        }
+        lock_release(p->client);
+    }
+    return SHMC_OK;
+}
+
 int shmc_end_retention(shmc_client *client, const char *keys, size_t count, uint32_t within,
                        int drop) {
     prefix p;
@@ -135,23 +193,17 @@ int shmc_end_retention(shmc_client *client, const char *keys, size_t count, uint
     if (status != SHMC_OK)
         return status;
     const shmc_pool *pool = client->pool;
-    /* The last goes first, so that no chunk loses its parent. */
-    while (count) {
-        if (!lock_acquire(client))
-            return SHMC_BUSY;
-        uint64_t now = pool_now(pool);
-        for (size_t end = count - MIN(count, CHUNKS_PER_TURN); count > end;) {
-            uint32_t number = find_live(&p, --count);
-            if (!number || retention_left(entry_at(pool, number), now) > within)
-                continue;
-            retention_set(entry_at(pool, number), 0, now);
-            if (drop)
-                drop_chunk(pool, number, now);
-        }
-        lock_release(client);
-    }
+    bool has_branch = false;
+    status = end_retentions(&p, within, &has_branch);
     STORE(pool->header->tenancy.next_recount, 0);
-    return SHMC_OK;
+    if (status != SHMC_OK || !drop)
+        return status;
+    bool *spared = has_branch ? calloc(pool->entry_count, sizeof *spared) : NULL;
+    if (spared)
+        flag_ancestors_of_retained(pool, spared);
+    status = drop_unretained(&p, spared);
+    free(spared);
+    return status;
 }
 
 /* A chunk is needed if it has another child or a reader. So is one that is retained apart from the

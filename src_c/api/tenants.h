@@ -42,7 +42,7 @@ int64_t shmc_computed_ms(shmc_client *client, const char *keys, size_t count);
  * allows. Returns how many that are, or an error. */
 int64_t shmc_retain(shmc_client *client, const char *keys, size_t count, uint32_t seconds);
 /* Ends the retentions that have at most `within` seconds left. With `drop`, each of these chunks
- * that is then not retained is evicted. SHMC_OK, SHMC_BUSY or an error. */
+ * is then evicted unless it or a descendant is retained. SHMC_OK, SHMC_BUSY or an error. */
 int shmc_end_retention(shmc_client *client, const char *keys, size_t count, uint32_t within,
                        int drop);
 /* Evicts the end of a prefix, back to a chunk that something else needs. Returns how many chunks it

@@ -227,6 +227,8 @@ static void enrol(const shmc_pool *pool, uint32_t number, tenant_account *a) {
                     .edition = LOAD(a->edition) % EDITIONS};
     set_membership(pool, number, m);
     STORE(a->pages, LOAD(a->pages) + m.pages);
+    if (entry_is_tagged(e) && retention_left(e, pool_now(pool))) /* It is enrolled once more. */
+        ADD(a->retained_pages, m.pages);
     set_listed(pool, number, a, !e->children);
 }
 

@@ -112,12 +112,15 @@ static inline uint32_t short_generation(const entry *e) {
     return (uint32_t)generation_of(LOAD(e->word));
 }
 
-/* The entry of the chunk's parent, or NONE if it has none or that has gone. Needs the lock. */
+/* The entry of the chunk's parent, or NONE if it has none or that has gone. Without the lock, it is
+ * only a hint. */
 static inline uint32_t chunk_parent(const shmc_pool *pool, const entry *e) {
-    const entry *parent = entry_at(pool, e->parent);
-    bool linked = e->parent && holds_chunk(LOAD(parent->word)) &&
-                  short_generation(parent) == e->parent_generation;
-    return linked ? e->parent : NONE;
+    uint32_t number = __atomic_load_n(&e->parent, __ATOMIC_RELAXED);
+    uint32_t generation = __atomic_load_n(&e->parent_generation, __ATOMIC_RELAXED);
+    const entry *parent = entry_at(pool, number);
+    bool linked =
+        number && holds_chunk(LOAD(parent->word)) && short_generation(parent) == generation;
+    return linked ? number : NONE;
 }
 
 /* Pins the chunk that was LIVE with `word`, and fills in `pin`. False if it has gone since. */

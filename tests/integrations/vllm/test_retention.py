@@ -11,6 +11,7 @@ from tiny_models import prompt
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 from shmcache._pool.tenants import Tenancy
+from shmcache.integrations.vllm._scheduler import retention
 from shmcache.integrations.vllm._scheduler.hints import Hints
 
 SYSTEM = prompt(2 * CHUNK, "system")
@@ -158,3 +159,21 @@ def test_hints_are_parsed_as_vllm_parses_them(caplog):
         assert ours == Hints("message", *lists, theirs.invalidate_request), envelope
         applied += any(lists)
     assert applied > 5000
+
+
+def test_an_invalidation_spares_the_head_of_a_prompt_that_is_retained_with_no_lease(simulate):
+    sim = simulate()
+    sim.run(OTHER, params={"retain_seconds": 60})
+    sim.run(TOKENS, kv_hints=hint("retain", lease_id="lease"))
+    sim.run([1, 2], kv_hints=hint("invalidate", lease_id="lease"))
+    assert (sim.run(OTHER), sim.run(TOKENS)) == (ALL, len(SYSTEM))
+
+
+def test_a_tenant_with_many_leases_cannot_keep_another_from_ending_its_own(simulate, monkeypatch):
+    monkeypatch.setattr(retention, "MAX_LEASES", 10)
+    sim = simulate()
+    for number in range(12):
+        sim.run(TOKENS, cache_salt="many", kv_hints=hint("retain", lease_id=str(number)))
+    sim.run(TOKENS, cache_salt="late", kv_hints=hint("retain", lease_id="lease"))
+    sim.run([1, 2], cache_salt="late", kv_hints=hint("invalidate", lease_id="lease"))
+    assert [sim.run(TOKENS, cache_salt=salt) for salt in ("late", "many")] == [0, ALL]

@@ -1,6 +1,7 @@
 """A retained prefix goes last, within a bounded share, and a finished one goes at once."""
 
 import pytest
+from compatibility import released
 from support import KIB, MIB, as_engine, chain, eventually
 
 import shmcache
@@ -77,3 +78,30 @@ def test_end_of_a_prefix_is_freed_back_to_what_something_else_needs(cache, need)
         cache.retain(keys[:10], 600)
     assert (cache.free_unshared([*keys, b"never stored"]), cache.find(keys)) == (90, 10)
     assert (cache.stats().evictions, pin and pin.release()) == (0, None)
+
+
+@pytest.mark.parametrize("is_retained", [True, False])
+def test_dropped_prefix_leaves_the_head_that_a_retained_one_builds_on(cache, is_retained):
+    head = chain("system", 70)
+    ours, theirs = (head + chain(name, 3) for name in ("ours", "theirs"))
+    for keys in ours, theirs:
+        cache.put_prefix(keys, [b"x"] * 73)
+    cache.retain(theirs, 290 * is_retained)
+    cache.retain(ours, 300)
+    cache.end_retention(ours, within=300, drop=True)
+    assert [cache.find(ours), cache.find(theirs)] == ([70, 73] if is_retained else [0, 0])
+
+
+def test_tenant_keeps_to_its_share_beside_a_client_of_the_release(cache, pool_name):
+    cache._pool.set_tenancy(Tenancy(4 * MIB))
+    first, second = (store(cache, name, 32, tenant="a") for name in ("first", "second"))
+    assert cache.retain(first, 600) == 32
+    released.call(store_one, pool_name)  # The tenants' accounts are then made anew.
+    cache.put("next", b"x")
+    cache._pool.sweep(10)
+    assert cache.retain(second, 600) == 0
+
+
+def store_one(pool):
+    with shmcache.attach(pool) as cache:
+        assert cache.put("old", b"x")

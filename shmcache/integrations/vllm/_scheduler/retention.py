@@ -20,7 +20,10 @@ from shmcache.integrations.vllm._scheduler.prefix import Prefix
 from shmcache.integrations.vllm._scheduler.request import RequestState
 
 #: Beyond so many leases, or keys in them, a retention can no longer be ended by its name.
-MAX_LEASES, MAX_KEYS = 64_000, 1 << 20
+MAX_LEASES, MAX_KEYS = 80_000, 1 << 20
+#: A tenant may take this many times what is left of each, so that there is room for the others.
+#: Alone, it gets the 64,000 leases that vLLM allows.
+_SHARE = 4
 
 #: Keys that are retained together: a chain, a window or a tail.
 Run = tuple[bytes, ...]
@@ -39,6 +42,8 @@ class Retention:
         #: In how many of the leases' runs each key is, and the sum of that.
         self._holders: Counter[bytes] = Counter()
         self._held_keys = 0
+        #: By tenant, how many leases it has, and how many keys they hold.
+        self._taken: dict[int, tuple[int, int]] = {}
         #: The deadlines that released leases have left on keys which others still hold.
         self._inherited: dict[bytes, float] = {}
         #: By tenant, the requests whose hints will retain something when they end.
@@ -90,14 +95,28 @@ class Retention:
         kept = self._connection.attempt(lambda client: _retain(client, again, left), list[Run]())
         lease.runs = kept + (runs if is_extended else [])
         count = sum(map(len, lease.runs))
-        if len(self._leases) < MAX_LEASES and self._held_keys + count <= MAX_KEYS:
-            self._leases[name] = lease
-            self._held_keys += count
-            for run in lease.runs:
-                self._holders.update(run)
-            heapq.heappush(self._ends, (lease.ends, name))
-            if len(self._ends) > 2 * MAX_LEASES:
-                self._ends = sorted((it.ends, its_name) for its_name, it in self._leases.items())
+        if not self._has_room(name[0], count):
+            message = "a tenant has so many leases that hints cannot end its new ones early"
+            self._connection.warn_once("leases", message)
+            return
+        self._leases[name] = lease
+        self._count(name[0], 1, count)
+        for run in lease.runs:
+            self._holders.update(run)
+        heapq.heappush(self._ends, (lease.ends, name))
+        if len(self._ends) > 2 * MAX_LEASES:
+            self._ends = sorted((it.ends, its_name) for its_name, it in self._leases.items())
+
+    def _has_room(self, tenant: int, keys: int) -> bool:
+        own_leases, own_keys = self._taken.get(tenant, (0, 0))
+        free_leases, free_keys = MAX_LEASES - len(self._leases), MAX_KEYS - self._held_keys - keys
+        return own_leases < _SHARE * free_leases and own_keys <= _SHARE * free_keys
+
+    def _count(self, tenant: int, leases: int, keys: int) -> None:
+        own_leases, own_keys = self._taken.pop(tenant, (0, 0))
+        self._held_keys += keys
+        if own_leases + leases:
+            self._taken[tenant] = own_leases + leases, own_keys + keys
 
     def _release(self, name: tuple[int, str], *, drop: bool) -> None:
         if (lease := self._leases.get(name)) is None:
@@ -111,8 +130,10 @@ class Retention:
 
     def _remove(self, name: tuple[int, str]) -> _Lease | None:
         lease, holders = self._leases.pop(name, None), self._holders
-        for run in lease.runs if lease else ():
-            self._held_keys -= len(run)
+        if lease is None:
+            return None
+        self._count(name[0], -1, -sum(map(len, lease.runs)))
+        for run in lease.runs:
             for key in run:
                 if (others := holders.pop(key) - 1) > 0:
                     holders[key] = others
