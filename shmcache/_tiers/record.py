@@ -85,8 +85,14 @@ class Keyspace:
 
 
 def seconds_left(origin: Origin, max_age: int) -> float:
-    """For how long a chunk may still be kept. A `max_age` of 0 is no limit."""
-    return min(origin.computed_ms / 1000 - time.time(), 0) + max_age if max_age else math.inf
+    """For how long a chunk may still be kept. A `max_age` of 0 is no limit.
+
+    A date that is further ahead than `max_age` is from a wrong clock, and tells nothing of the age.
+    """
+    if not max_age:
+        return math.inf
+    age = time.time() - origin.computed_ms / 1000
+    return 0 if age < -max_age else max_age - max(age, 0)
 
 
 def is_of_later_format(raw: bytes) -> bool:

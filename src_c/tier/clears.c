@@ -4,6 +4,7 @@
  * read may be dropped, and a new clear of the same scope takes that bit away again. So the daemon
  * reads every clear, however the two sides interleave or die. A clear is recorded whether or not a
  * tier is on, because the next daemon may bring a disk that holds what was cleared. */
+#include "api/tenants.h"
 #include "pool.h"
 
 #define READ (UINT64_C(1) << 63)
@@ -47,12 +48,23 @@ static bool add_pending(_Atomic uint64_t *slot, uint64_t scope) {
     return false;
 }
 
+/* Turns a pending clear of one tenant into a clear of every tenant, which covers it. */
+static bool widen_to_every_tenant(_Atomic uint64_t *slot) {
+    uint64_t seen = atomic_load(slot);
+    while ((seen & ~READ) > TENANT_SCOPES)
+        if (atomic_compare_exchange_weak(slot, &seen, shmc_tier_tenant_scope(SHMC_EVERY_TENANT)))
+            return true;
+    return false;
+}
+
 void shmc_tier_note_clear(shmc_pool *pool, uint64_t scope) {
     tier_area *area = pool->tier;
     bool placed = false;
     for (size_t i = 1; i < PENDING_SLOTS && !placed && scope != SHMC_TIER_EVERYTHING; i++)
         placed = add_pending(&area->pending_clears[i], scope);
     /* When the set is full, clearing too much is safe and clearing too little is not. */
+    for (size_t i = 1; i < PENDING_SLOTS && !placed && scope > TENANT_SCOPES; i++)
+        placed = widen_to_every_tenant(&area->pending_clears[i]);
     if (!placed)
         atomic_store(&area->pending_clears[0], SHMC_TIER_EVERYTHING);
     atomic_fetch_add(&area->clears_asked, 1);

@@ -8,8 +8,10 @@ from tier_servers import eventually
 
 from shmcache import tenant_hash
 from shmcache._pool.keys import pack_keys
+from shmcache._pool.native import lib
 from shmcache._pool.prefix_store import PrefixStore
-from shmcache._pool.tenants import Origin, Tenancy
+from shmcache._pool.tenants import Origin, Tenancy, tenant_of
+from shmcache._pool.tier import chunks
 from shmcache._pool.values import Batch
 from shmcache._tiers.remote import eraser
 
@@ -108,3 +110,29 @@ def test_age_counts_from_the_computation_through_restarts_and_hits(boot, serve, 
     assert found(node.reboot()) == [0, 0, 2]
     if server:
         assert all(40 < server.client.ttl(name) <= 50 for name in server.records())
+
+
+@pytest.mark.parametrize("tier", ["disk", "remote"])
+def test_chunk_from_a_clock_that_was_far_ahead_does_not_stay_young(boot, serve, tmp_path, tier):
+    server = serve() if tier == "remote" else None
+    node = boot(AgingNode, **({"remote": server.url} if server else {"disk": tmp_path}))
+    with pytest.MonkeyPatch.context() as patch:
+        for prompt, seconds in (SECRET, 86400), (PLAIN, 10):
+            ahead = Origin(0, int((time.time() + seconds) * 1000))
+            patch.setattr(chunks, "Origin", lambda *_, ahead=ahead: ahead)
+            node.store(*prompt)
+    node.max_age = 100
+    assert found(node.reboot()) == [0, 0, 2]
+    eventually(lambda: len(server.records() if server else records(tmp_path)) == 2)
+
+
+def test_more_purges_than_can_wait_for_a_daemon_spare_what_has_no_tenant(boot, serve):
+    url = serve().url
+    node, other = boot(remote=url), boot(remote=url)
+    store_all(other)
+    node.stop()
+    for salt in [*map(str, range(1100)), "acme"]:
+        assert lib.shmc_clear_tenant(node.cache._pool.admin_client, tenant_of(salt), b"") == 0
+    node.start()
+    eventually(lambda: SECRET[0][0] not in other.cache)
+    assert found(other)[::2] == found(node)[::2] == [0, 2]

@@ -180,11 +180,12 @@ class DiskIndex:
         """Makes the cleared records among these rows the next victims."""
         self._condemn(start + cleared_among(self.rows(start, count), stamp_of))
 
-    def condemn_older(self, start: int, count: int, computed_ms: int) -> None:
-        """The same for the records that are known to have been computed before this time."""
+    def condemn_outside(self, start: int, count: int, oldest_ms: int, newest_ms: int) -> None:
+        """The same for the records that are known to be dated before or after these times."""
         rows = self.rows(start, count)
-        is_old = (rows["computed_ms"] > 0) & (rows["computed_ms"] < computed_ms)
-        self._condemn(start + np.flatnonzero(is_old & (rows["size"] > 0)))
+        dates = rows["computed_ms"]
+        is_outside = (dates > 0) & ((dates < oldest_ms) | (dates > newest_ms))
+        self._condemn(start + np.flatnonzero(is_outside & (rows["size"] > 0)))
 
     def _condemn(self, positions: npt.NDArray[np.intp]) -> None:
         numbers = positions.astype(np.uint32)

@@ -79,7 +79,8 @@ class Review:
             oldest_ms = int((time.time() + period - self._max_age) * 1000)
             for start in self._slices():
                 with self._lock:
-                    self._index().condemn_older(start, ROWS_PER_SLICE, oldest_ms)
+                    newest_ms = int((time.time() + self._max_age) * 1000)  # As in `seconds_left`.
+                    self._index().condemn_outside(start, ROWS_PER_SLICE, oldest_ms, newest_ms)
         return self._has_unread()
 
     def _has_unread(self) -> bool:
