@@ -85,6 +85,11 @@ def prefix():
     return ["env", f"PYTHONPATH={environment()['PYTHONPATH']}"]
 
 
+def is_prefix(command):
+    """Tell whether `prefix` returned this command. The release is not built for an empty one."""
+    return bool(command) and list(command) == prefix()
+
+
 def start(code, *arguments, env=None, **options):
     """Start `python -c code arguments` on the release. The options are those of `Popen`."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]

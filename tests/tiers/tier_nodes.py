@@ -5,6 +5,7 @@ import secrets
 import signal
 
 import numpy as np
+from compatibility import released
 from daemons import Daemon
 from support import KIB, MIB
 from tier_servers import eventually
@@ -111,7 +112,7 @@ class DaemonNode(Node):
         config, flags = self.config, [*self.flags]
         for folder, size in config.drives.items():
             flags += ["--disk", folder, "--disk-size", size]
-        if not config.warm:
+        if not config.warm and not released.is_prefix(self.wrapper):  # The release has no --warm.
             flags += ["--warm", "off"]
         if config.remote:
             flags += ["--remote", config.remote]
