@@ -51,7 +51,7 @@ def test_a_malformed_call_is_a_type_error(cache, call):
 
 
 def test_help_shows_the_signature_and_the_docstring(cache):
-    assert str(inspect.signature(cache.put)) == "(key, value, *, parent=None)"
+    assert str(inspect.signature(cache.put)) == "(key, value, *, parent=None, tenant=None)"
     assert cache.put.__doc__.startswith("Store a chunk.")
 
 
