@@ -16,10 +16,15 @@ enum {
     REMOVALS_PER_TURN = 64, /* so that maintenance never holds the lock for long */
 };
 
+/* A reservation is committed without the lock, so its word is final only once its owner is dead. */
 static bool is_garbage(const shmc_pool *pool, const entry *e, uint64_t now) {
     uint64_t word = entry_word(e);
     return holds_chunk(word) && entry_is_garbage(pool, e, word) &&
-           entry_is_evictable(pool, e, word, now);
+           entry_is_evictable(pool, e, word, now) && (!is_reserved(word) || entry_word(e) == word);
+}
+
+static bool collect(const shmc_pool *pool, uint32_t number, uint64_t now) {
+    return is_garbage(pool, entry_at(pool, number), now) && chunk_evict(pool, number, now);
 }
 
 /* Does the pool have chunks that time alone can change? */
@@ -55,7 +60,7 @@ void sweep_a_little(const shmc_pool *pool, uint64_t now) {
             continue;
         if (!entry_is_garbage(pool, e, word))
             policy_observe(pool, e);
-        else if (!chunk_evict(pool, number, now) && state_of(word) != WRITING)
+        else if (!collect(pool, number, now) && state_of(word) != WRITING)
             chunk_disown(pool, number); /* a stopped writer keeps its bytes, but not its prefix */
     }
     header->sweep_cursor = number;
@@ -83,8 +88,7 @@ static bool clean_up(shmc_client *client, const uint32_t *numbers, size_t count)
         return false;
     uint64_t now = pool_now(pool);
     for (size_t i = 0; i < count; i++)
-        if (!is_garbage(pool, entry_at(pool, numbers[i]), now) ||
-            !chunk_evict(pool, numbers[i], now))
+        if (!collect(pool, numbers[i], now))
             ledger_review(pool, numbers[i]);
     lock_release(client);
     lock_give_way(pool);
