@@ -32,3 +32,25 @@ def test_eight_writers_race_on_one_key_and_leave_one_copy(small_pool, pool_name,
     stats = cache.stats()
     assert (stats.chunks, stats.stores, stats.evictions) == (KEYS, KEYS, 0)
     assert stats.bytes.free == stats.capacity_bytes - KEYS * CHUNK
+
+
+def store_and_delete(pool, key):
+    cache = shmcache.attach(pool)
+    yield
+    for _ in range(20_000):
+        cache.put(key, b"value")
+        cache.delete(key)
+    yield
+
+
+def test_the_sweep_of_one_store_spares_what_another_commits_meanwhile(small_pool, pool_name, spawn):
+    """With so few entries in use, every sweep looks at the other writer's reservation."""
+    cache = small_pool()
+    racers = [spawn(store_and_delete, pool_name, key) for key in "abc"]
+    for client in racers:
+        client.step()
+    for client in racers:
+        client.begin_step()
+    for client in racers:
+        client.finish_step()
+    assert cache.stats().evictions == 0
