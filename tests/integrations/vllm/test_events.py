@@ -230,6 +230,23 @@ def test_under_eviction_a_twin_promises_what_a_prompt_would_hit(routed, simulate
     twin.cache._pool.check()
 
 
+def test_a_block_that_several_chunks_begin_with_is_announced_once_and_goes_last(routed, simulate):
+    options, shared = {"chunk_tokens": 4 * BLOCK}, [5 * BLOCK, 7 * BLOCK, 6 * BLOCK + 1, 5 * BLOCK]
+    (twin, router), writer = routed(options=options), simulate(options=options)
+    prompts = [prompt(9, 6)[:n] + prompt(seed, 6)[n:] for seed, n in enumerate(shared)]
+    for tokens in prompts:
+        serve(writer, tokens)
+    router.reaches(prompts, [6 * CHUNK] * 4)
+    blocks = {block["block_hashes"]: block for block in router.stores["CPU"]}
+
+    for gone, scores in (1, [12, 6, 12, 12]), (2, [12, 5, 5, 12]), (0, [5, 5, 5, 12]):
+        writer.run(prompts[gone], params={"retain_seconds": 0})
+        router.reaches(prompts, [score * BLOCK for score in scores])
+    serve(twin, prompts[1], params={"max_load_tokens": 0})
+    eventually(lambda: router.score(prompts[1], "GPU") >= 6 * CHUNK, 30)
+    assert all(block == blocks[block["block_hashes"]] for block in router.stores["GPU"])
+
+
 def test_tokens_are_kept_only_while_some_engine_publishes(routed, simulate, pool_name, monkeypatch):
     with Daemon(pool_name, "--rm", size="16MiB"):
         writer = simulate(options={"size": None})

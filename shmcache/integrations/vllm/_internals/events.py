@@ -111,6 +111,15 @@ def join(event: BlockStored, following: BlockStored) -> None:
         event.lookahead_token_ids += following.lookahead_token_ids
 
 
+def drop_blocks(event: BlockStored, count: int) -> None:
+    """Leave out an event's first blocks, the last of which becomes its parent."""
+    event.parent_block_hash = event.block_hashes[count - 1]
+    del event.block_hashes[:count], event.token_ids[: count * event.block_size]
+    del event.extra_keys[:count]
+    if event.lookahead_token_ids:
+        del event.lookahead_token_ids[:count]
+
+
 class EventStream:
     """The publisher of vLLM's `scheduler`, which one more thread may use through this.
 

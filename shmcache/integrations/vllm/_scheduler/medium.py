@@ -3,17 +3,21 @@
 A chunk is *linked* if that place has its whole chain, from a stem that the engine knows. It is
 an *end* if the place also has the windows and the state that a hit needs there. Routers are told of
 each end and of the chunks before it. They hear of parents first, and lose children first.
+
+Prompts that branch inside a chunk have a chunk each, but share its first blocks. Such a block is
+announced with the first of those chunks, and withdrawn with the last.
 """
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from shmcache._client.engine import CHAIN, STATES, WINDOWS, Catalog, Listing
-from shmcache.integrations.vllm._internals.events import EventMaker, Stem, join
+from shmcache.integrations.vllm._internals.events import EventMaker, Stem, drop_blocks, join
 
 #: vLLM keeps its last 10,000 batches for replay, so ours are no larger than those of its own steps.
 _BATCH_TOKENS, _BATCH_REMOVALS = 4096, 1024
@@ -48,6 +52,8 @@ class Medium:
         #: The links that routers may have to be told of, and to be told to forget.
         self._to_store: dict[_Link, None] = {}
         self._to_remove: dict[_Link, None] = {}
+        #: The `hashes` of all that routers know. Those that share blocks sort side by side.
+        self._told: list[bytes] = []
         self._hash_bytes = 0
 
     def update(
@@ -100,6 +106,7 @@ class Medium:
         """Routers have dropped all that they knew of the engine."""
         self.repeat_all()
         self._to_remove.clear()
+        self._told.clear()
 
     def removals(self) -> Iterator[list[Any]]:
         """The batches of events that withdraw chunks. Each that is taken counts as told."""
@@ -109,7 +116,9 @@ class Medium:
             del self._to_remove[link]
             if not link.is_wanted and (own := link.hashes):
                 link.hashes = b""
-                hashes += (own[end - size : end] for end in range(len(own), 0, -size))
+                del self._told[bisect.bisect_left(self._told, own)]
+                shared = self._shared_blocks(own) * size
+                hashes += (own[end - size : end] for end in range(len(own), shared, -size))
             if len(hashes) >= _BATCH_REMOVALS:
                 yield [self._maker.removed(hashes, self._name)]
                 hashes = []
@@ -130,8 +139,14 @@ class Medium:
             event, hashes = self._maker.stored(transcript, link.stem, previous, self._name)
             link.hashes, self._hash_bytes = b"".join(hashes), len(hashes[0])
             self._to_store.pop(link, None)
+            shared = self._shared_blocks(link.hashes)
+            bisect.insort(self._told, link.hashes)
+            if shared == len(hashes):
+                continue
+            if shared:
+                drop_blocks(event, shared)
             tokens += len(event.token_ids)
-            if batch and parent is last:
+            if batch and parent is last and not shared:
                 join(batch[-1], event)
             else:
                 batch.append(event)
@@ -141,6 +156,14 @@ class Medium:
                 batch, tokens = [], 0
         if batch:
             yield batch
+
+    def _shared_blocks(self, hashes: bytes) -> int:
+        """How many of a chunk's leading blocks are also in one of `_told`."""
+        place, size, count = bisect.bisect_left(self._told, hashes), self._hash_bytes, 0
+        for other in self._told[max(place - 1, 0) : place + 1]:
+            while count * size < len(hashes) and other.startswith(hashes[: (count + 1) * size]):
+                count += 1
+        return count
 
     def _untold(self) -> Iterator[_Link]:
         """The wanted links that routers do not know of, each after its parent."""
