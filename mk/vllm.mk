@@ -1,5 +1,5 @@
 .PHONY: env-vllm env-vllm-newest test-vllm test-vllm-newest test-vllm-v2
-.PHONY: test-vllm-between test-vllm-latest bench-vllm-scheduler bench-vllm-events
+.PHONY: test-vllm-storm test-vllm-between test-vllm-latest bench-vllm-scheduler bench-vllm-events
 .PHONY: example-vllm bench-chat bench-vllm-overhead bench-vllm-traffic bench-vllm-agents
 
 # Set VLLM_ENV to use a folder that tools/vllm-cpu/install.sh has filled already.
@@ -18,6 +18,9 @@ env-vllm: ## Build vLLM for the CPU in the user's cache folder, and install this
 
 test-vllm: env-vllm ## Test the connector on real vLLM
 	$(VLLM_RUN) -m pytest $(VLLM_TESTS) $(ARGS)
+
+test-vllm-storm: env-vllm ## Every feature at once, under KILLS=10000 kills of engines, clients and the daemon
+	export SHMCACHE_TEST_KILLS=$(KILLS) && $(VLLM_RUN) -m pytest -s tests/integrations/vllm/test_kill_storm.py
 
 $(CACHE)/vllm-wheel-%/vllm: | env-vllm
 	@$(VLLM_BIN)/pip install -q --no-deps --no-compile --target $(@D) vllm==$*
