@@ -19,7 +19,7 @@ SHAPE = Shape(blocks=100)
 
 @pytest.fixture
 def full(monkeypatch):
-    monkeypatch.setattr(EngineClient, "has_room", lambda cache, nbytes: False)
+    monkeypatch.setattr(EngineClient, "has_room", lambda cache, nbytes, tenant: False)
 
 
 def saves_of(sim):
