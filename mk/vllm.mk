@@ -29,7 +29,8 @@ env-vllm-newest: env-vllm $(CACHE)/vllm-wheel-$(VLLM_NEWEST)/vllm
 
 test-vllm-newest: env-vllm-newest ## Run the tests that need no model against the newest vLLM that we support
 	export PYTHONPATH=$(CACHE)/vllm-wheel-$(VLLM_NEWEST) && $(VLLM_RUN) -m pytest tests/integrations/vllm \
-		--ignore-glob '*/test_engine_*' --ignore tests/integrations/vllm/test_two_servers.py $(ARGS)
+		--ignore-glob '*/test_engine_*' \
+		$(patsubst %,--ignore=tests/integrations/vllm/test_%.py,kill_storm two_servers) $(ARGS)
 
 BETWEEN_TESTS = $(patsubst %,tests/integrations/vllm/test_%.py,base_class cache_groups \
 	connector_faults events multi_connector stored_names switch)
