@@ -194,7 +194,7 @@ int64_t shmc_store_values(shmc_client *client, const shmc_prefix_store *store,
 
 int64_t shmc_put_prefix(shmc_client *client, const char *keys, size_t key_count, size_t start,
                         const shmc_value *values, size_t value_count, int64_t epoch) {
-    shmc_prefix_store store;
+    shmc_prefix_store store = {0};
     int status = shmc_store_begin(client, keys, key_count, start, epoch, SHMC_PLAIN, &store);
     return status == SHMC_OK ? shmc_store_values(client, &store, values, value_count) : status;
 }
