@@ -6,8 +6,10 @@ The daemon runs one `TierService`, which does all their I/O. It reaches the pool
     record, codec                            what is stored
     base, counters, jobs                     what both tiers share
     disk/, remote/                           the two tiers
-    clear_table, invalidation, server_sync   how a clear reaches every tier and node
+    tenant_rows, clear_table                 the table of clears
+    invalidation, server_sync                how a clear reaches every tier and node
     compression, hits, writer, reader        writing behind, and serving requests
+    warming                                  refilling a new pool from the disk
     config, service                          the settings and the threads
 """
 

@@ -50,7 +50,7 @@ OVERFLOW = f"{MAX_SCOPES:,} different namespaces or tenants are in the table of 
 
 
 class Merged(NamedTuple):
-    news: set[int]  # The scopes that other nodes have cleared.
+    news: set[int]  # The scopes of the clears that only the server's table had.
     to_publish: dict[int, int]
     complete: bool  # False if a clear was made while the server's table was being read.
     fleet: int

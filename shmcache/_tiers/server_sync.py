@@ -134,14 +134,14 @@ class ServerSync:
         return snapshot
 
     def _log_news(self, news: set[int], snapshot: Snapshot) -> None:
-        # A node that has just started finds every clear of the past, which is no cause for alarm.
+        # A new pool finds every clear of the past, its own node's too, which is no cause for alarm.
         level = logging.INFO if self._exchanged_at == -math.inf else logging.WARNING
         origin = snapshot.origin_of(news)
         log.log(
             level,
-            "a clear on another node has emptied %s in this pool and its tiers%s",
+            "a clear from the server has emptied %s in this pool and its tiers%s",
             self._clears.describe(news),
-            f"; it was made on {origin}" if origin else "",
+            f"; it was sent there by {origin}" if origin else "",
         )
 
     def poll_seconds(self) -> float:

@@ -6,7 +6,7 @@
     "horizon"                 minus the stamp below which those are retired (see `tenant_rows`)
     "born"                    minus the table's random ID, after which the records are named
     "version"                 a negative number that changes with every write
-    "last STAMP TEXT"         0.5; says who made the latest clear, for the other nodes' logs
+    "last STAMP TEXT"         0.5; says who sent the latest clear, for the other nodes' logs
     "fleet ID"                0.25; the table replaces one that this fleet's server has lost
 
 Tenants' stamps have a range of scores to themselves, so that one command can drop the old ones.
@@ -56,7 +56,7 @@ class Snapshot:
     table_id: int
     version: list[bytes | None]
     stamps: dict[int, int]
-    origins: dict[int, str]  # Who made a clear, by its stamp.
+    origins: dict[int, str]  # Who sent a clear, by its stamp.
     fleets: list[int]  # The IDs by which nodes know this fleet. A newcomer takes the first.
     is_new: bool = False  # Whether the table was missing, and this read has made it.
     horizon: int = 0

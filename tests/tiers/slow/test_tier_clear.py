@@ -179,7 +179,19 @@ def test_clear_is_logged_on_every_node_with_its_origin(boot, serve):
     first, second = boot(DaemonNode, remote=url), boot(DaemonNode, remote=url)
     first.cache.clear()
     first.daemon.wait_for_log("sent a clear of the namespace 'model' to every node")
-    second.daemon.wait_for_log(f"emptied the namespace 'model' .* made on {socket.gethostname()}")
+    second.daemon.wait_for_log(f"emptied the namespace 'model' .* by {socket.gethostname()}")
+
+
+def test_own_clear_is_news_only_to_a_new_pool_and_is_not_blamed_on_another(boot, serve, caplog):
+    node = boot(remote=serve().url)
+    caplog.set_level("INFO", "shmcache")
+    node.cache.clear()
+    node.stop()
+    node.start()
+    assert "has emptied" not in caplog.text
+    node.reboot()
+    (message,) = [it for it in caplog.messages if "has emptied the namespace 'model'" in it]
+    assert "another node" not in message and message.endswith(socket.gethostname())
 
 
 def test_table_that_overflows_is_logged_on_every_node(boot, serve):
@@ -188,7 +200,7 @@ def test_table_that_overflows_is_logged_on_every_node(boot, serve):
     for start in range(2, 2050, 512):
         for scope in range(start, start + 512):
             lib.shmc_tier_note_clear(first.cache._pool.handle, scope)
-        follow_clear(first.cache._pool, None)
+        follow_clear(first.cache._pool, EVERYTHING)
     first.daemon.wait_for_log("2,048 different namespaces .* on every other node")
     second.daemon.wait_for_log("emptied every namespace .* because 2,048 different namespaces")
 
@@ -323,7 +335,7 @@ def test_prefetch_between_the_steps_of_a_stalled_clear_does_not_outlive_it(boot,
     lib.shmc_tier_empty(pool.handle, scope)
     assert node.fetch(*OLD) == 4
     lib.shmc_tier_note_clear(pool.handle, scope)
-    follow_clear(pool, NAMESPACE)
+    follow_clear(pool, scope)
     node.cache.put("tail", b"new", parent=OLD[0][-1])  # This would write its ancestors again.
     node.drain()
     lib.shmc_tier_empty(pool.handle, scope)
