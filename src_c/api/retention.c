@@ -130,27 +130,41 @@ static bool drop_chunk(const shmc_pool *pool, uint32_t number, uint64_t now) {
     return entry_move(e, entry_word(e), LIVE, HIDDEN) && chunk_evict(pool, number, now);
 }
 
-/* Returns SHMC_OK or SHMC_BUSY. `has_branch` tells whether other prefixes build on these chunks. */
-static int end_retentions(const prefix *p, uint32_t within, bool *has_branch) {
+/* Is given a key's entry, or NONE if its chunk is absent. Returns whether the walk goes on. */
+typedef bool (*visitor)(const shmc_pool *pool, uint32_t number, uint64_t now, void *state);
+
+/* Visits the first `length` keys under the lock, which it releases between turns. The last goes
+ * first, so that no chunk loses its parent. Returns SHMC_OK or SHMC_BUSY. */
+static int walk_backward(const prefix *p, size_t length, visitor visit, void *state) {
     const shmc_pool *pool = p->client->pool;
-    uint32_t next = NONE;
-    for (size_t left = p->length; left;) {
+    for (bool goes_on = true; goes_on && length;) {
         if (!lock_acquire(p->client))
             return SHMC_BUSY;
         uint64_t now = pool_now(pool);
-        for (size_t end = left - MIN(left, CHUNKS_PER_TURN); left > end;) {
-            uint32_t number = find_live(p, --left);
-            if (!number)
-                continue;
-            entry *e = entry_at(pool, number);
-            *has_branch |= e->children > (chunk_parent(pool, entry_at(pool, next)) == number);
-            next = number;
-            if (retention_left(e, now) <= within)
-                retention_set(e, 0, now);
-        }
+        for (size_t end = length - MIN(length, CHUNKS_PER_TURN); goes_on && length > end;)
+            goes_on = visit(pool, find_live(p, --length), now, state);
         lock_release(p->client);
     }
     return SHMC_OK;
+}
+
+typedef struct {
+    uint32_t within;
+    uint32_t previous; /* the chunk that was visited last */
+    bool has_branch;   /* other prefixes build on these chunks */
+} ending;
+
+static bool end_if_due(const shmc_pool *pool, uint32_t number, uint64_t now, void *state) {
+    ending *walk = state;
+    if (!number)
+        return true;
+    entry *e = entry_at(pool, number);
+    walk->has_branch |=
+        e->children > (chunk_parent(pool, entry_at(pool, walk->previous)) == number);
+    walk->previous = number;
+    if (retention_left(e, now) <= walk->within)
+        retention_set(e, 0, now);
+    return true;
 }
 
 /* Flags the entries that a retained chunk descends from. Takes no lock. A chunk has one deadline,
@@ -167,23 +181,14 @@ static void flag_ancestors_of_retained(const shmc_pool *pool, bool *flags) {
     }
 }
 
-/* `spared` has a flag for each entry, or is NULL. Returns SHMC_OK or SHMC_BUSY. */
-static int drop_unretained(const prefix *p, const bool *spared) {
-    const shmc_pool *pool = p->client->pool;
-    /* The last goes first, so that no chunk loses its parent. */
-    for (size_t left = p->length; left;) {
-        if (!lock_acquire(p->client))
-            return SHMC_BUSY;
-        uint64_t now = pool_now(pool);
-        for (size_t end = left - MIN(left, CHUNKS_PER_TURN); left > end;) {
-            uint32_t number = find_live(p, --left);
-            if (number && number < pool->entry_count && !(spared && spared[number]) &&
-                !retention_left(entry_at(pool, number), now))
-                drop_chunk(pool, number, now);
-        }
-        lock_release(p->client);
-    }
-    return SHMC_OK;
+/* The state has a flag for each entry that is to be spared, or is NULL. */
+static bool drop_unless_retained(const shmc_pool *pool, uint32_t number, uint64_t now,
+                                 void *state) {
+    const bool *spared = state;
+    if (number && number < pool->entry_count && !(spared && spared[number]) &&
+        !retention_left(entry_at(pool, number), now))
+        drop_chunk(pool, number, now);
+    return true;
 }
 
 int shmc_end_retention(shmc_client *client, const char *keys, size_t count, uint32_t within,
@@ -193,25 +198,39 @@ int shmc_end_retention(shmc_client *client, const char *keys, size_t count, uint
     if (status != SHMC_OK)
         return status;
     const shmc_pool *pool = client->pool;
-    bool has_branch = false;
-    status = end_retentions(&p, within, &has_branch);
+    ending walk = {.within = within};
+    status = walk_backward(&p, count, end_if_due, &walk);
     STORE(pool->header->tenancy.next_recount, 0);
     if (status != SHMC_OK || !drop)
         return status;
-    bool *spared = has_branch ? calloc(pool->entry_count, sizeof *spared) : NULL;
+    bool *spared = walk.has_branch ? calloc(pool->entry_count, sizeof *spared) : NULL;
     if (spared)
         flag_ancestors_of_retained(pool, spared);
-    status = drop_unretained(&p, spared);
+    status = walk_backward(&p, count, drop_unless_retained, spared);
     free(spared);
     return status;
 }
 
+typedef struct {
+    uint64_t began;
+    uint32_t own_retention; /* what the end of the prefix had left at that time */
+    int64_t freed;
+} freeing;
+
 /* A chunk is needed if it has another child or a reader. So is one that is retained apart from the
  * end of this prefix, which shows in a retention that ends at another time. */
-static bool is_needed(const shmc_pool *pool, const entry *e, uint32_t own_retention, uint64_t now) {
-    uint32_t left = retention_left(e, now);
+static bool is_needed(const shmc_pool *pool, const entry *e, const freeing *walk, uint64_t now) {
+    uint32_t left = retention_left(e, walk->began);
     return e->children || entry_is_held(pool, e, entry_word(e), now) ||
-           (left && left != own_retention);
+           (left && left != walk->own_retention);
+}
+
+static bool free_unless_needed(const shmc_pool *pool, uint32_t number, uint64_t now, void *state) {
+    freeing *walk = state;
+    bool is_freed = number && !is_needed(pool, entry_at(pool, number), walk, now) &&
+                    drop_chunk(pool, number, now);
+    walk->freed += is_freed;
+    return is_freed;
 }
 
 int64_t shmc_free_unshared(shmc_client *client, const char *keys, size_t count) {
@@ -220,19 +239,11 @@ int64_t shmc_free_unshared(shmc_client *client, const char *keys, size_t count) 
     if (status != SHMC_OK)
         return status;
     const shmc_pool *pool = client->pool;
-    size_t present = prefix_find(&p, 0, count, FIND_LIVE, NULL), left = present;
+    size_t present = prefix_find(&p, 0, count, FIND_LIVE, NULL);
     if (!present)
         return 0;
-    uint64_t now = pool_now(pool);
-    uint32_t own_retention = retention_left(entry_at(pool, find_live(&p, present - 1)), now);
-    for (bool goes_on = true; goes_on && left && lock_acquire(client);) {
-        for (size_t end = left - MIN(left, CHUNKS_PER_TURN); goes_on && left > end;) {
-            uint32_t number = find_live(&p, left - 1);
-            goes_on = number && !is_needed(pool, entry_at(pool, number), own_retention, now) &&
-                      drop_chunk(pool, number, now);
-            left -= goes_on;
-        }
-        lock_release(client);
-    }
-    return (int64_t)(present - left);
+    freeing walk = {.began = pool_now(pool)};
+    walk.own_retention = retention_left(entry_at(pool, find_live(&p, present - 1)), walk.began);
+    walk_backward(&p, present, free_unless_needed, &walk);
+    return walk.freed;
 }
