@@ -87,7 +87,11 @@ def purge_count(handle: Any) -> int:
 
 def with_purges(epoch: int, count: int | None) -> int:
     """`epoch`, but for a store that its tenant's purges since an earlier `purge_count` stop too."""
-    return epoch if count is None else min(epoch, count << 32 | epoch & 0xFFFFFFFF)
+    if count is None:
+        return epoch
+    if count > epoch >> 32:  # It was read from a pool that this one has replaced.
+        count = 0
+    return count << 32 | epoch & 0xFFFFFFFF
 
 
 def max_age(handle: Any) -> int:

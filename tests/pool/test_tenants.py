@@ -20,7 +20,7 @@ import shmcache
 from shmcache import PutResult, tenant_hash
 from shmcache._daemon.metrics import metrics_of
 from shmcache._pool.prefix_usage import Usage
-from shmcache._pool.tenants import Origin, Tenancy, tenant_of
+from shmcache._pool.tenants import Origin, Owner, Tenancy, tenant_of
 from shmcache.cli import main
 
 PAGE = 4 * KIB
@@ -82,6 +82,17 @@ def test_store_that_began_before_a_purge_fails_only_for_that_tenant(small, pool_
         )
     assert small.put_prefix(chain("a", 2), [b"x"] * 2, epoch=small.epoch, tenant="a") == 2
     assert small.stats().unerased_bytes or b"<late>" not in pool_bytes(pool_name)
+
+
+def test_purge_stops_a_request_that_arrived_before_the_pool_was_replaced(small, pool_name):
+    for salt in "abc":
+        small.clear_tenant(salt)
+    owners = [Owner(tenant_of(salt), as_engine(small).purges()) for salt in "ab"]
+    shmcache.destroy(pool_name)
+    with shmcache.create(pool_name, size="16MiB") as new:
+        new.clear_tenant("a")
+        results = [as_engine(new).put_as(it, f"key {it.tenant}", b"x") for it in owners]
+    assert results == [PutResult.BUSY, PutResult.STORED]
 
 
 def test_no_store_that_races_with_a_purge_outlives_it(small):
