@@ -14,9 +14,9 @@
  *
  * Spare fields are zero in a new pool, and nothing reads, writes or checks them. So a later release
  * may give one a meaning within this version, if zero means "absent" and clients that ignore it do
- * no harm. Such a field is called an extension. A client of the first release does not reset the
- * extensions of a slot that it takes over, so each slot records whose they are. An entry has no
- * spare field, because there may be millions of entries. */
+ * no harm. Such a field is called an extension. A client that does not know an extension leaves it
+ * as it is in a slot that it takes over, so each slot records whose its extensions are. An entry
+ * has no spare field, because there may be millions of entries. */
 #ifndef SHMC_LAYOUT_H
 #define SHMC_LAYOUT_H
 
@@ -280,7 +280,7 @@ typedef struct {
     alignas(CACHE_LINE) _Atomic uint64_t expired;
     _Atomic uint64_t next_recount; /* this and the next are advisory: see api/retention.c */
     _Atomic uint32_t retained_pages;
-    _Atomic uint32_t ledger_is_doubted; /* a client of the first release has had the lock */
+    _Atomic uint32_t ledger_is_doubted; /* a client before version 0.3 has had the lock */
     uint32_t bound_pages;               /* advisory: see evict/pace.h */
 } tenancy_state;
 

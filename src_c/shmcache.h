@@ -221,7 +221,7 @@ int shmc_force_copy_loop(const char *name);
 
 /* May the pool hold bytes that were cleared or deleted? */
 int shmc_erasure_is_due(const shmc_pool *pool);
-/* Does a daemon run that sees to it? Those of older releases do not. */
+/* Does a daemon run that sees to it? Those before version 0.3 do not. */
 int shmc_daemon_erases(const shmc_pool *pool);
 /* Has the bytes that evicted chunks have left erased too. */
 void shmc_request_erasure(shmc_pool *pool);

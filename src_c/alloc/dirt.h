@@ -37,10 +37,10 @@ static inline void dirt_mark(const shmc_pool *pool, uint32_t page, uint32_t page
         region_add(&pool->header->erasure.dirty, region);
 }
 
-/* Each holder of the writer lock calls this with its turn. Clients of older releases mark nothing,
- * and do not record their turns. So after a turn that is not recorded, everything counts as dirty.
- * This is fooled only if such clients take a multiple of 2^LOCK_TURN_BITS turns in a row. Returns
- * whether one of them has had the lock. */
+/* Each holder of the writer lock calls this with its turn. Clients before version 0.3 mark
+ * nothing, and do not record their turns. So after a turn that is not recorded, everything counts
+ * as dirty. This is fooled only if such clients take a multiple of 2^LOCK_TURN_BITS turns in a row.
+ * Returns whether one of them has had the lock. */
 static inline bool dirt_note_turn(const shmc_pool *pool, uint32_t turn) {
     pool_header *header = pool->header;
     bool was_missed = (LOAD(header->marking_turn) + 1) % (1u << LOCK_TURN_BITS) != turn;

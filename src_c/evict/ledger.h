@@ -5,11 +5,10 @@
  * from its quota. So any number of tenants fit.
  *
  * The format has no room for a ledger, so it takes the upper half of the ghosts' table once a pool
- * has seen a tenant. Clients of the first release still write ghosts there, and evict members
- * without a word. So the ledger is advisory, and all of it is verified before use. An account that
- * is found broken is opened anew, as all are after such a client has stored, and the daemon's sweep
- * enrols their chunks again. Whose a chunk is
- * never depends on the ledger: see table/origin.h. */
+ * has seen a tenant. Clients before version 0.3 still write ghosts there, and evict members without
+ * a word. So the ledger is advisory, and all of it is verified before use. An account that is found
+ * broken is opened anew, as all are after such a client has stored, and the daemon's sweep enrols
+ * their chunks again. Whose a chunk is never depends on the ledger: see table/origin.h. */
 #ifndef SHMC_EVICT_LEDGER_H
 #define SHMC_EVICT_LEDGER_H
 

@@ -134,7 +134,8 @@ bool client_is_gone(const shmc_pool *pool, uint64_t id, uint64_t now) {
     if (client_is_alive(pool, id)) {
         STORE(slot->alive_at, now);
         STORE(slot->found_dead_at, 0); /* a stalled caller may have set it for the last owner */
-        /* Its lock can be seen from home, so it is at home. Older releases do not record that. */
+        /* Its lock can be seen from home, so it is at home. Clients before version 0.3 do not
+         * record that. */
         if (pool->on_home_kernel)
             STORE(slot->on_home_kernel, id);
         return false;

@@ -6,7 +6,7 @@
  *   bits   63   62..17   16..0
  *          1    tenant   the second at which its retention ends, modulo 2^17, or 0
  *
- * A client's id never has the top bit. So a client of the first release that reuses the entry also
+ * A client's id never has the top bit. So a client before version 0.3 that reuses the entry also
  * removes the tag. A tag is first written under the writer lock, since whoever evicts would take a
  * reservation with a tag for that of a dead client. */
 #ifndef SHMC_TABLE_ORIGIN_H

@@ -53,7 +53,8 @@ size_t shmc_tier_commits(const shmc_pool *pool, unsigned tier, shmc_tier_commit 
     return count;
 }
 
-/* A wake-up that is missed, or that a client of version 0.2 never gives, costs only `ms`. */
+/* Clients before version 0.3 can share the pool, and their commits wake nobody. Like a wake-up that
+ * is missed, that only delays the writer by up to `ms`. */
 void shmc_tier_wait_for_commits(shmc_pool *pool, unsigned tier, uint32_t ms) {
     uint32_t seen = shmc_tier_doorbell(pool, SHMC_TIER_CLEARED);
     atomic_store(&pool->tier->writer_sleeps, 1);

@@ -124,8 +124,8 @@ typedef struct {
     shmc_key keys[110];
 } shmc_tier_request;
 
-/* A request's options. The lowest SHMC_TIERS bits name the tiers that must not be read. Released
- * clients also set 8, which means nothing. */
+/* A request's options. The lowest SHMC_TIERS bits name the tiers that must not be read. Clients
+ * before version 0.3 also set 8, which means nothing. */
 enum { SHMC_TIER_DELETE = 4, SHMC_TIER_NOT_PINNED = 16 };
 
 /* Why the daemon stopped reading. */
@@ -202,7 +202,8 @@ void shmc_tier_drop_read_clears(shmc_pool *pool);
 uint64_t shmc_tier_clears_asked(const shmc_pool *pool);
 uint64_t shmc_tier_clears_settled(const shmc_pool *pool, int *everywhere);
 void shmc_tier_settle_clears(shmc_pool *pool, uint64_t count, int everywhere);
-/* The tiers that those clears have not reached, a bit for each. An older daemon leaves it alone. */
+/* The tiers that those clears have not reached, a bit for each. Daemons before version 0.3 leave it
+ * as it is. */
 unsigned shmc_tier_unreached(const shmc_pool *pool);
 void shmc_tier_set_unreached(shmc_pool *pool, unsigned tiers);
 /* The tiers that the pool has or once had. Call the second before they are switched. */

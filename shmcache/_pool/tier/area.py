@@ -89,7 +89,8 @@ class TierArea:
 
     def _has_written_to(self, tier: int, destination: int) -> bool:
         last = lib.shmc_tier_destination(self._handle, tier)
-        return self.is_enabled(tier) and last in (destination, 0)  # Version 0.2 recorded none.
+        # A pool that only daemons before version 0.3 have served holds 0, which counts as a match.
+        return self.is_enabled(tier) and last in (destination, 0)
 
     def is_enabled(self, tier: int) -> bool:
         """Whether the last daemon to start had this tier, even if it has stopped since."""
