@@ -74,7 +74,7 @@ def put(
     pool: Pool, client: Any, key: Key, parent: Key | None, value: Value, owner: Owner
 ) -> PutResult:
     # Gathering a value takes time, and a clear may come meanwhile.
-    epoch, origin = with_purges(calls.epoch(client), owner.purges), Origin(owner.tenant)
+    epoch, origin = with_purges(pool.id, calls.epoch(client), owner.purges), Origin(owner.tenant)
     if fields := plain_fields(value, False):
         return calls.put(client, key, parent, fields, epoch, origin)
     prepared = PreparedValue(value, writable=False)

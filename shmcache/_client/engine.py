@@ -164,7 +164,7 @@ class EngineClient(Cache):
         self, owner: Owner, keys: list[Key], values: Sequence[Value], start: int
     ) -> int:
         """The same for `put_prefix`."""
-        epoch, origin = with_purges(self.epoch, owner.purges), Origin(owner.tenant)
+        epoch, origin = with_purges(*self.pool_epoch, owner.purges), Origin(owner.tenant)
         return copies.put_prefix(
             self._pool, self._client, keys, values, start, epoch, Usage.PLAIN, origin
         )
@@ -174,8 +174,8 @@ class EngineClient(Cache):
         tenants.count_lookup(self._client, tenant, hits, misses)
 
     def purges(self) -> int:
-        """Return how many purges of tenants the pool has had, for `with_purges`."""
-        return tenants.purge_count(self._pool.handle)
+        """Return a mark of this pool and its purges of tenants so far, for `with_purges`."""
+        return tenants.purge_mark(self._pool.handle)
 
     def max_age(self) -> int:
         """Return the age in seconds at which the pool's chunks expire, or 0."""

@@ -32,7 +32,7 @@ NO_ORIGIN = Origin()
 
 
 class Owner(NamedTuple):
-    """A tenant, and the `purge_count` since which its purges stop a store. None means now."""
+    """A tenant, and the `purge_mark` since which its purges stop a store. None means now."""
 
     tenant: int = 0
     purges: int | None = None
@@ -81,16 +81,19 @@ def required_tenant(salt: str | bytes) -> int:
     return tenant
 
 
-def purge_count(handle: Any) -> int:
-    return int(lib.shmc_purge_count(handle))
+def purge_mark(handle: Any) -> int:
+    """The pool's id, and below it as many bits of its count of purges as an epoch has."""
+    return int(lib.shmc_id(handle) << 32 | lib.shmc_purge_count(handle) & 0x7FFFFFFF)
 
 
-def with_purges(epoch: int, count: int | None) -> int:
-    """`epoch`, but for a store that its tenant's purges since an earlier `purge_count` stop too."""
-    if count is None:
+def with_purges(pool_id: int, epoch: int, mark: int | None) -> int:
+    """`epoch`, but for a store that its tenant's purges since an earlier `purge_mark` stop too.
+
+    Any purge in this pool may have come after another pool's mark, or after the mark 0.
+    """
+    if mark is None:
         return epoch
-    if count > epoch >> 32:  # It was read from a pool that this one has replaced.
-        count = 0
+    count = mark & 0xFFFFFFFF if mark >> 32 == pool_id else 0
     return count << 32 | epoch & 0xFFFFFFFF
 
 

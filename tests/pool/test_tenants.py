@@ -84,8 +84,9 @@ def test_store_that_began_before_a_purge_fails_only_for_that_tenant(small, pool_
     assert small.stats().unerased_bytes or b"<late>" not in pool_bytes(pool_name)
 
 
-def test_purge_stops_a_request_that_arrived_before_the_pool_was_replaced(small, pool_name):
-    for salt in "abc":
+@pytest.mark.parametrize("earlier", ["a", "abc"])
+def test_purge_stops_a_request_that_arrived_before_the_pool_was_replaced(small, pool_name, earlier):
+    for salt in earlier:
         small.clear_tenant(salt)
     owners = [Owner(tenant_of(salt), as_engine(small).purges()) for salt in "ab"]
     shmcache.destroy(pool_name)

@@ -120,9 +120,9 @@ class Connection:
 
         return self.attempt(look_up, 0)
 
-    def purges(self) -> int | None:
-        """The pool's count of purges, which needs no namespace. None if there is no pool."""
-        return client.purges() if (client := self.attached) else None
+    def purges(self) -> int:
+        """The pool's mark of purges, which needs no namespace. 0 if there is no pool."""
+        return client.purges() if (client := self.attached) else 0
 
     def use(self, namespace: Namespace | None) -> None:
         """Move to another namespace, or change this one's description."""

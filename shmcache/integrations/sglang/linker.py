@@ -162,7 +162,7 @@ class ShmCacheLinker(UnifiedCacheLinker):
         def queue(client: EngineClient, keys: list[bytes]) -> None:
             ready = self.record_transfer_ready()
             if owner := self._owner:
-                epoch, origin = with_purges(client.epoch, owner.purges), Origin(owner.tenant)
+                epoch, origin = with_purges(*client.pool_epoch, owner.purges), Origin(owner.tenant)
                 job = (save, client, epoch, origin, keys, transfers[0], ready)
                 save.task = Task(partial(self._save, *job))
                 self._saves.submit(save.task)

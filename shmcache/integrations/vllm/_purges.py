@@ -18,11 +18,11 @@ class PurgeHistory:
 
     def note(self, step: int, connection: Connection) -> None:
         purges, changes = connection.purges(), self._changes
-        if purges is not None and (not changes or changes[-1][1] != purges):
+        if not changes or changes[-1][1] != purges:
             self._changes = [*changes[-_REMEMBERED:], (step, purges)]
 
     def epoch(self, client: EngineClient, first_step: int) -> int:
         """The epoch for a save of a request that arrived just before this step."""
         changes = self._changes
         position = max(0, bisect.bisect(changes, first_step, key=lambda change: change[0]) - 1)
-        return with_purges(client.epoch, changes[position][1] if changes else None)
+        return with_purges(*client.pool_epoch, changes[position][1] if changes else None)

@@ -11,7 +11,7 @@ from daemons import invoke
 from support import chain, eventually
 
 import shmcache
-from shmcache._client.engine import EngineClient
+from shmcache._client.engine import EngineClient, Owner, tenant_of
 from shmcache.integrations._common import connection as connections
 from shmcache.integrations._common import plugin
 from shmcache.integrations._common.connection import Connection, Namespace, known_copies
@@ -38,6 +38,16 @@ def test_a_connection_attaches_when_the_pool_appears_and_complains_once_until_th
     connection.close()
     connection.refresh()
     assert connection.client() is None
+
+
+def test_a_purge_stops_a_request_that_arrived_while_there_was_no_pool(pool_name):
+    with contextlib.closing(Connection(pool_name, "engine", MODEL)) as connection:
+        owners = [Owner(tenant_of(salt), connection.purges()) for salt in "ab"]
+        with shmcache.create(pool_name, size="16MiB") as other:
+            other.clear_tenant("a")
+            client = eventually(connection.client)
+            stored = [client.put_prefix_as(it, [f"key {it.tenant}"], [b"x"], 0) for it in owners]
+    assert stored == [0, 1]
 
 
 def test_an_idle_connection_lets_go_of_a_destroyed_pool(pool_name):

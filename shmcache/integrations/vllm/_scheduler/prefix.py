@@ -57,7 +57,7 @@ class Prefix:
     def pool_epoch(self, purges: int | None = None) -> PoolEpoch | None:
         """With `purges`, it is for saves that the tenant's purges since that count must stop."""
         here = self.attempt(lambda client: client.pool_epoch, None)
-        return here and here._replace(epoch=with_purges(here.epoch, purges))
+        return here and here._replace(epoch=with_purges(*here, purges))
 
     def loadable_chunks(self) -> int:
         return min(self.layout.loadable_chunks(self.request), self.digests.known())
