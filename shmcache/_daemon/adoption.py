@@ -78,9 +78,9 @@ def _summary(move: Move, has_moved: bool) -> str:
     return f"{what}, kept {stats.chunks:,} of {before} ({held})"
 
 
-def require_room_for_tiers(pool: Pool, tier_bytes: int) -> None:
+def require_room_for_tiers(pool: Pool, tier_bytes: int, in_files: int) -> None:
     """Creating a pool includes this check, so it is for one that was there."""
-    for limit in limits.find(pool.location.directory):
-        if limit.is_memory and tier_bytes > limit.free:
-            cause = f"{limit.describe()}, but the tiers need {format_size(tier_bytes)}."
-            raise NotEnoughMemory("\n  ".join([cause, *limit.fix(tier_bytes)]))
+    for limit in limits.find(pool.location.directory, in_files=in_files):
+        if limit.is_memory and (needed := limit.beside_pool(tier_bytes)) > limit.free:
+            cause = f"{limit.describe()}, but the tiers need {format_size(needed)}."
+            raise NotEnoughMemory("\n  ".join([cause, *limit.fix(needed)]))

@@ -109,13 +109,16 @@ class Daemon:
     def _take_pool(self) -> Pool:
         settings = self._settings
         private = limits.DAEMON_BYTES + settings.tiers.memory_bytes
-        pool_config = replace(settings.pool_config, private_bytes=private)
+        in_files = settings.tiers.memory_in_files()
+        pool_config = replace(
+            settings.pool_config, private_bytes=private, private_in_files=in_files
+        )
         terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         progress = AllocationProgress(settings.location.path, self._stderr if terminal else None)
         pool, self._made, self._origin = take_pool(settings.location, pool_config, progress)
         self._pool = pool
         if not self._made:
-            require_room_for_tiers(pool, settings.tiers.memory_bytes)
+            require_room_for_tiers(pool, settings.tiers.memory_bytes, in_files)
         return pool
 
     def _set_quotas(self, pool: Pool) -> None:

@@ -48,6 +48,7 @@ class PoolConfig:
     group: int | None = None
     nodes: tuple[int, ...] = ()  # NUMA nodes; none means all
     private_bytes: int = 0  # what the creator will need beside the pool
+    private_in_files: int = 0  # the part of that which its files on a tmpfs hold already
 
     @classmethod
     def of(
@@ -213,7 +214,7 @@ def _require_size(pool: Pool, config: PoolConfig) -> None:
 
 
 def _size_that_fits(fd: int, location: Location, config: PoolConfig) -> int:
-    found = limits.find(location.directory, nodes=config.nodes)
+    found = limits.find(location.directory, nodes=config.nodes, in_files=config.private_in_files)
     held, size = os.fstat(fd).st_blocks * 512, config.size
     if isinstance(size, RelativeSize):
         size = limits.size_of(size, found, held=held, extra=config.private_bytes)

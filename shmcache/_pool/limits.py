@@ -58,6 +58,7 @@ class MemoryLimit:
     free: int
     step: int = SIZE_STEP
     shared: int = MAX_POOL_BYTES  # at most this much of what is taken is a pool's
+    in_files: int = 0  # this much of what the process needs beside a pool is taken already
 
     @property
     def is_memory(self) -> bool:
@@ -68,16 +69,20 @@ class MemoryLimit:
         """This limit once a pool has given back `nbytes`, which may not have counted against it."""
         return replace(self, free=min(self.free + min(nbytes, self.shared), self.total))
 
+    def beside_pool(self, extra: int) -> int:
+        """How much more of this limit a process takes that needs `extra` in all."""
+        return max(0, extra - self.in_files)
+
     def needed(self, size: int, held: int, extra: int) -> int:
         """How much more of this limit a pool of `size` takes, with `held` allocated already."""
-        missing = max(0, size - held)
+        missing, extra = max(0, size - held), self.beside_pool(extra)
         return missing + kernel_cost(missing) + extra if self.is_memory else missing
 
     def largest(self, held: int, extra: int) -> int:
         """The largest pool that this limit allows."""
         free = self.free
         if self.is_memory:
-            free = (free - extra) * _KERNEL_SHARE // (_KERNEL_SHARE + 1)
+            free = (free - self.beside_pool(extra)) * _KERNEL_SHARE // (_KERNEL_SHARE + 1)
         return max(0, held + free) // self.step * self.step
 
     def describe(self) -> str:
@@ -144,9 +149,13 @@ def _numa_limit(nodes: Sequence[int], root: Path) -> MemoryLimit:
 
 
 def find(
-    directory: str, *, nodes: Sequence[int] = (), root: Path = procfs.ROOT
+    directory: str, *, nodes: Sequence[int] = (), in_files: int = 0, root: Path = procfs.ROOT
 ) -> list[MemoryLimit]:
-    """Every limit on a pool in `directory`, bound to the NUMA `nodes` if any are given."""
+    """Every limit on a pool in `directory`, bound to the NUMA `nodes` if any are given.
+
+    Files on a tmpfs already hold `in_files` of what the process needs beside the pool. Another
+    cgroup may have paid for them, so a limit allows for no more than its own shared memory.
+    """
     found = []
     usage = os.statvfs(directory)
     mount = procfs.mount_of(directory, root)
@@ -175,7 +184,7 @@ def find(
         )
         for group in procfs.cgroup_limits(root)
     ]
-    return found
+    return [replace(limit, in_files=min(in_files, limit.shared)) for limit in found]
 
 
 def largest_pool(limits: Sequence[MemoryLimit], *, held: int = 0, extra: int = 0) -> int:
@@ -218,7 +227,8 @@ def shortage(
         if limit.is_memory:
             parts.append(f"{format_size(size)} for the file")
             parts.append(f"{format_size(kernel_cost(size - held))} for the kernel's tables")
-            parts += [f"{format_size(extra)} for this process"] if extra else []
+            if private := limit.beside_pool(extra):
+                parts.append(f"{format_size(private)} for this process")
         cause = f"{limit.describe()}, but the pool needs {format_size(needed)}"
         lines.append(
             ("Also, " if lines else "") + cause + (f" ({', '.join(parts)})." if parts else ".")

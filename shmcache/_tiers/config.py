@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -120,6 +121,20 @@ class TierConfig:
             total += max_records(size) * INDEX_BYTES_PER_RECORD
             total += size if folder in self._places and self._places[folder].is_in_memory else 0
         return total
+
+    def memory_in_files(self) -> int:
+        """The part of `memory_bytes` that an earlier daemon's records on a tmpfs hold already."""
+        folders = (folder for folder, place in self._places.items() if place.is_in_memory)
+        return sum(min(_record_bytes(folder), self.drives[folder]) for folder in folders)
+
+
+def _record_bytes(folder: Path) -> int:
+    total = 0
+    with contextlib.suppress(OSError):
+        for records in folder.glob("records-*"):
+            with os.scandir(records) as files:
+                total += sum(file.stat(follow_symlinks=False).st_blocks for file in files) * 512
+    return total
 
 
 def _folders(names: Sequence[str]) -> list[Path]:

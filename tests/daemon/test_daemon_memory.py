@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from daemons import Daemon, run_cli
 from mounts import mount_namespace
-from support import MIB
+from support import MIB, eventually
 
 import shmcache
 from shmcache._daemon.progress import AllocationProgress
@@ -17,6 +18,7 @@ from shmcache._pool import limits, prefault
 from shmcache._pool.creation import PoolConfig, create_pool
 from shmcache._pool.location import Location
 from shmcache._pool.native import ffi, lib
+from shmcache._tiers import TierConfig
 from shmcache._util import procfs
 
 
@@ -69,6 +71,37 @@ def test_cgroup_limit_counts_the_tiers_but_not_an_adopted_pool(inside, pool_name
         assert daemon.process.wait(60) == 1
         assert "the tiers need" in daemon.log
     assert Location.of(pool_name).look()
+
+
+@pytest.mark.parametrize("pool", ["adopted", "new"])
+def test_records_on_a_tmpfs_are_not_counted_twice(inside, pool_name, tmp_path, pool):
+    folders = list(procfs.cgroup_folders("memory"))
+    if not folders:
+        pytest.skip("this machine has no cgroup to stand in for")
+    inside.mount(folders[-1], "size=1m")
+    inside.mount(tmp_path, "size=64m")
+    disk = ("--disk", tmp_path, "--disk-size", "64MiB")
+    first = Daemon(pool_name, *disk, size="48MiB", prefix=inside.prefix)
+    with first, shmcache.attach(pool_name) as cache:
+        assert all(cache.put(str(key), os.urandom(MIB)) for key in range(32))
+        eventually(lambda: cache.stats().tiers[0].stored_bytes >= 32 * MIB)
+    needed = TierConfig("/dev/shm/not/made", 64 * MIB).memory_bytes - 32 * MIB
+    if pool == "new":
+        needed += limits.DAEMON_BYTES + 48 * MIB
+        shmcache.destroy(pool_name)
+
+    def start(shared):
+        used = 1024 * MIB - needed - 4 * MIB
+        files = {"max": 1024 * MIB, "current": used, "stat": f"shmem {shared * MIB}\n"}
+        for name, text in files.items():
+            inside.path(folders[-1] / f"memory.{name}").write_text(str(text))
+        return Daemon(pool_name, *disk, size="48MiB", prefix=inside.prefix, wait=False)
+
+    with start(shared=0) as daemon:  # Another cgroup has paid for the records.
+        assert daemon.process.wait(60) == 1
+        assert "cgroup limit" in daemon.log
+    with start(shared=80) as daemon:
+        daemon.wait_until_ready()
 
 
 def test_hugetlbfs_without_pages_is_refused(inside, tmp_path):

@@ -340,7 +340,8 @@ class Move:
     # Memory
 
     def _limits(self, freed: int = 0) -> list[limits.MemoryLimit]:
-        found = limits.find(self._location.directory, nodes=self._config.nodes)
+        nodes, in_files = self._config.nodes, self._config.private_in_files
+        found = limits.find(self._location.directory, nodes=nodes, in_files=in_files)
         return [limit.after_freeing(freed) for limit in found]
 
     def _allocated(self) -> int:
