@@ -59,6 +59,26 @@ def test_delete_of_a_file_that_is_not_listed_yet_outlasts_the_daemon(
     assert node.fetch(KEYS, VALUES) == 3
 
 
+@pytest.mark.parametrize("drives", [1, 2])
+def test_deletes_take_bounded_memory_while_a_drive_hangs(boot, tmp_path, monkeypatch, drives):
+    node = boot(disk=tmp_path / "0")
+    node.store(KEYS, VALUES)
+    node.power_off()
+    node = boot(disk=[tmp_path / str(number) for number in range(drives)])
+    hung = node._running._disk.drives[0]
+    assert hung.store.listed.wait(60)
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "MAX_DELETED_BYTES", 1)  # One note fits.
+        patch.setattr(hung, "is_hung", lambda: True)
+        patch.setattr(hung.store, "tend", hung.store.has_work.clear)
+        for key in (*map(str, range(20)), KEYS[0]):
+            node.cache.delete(key)
+        eventually(lambda: len(hung.store.deleted) < drives)
+    assert node.fetch(KEYS, VALUES) == 0
+    assert node.reboot().fetch(KEYS, VALUES) == 0
+    eventually(lambda: not records(tmp_path / "0"))
+
+
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("removal", ["delete", "clear", "clear_tenant"])
 def test_file_that_cannot_be_removed_goes_once_it_can(boot, tmp_path, failing, removal, restart):

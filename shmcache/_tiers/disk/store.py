@@ -188,6 +188,11 @@ class DiskStore:
         with self._lock:
             (self.deleted.discard if self._knows_all_files() else self.deleted.add)(name)
 
+    def forget_deleted(self, name: bytes) -> None:
+        """For a name that a table given to `purge` has put out of reach."""
+        with self._lock:
+            self.deleted.discard(name)
+
     def drop(self, record: Stored) -> None:
         with self._lock:
             # It may have been written anew since, under another parent and so another file name.

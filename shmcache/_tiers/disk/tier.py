@@ -66,6 +66,7 @@ class DiskTier:
     def purge(self, stamp_of: StampOf, *, has_tenants: bool) -> None:
         for drive in self.drives:
             drive.store.purge(stamp_of, has_tenants=has_tenants)
+        self.deletes.forget_cleared(stamp_of)
 
     def has_erased(self, scope: int, stamp: int) -> bool:
         """Whether no drive has a file left that this clear has put out of reach."""
@@ -86,7 +87,7 @@ class DiskTier:
 
     def remove(self, keyspace: Keyspace, key: bytes) -> None:
         try:
-            self.deletes.delete(keyspace.name(key))
+            self.deletes.delete(keyspace, key)
         finally:
             self.publish_size()
 
