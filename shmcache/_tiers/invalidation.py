@@ -175,6 +175,10 @@ class Clears:
             self.taken = asked
         return scopes
 
+    def has_any(self) -> bool:
+        """Whether the table has ever had a clear."""
+        return any(stamp.value for stamp in self._rows.values())
+
     def clear_on_disk(self, namespace: str) -> None:
         """Gives up the namespace's records on this machine's drives, and nowhere else."""
         with self._lock, self._changing():

@@ -307,7 +307,7 @@ class TierService:
             self._area.set_erase_backlog(REMOTE, sync.erase_backlog())
         reached = {DISK: clears.save(), REMOTE: everywhere}
         if disk := self._disk:
-            self._area.set_erase_backlog(DISK, any(d.store.is_erasing() for d in disk.drives))
+            self._area.set_erase_backlog(DISK, disk.is_erasing(has_clears=clears.has_any()))
         self._area.settle_clears(count, unreached=[tier for tier in reached if not reached[tier]])
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS

@@ -59,6 +59,22 @@ def test_delete_of_a_file_that_is_not_listed_yet_outlasts_the_daemon(
     assert node.fetch(KEYS, VALUES) == 3
 
 
+@pytest.mark.parametrize("removal", [None, "delete", "clear"])
+def test_unlisted_drive_has_something_to_erase_only_after_a_removal(
+    boot, tmp_path, failing, monkeypatch, removal
+):
+    monkeypatch.setattr(service, "_LIST_SECONDS", 0)
+    monkeypatch.setattr(service, "_LOAD_SECONDS", 0)
+    with failing(os, "scandir", errno.EMFILE):
+        node = boot(disk=tmp_path)
+        if removal:
+            getattr(node.cache, removal)(*[KEYS[3]][: removal != "clear"])
+        node.stop()
+        node.start()
+        node.stop()  # The figure is now that of a daemon which has only ever been listing.
+    assert node.tier("disk")["erase_backlog"] == bool(removal)
+
+
 @pytest.mark.parametrize("drives", [1, 2])
 def test_deletes_take_bounded_memory_while_a_drive_hangs(boot, tmp_path, monkeypatch, drives):
     node = boot(disk=tmp_path / "0")

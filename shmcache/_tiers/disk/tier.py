@@ -72,6 +72,11 @@ class DiskTier:
         """Whether no drive has a file left that this clear has put out of reach."""
         return all(drive.store.erased(scope) >= stamp for drive in self.drives)
 
+    def is_erasing(self, *, has_clears: bool) -> bool:
+        """A drive that is being listed may hide files to erase only after a clear or a delete."""
+        stores = (drive.store for drive in self.drives)
+        return any(store.is_erasing() for store in stores if has_clears or store.deleted)
+
     def touch(self, keyspace: Keyspace, keys: Sequence[bytes]) -> list[bool | None]:
         names, existing = [keyspace.name(key) for key in keys], set()
         for drive in self.drives:
