@@ -9,7 +9,9 @@ from support import KIB, MIB
 from tier_nodes import NAMESPACE, DaemonNode, noise, prefix, records
 from tier_servers import eventually
 
+from shmcache._pool.native import lib
 from shmcache._pool.tenants import Tenancy
+from shmcache._pool.tier import disk_figures
 from shmcache._pool.tier.chunks import Loader
 from shmcache._tiers import TierConfig, warming
 from shmcache._tiers.disk import survey
@@ -183,6 +185,26 @@ def test_it_passes_over_damage_and_chunks_that_are_too_large(boot, tmp_path):
     node.size = 16 * MIB
     assert whole(warmed(node.boot()).cache, [*prompts, damaged]) == {0}
     assert node.cache.stats().chunks == 4
+
+
+def test_it_outlasts_a_writer_lock_that_keeps_a_namespace_out(boot, tmp_path, monkeypatch):
+    node = boot(disk=tmp_path, warm=True)
+    with node.attach("other") as other:
+        prompts = store(node, 2, other)
+    refusals = [lib.SHMC_BUSY] * 2
+
+    class Busy:
+        def __getattr__(self, name):
+            return getattr(lib, name)
+
+        def shmc_tier_name(self, *arguments):
+            return refusals.pop() if refusals else lib.shmc_tier_name(*arguments)
+
+    node.power_off()
+    monkeypatch.setattr(disk_figures, "lib", Busy())
+    with warmed(node.boot()).attach("other") as other:
+        assert whole(other, prompts) == {0, 1}
+    assert (on_disk(node), node.tier("disk")["errors"]) == ({"other": 8}, 0)
 
 
 def test_a_pool_is_warmed_once_and_only_if_that_is_on(boot, tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from shmcache._pool.mapping import Pool
-from shmcache._pool.native import OK, lib
+from shmcache._pool.native import OK, error_for, lib
 from shmcache._pool.quotas import apply_by_model
 from shmcache._pool.remarks import MODEL, RESTORED
 from shmcache._pool.stats_reader import read_descriptions
@@ -24,10 +24,15 @@ class DiskFigures:
         return {name: fields[MODEL] for name, fields in described if MODEL in fields}
 
     def show(self, namespace: str, model: str | None, chunks: int, nbytes: int) -> bool:
-        """False if the pool lacks the namespace, and has no free slot for it."""
+        """False if the pool lacks the namespace, and has no free slot for it.
+
+        Raises `PoolBusy` if a stopped client keeps the namespace from being added.
+        """
         client, fields = self._pool.admin_client, {MODEL: model, RESTORED: "yes"} if model else {}
         description = json.dumps(fields).encode() if fields else b""
         status = lib.shmc_tier_name(client, namespace.encode(), description)
+        if status == lib.SHMC_BUSY:
+            raise error_for(status)
         if status == OK and fields:
             apply_by_model(client, namespace, fields)
         return bool(

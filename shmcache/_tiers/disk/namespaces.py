@@ -21,6 +21,7 @@ from shmcache._pool.tier.requests import scope_of
 from shmcache._tiers.disk import survey
 from shmcache._tiers.disk.drive import Drive
 from shmcache._tiers.disk.record_file import BLOCK
+from shmcache.errors import PoolBusy
 
 # The pause after a count is this many times its cost, so counts take 0.5% of a core at most.
 _PAUSE_RATIO = 200
@@ -55,10 +56,11 @@ class DiskNamespaces:
         began = time.thread_time()
         if not self.counted.is_set():
             self._load_models()
-        self._show(survey.holdings(self._drives))
-        self.counted.set()
-        self.save_models()
-        self._changes = changes
+        with contextlib.suppress(PoolBusy):  # The count then stays due.
+            self._show(survey.holdings(self._drives))
+            self.counted.set()
+            self.save_models()
+            self._changes = changes
         self._next_count = time.monotonic() + _PAUSE_RATIO * (time.thread_time() - began)
 
     def _show(self, holdings: dict[int, survey.Holding]) -> None:
@@ -67,11 +69,12 @@ class DiskNamespaces:
         self._names = {scope: name for scope, name in names.items() if name}
         for scope in self.shown.keys() - self._names.keys():
             self._figures.hide(self.shown[scope])
-        self.shown = {}
+        shown = {}
         for scope, name in self._names.items():
             holding, model = holdings[scope], self._models.get(f"{scope:x}")
             if self._figures.show(name, model, holding.chunks, holding.nbytes):
-                self.shown[scope] = name
+                shown[scope] = name
+        self.shown = shown
 
     def _name_of(self, scope: int, holding: survey.Holding) -> str | None:
         if name := self._names.get(scope) or self._area.namespace_of(scope):
