@@ -136,7 +136,10 @@ def in_background(work: Callable[[], T]) -> futures.Future[T]:
         except Exception as error:
             future.set_exception(UnknownWeights(f"its files cannot be read ({error})"))
 
-    threading.Thread(target=run, name="shmcache-hash", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="shmcache-hash", daemon=True).start()
+    except RuntimeError as error:
+        future.set_exception(UnknownWeights(f"its files cannot be hashed ({error})"))
     return future
 
 

@@ -275,3 +275,14 @@ def test_a_hub_name_is_unknown_where_the_hubs_package_is_missing(monkeypatch, re
     weights = identify_weights("someone/model", revision=revision, loaded_after=None)
     with pytest.raises(UnknownWeights, match=r"needs huggingface_hub; name them .* weights_id"):
         weights.content()
+
+
+def test_weights_are_unknown_if_no_thread_can_hash_them(tmp_path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    (tmp_path / SHARD).write_bytes(b"weights")
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    weights = identify_weights(str(tmp_path), loaded_after=None)
+    with pytest.raises(UnknownWeights, match="can't start new thread"):
+        weights.content()

@@ -59,6 +59,14 @@ def test_every_group_comes_back_from_disk_with_no_further_step(cold):
     assert not any(client["pins"] for client in sim.stats()["clients"])
 
 
+def test_a_read_whose_thread_cannot_start_is_a_miss(cold, monkeypatch):
+    sim, _ = cold(Shape(), [TOKENS])
+    with monkeypatch.context() as patch:
+        patch.setattr("threading.Thread.start", mock.Mock(side_effect=RuntimeError("no threads")))
+        assert sim.run(TOKENS, params={"max_offload_tokens": 0}) == 0
+    assert (sim.is_idle(), sim.run(TOKENS)) == (True, ALL)
+
+
 def test_three_times_as_many_prompts_as_the_pool_holds_all_hit(cold):
     prompts = [prompt(len(TOKENS), seed) for seed in range(24)]
     sim, _ = cold(Shape(width=3584, blocks=64), prompts)  # A prompt takes 1.75 MiB.

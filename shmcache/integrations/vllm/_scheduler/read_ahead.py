@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Mapping
 from shmcache._client.engine import EngineClient, Prefetch
 from shmcache.integrations._common.speed import PrefillSpeed
 from shmcache.integrations.vllm._groups import ShardGroup
+from shmcache.integrations.vllm._metrics import log_failure
 from shmcache.integrations.vllm._scheduler.prefix import Prefix
 
 #: By default a request stops waiting this long after its read has fallen behind a prefill.
@@ -69,7 +70,7 @@ class ReadAhead:
     def start(
         self, prefix: Prefix, has_chunks: int, end: int, tiers: Collection[str]
     ) -> Read | None:
-        """Begin a read. Returns None if the daemon runs none of these tiers."""
+        """Begin a read. Returns None if none of these tiers can be read."""
         served: tuple[str, ...] = prefix.attempt(EngineClient.served_tiers, ())
         if self._timeout == 0 or not set(tiers) & set(served):
             return None
@@ -77,10 +78,15 @@ class ReadAhead:
         limit = CAP_SECONDS if self._timeout is None else self._timeout
         read = Read(prefix, has_chunks, end, tiers, time.monotonic() + limit)
         with self._lock:
-            self._pending.append(read)
             if not self._thread_runs:
-                threading.Thread(target=self._run, name="shmcache-read-ahead", daemon=True).start()
+                thread = threading.Thread(target=self._run, name="shmcache-read-ahead", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:
+                    log_failure("starting the thread that reads from the tiers")
+                    return None
                 self._thread_runs = True
+            self._pending.append(read)
         return read
 
     def is_running(self, read: Read) -> bool:
