@@ -322,6 +322,15 @@ class Layout:
             return 0
         return self.shareable_tokens(request)
 
+    def longest_early_tail(self, request: Request, most_tokens: int) -> int:
+        """The same for a request that goes on, and allows only `most_tokens` to be saved.
+
+        Its later tokens may fill the tail's last block before that is copied.
+        """
+        if most_tokens < request.num_prompt_tokens + request.max_tokens - 1:
+            most_tokens -= most_tokens % self.block_tokens
+        return min(most_tokens, self.longest_tail(request))
+
     def keep_old_kv_out_of_tails(self) -> None:
         """From now on, the unused end of a block may hold KV that must not reach the pool."""
         if not self.checkpointed:  # vLLM zeroes a hybrid's blocks before it uses them.

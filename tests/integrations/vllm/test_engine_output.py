@@ -103,7 +103,7 @@ def test_salts_adapters_and_embeddings_hit_only_their_own_kv(twins, adapter):
 
 
 def test_bytes_and_tokens_are_counted_in_vllms_metrics(twins):
-    tokens = new_prompt(200)
+    tokens = new_prompt(3 * CHUNK + BLOCK)  # After a second tenant, a tail ends only with a block.
     gains = []
     for engine in twins:
         before = engine.metrics()
@@ -112,7 +112,7 @@ def test_bytes_and_tokens_are_counted_in_vllms_metrics(twins):
     token_bytes = 2 * 2 * HIDDEN * 4  # The tail is saved as a chunk, and loaded as one block.
     assert gains[0]["saved_bytes"] == 4 * CHUNK * token_bytes
     assert gains[1]["loaded_bytes"] == (3 * CHUNK + BLOCK) * token_bytes
-    assert (gains[0]["hit_tokens"], gains[1]["hit_tokens"]) == (0, 199)
+    assert (gains[0]["hit_tokens"], gains[1]["hit_tokens"]) == (0, len(tokens) - 1)
     assert gains[0]["save_seconds"] > 0 and gains[1]["load_seconds"] > 0
 
 

@@ -25,6 +25,8 @@ from simulated_groups import (
 from simulated_traffic import assert_nothing_is_left, drive
 from simulation import Shape
 
+from shmcache.integrations.vllm._groups import Layout
+
 FULL, STATE = Full(), State()
 SHAPES = {
     "dense": Shape(),
@@ -80,6 +82,12 @@ MODELS = {
     "DeepSeek-V4": real_size(256, Compressed(), Window(128), Window(8), async_scheduling=True),
     "Llama 4": real_size(16, FULL, ChunkedLocal(512), drafts=2),
 }
+
+
+@pytest.fixture(autouse=True)
+def tails_end_anywhere(monkeypatch):
+    """The traffic has two tenants, which would leave tails inside a block untested."""
+    monkeypatch.setattr(Layout, "keep_old_kv_out_of_tails", lambda layout: None)
 
 
 def live_allocations():

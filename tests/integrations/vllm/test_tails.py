@@ -20,8 +20,10 @@ from simulation import CHUNK, Shape
 from tiny_models import prompt
 from vllm.config import VllmConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
 
+from shmcache._pool.tenants import Tenancy
 from shmcache.integrations.vllm._keys import Digests
 from shmcache.integrations.vllm._scheduler import saves
 
@@ -195,14 +197,40 @@ def test_a_hybrid_whose_steps_cannot_end_near_its_prompts_end_has_no_tails(simul
     assert (sim.counts["length"], sim.answers.popitem()[1]["shmcache"]["tokens"]) == (1, 0)
 
 
-def test_no_tail_carries_kv_that_a_request_kept_out_of_the_pool(simulate):
+INVALIDATE = KvHintAction("1", "cpu.invalidate", "1.0", {"scope": "request"})
+SECRETS = {
+    "max_offload_tokens": {"params": {"max_offload_tokens": 0}},
+    "last turn": {"params": {"retain_seconds": 0}},
+    "invalidated": {"kv_hints": KvHintsEnvelope("0.1", "1", [INVALIDATE])},
+    "another tenant": {"cache_salt": "a"},
+    "maximum age": {},
+}
+
+
+@pytest.mark.parametrize("case", SECRETS)
+def test_no_tail_carries_kv_that_was_kept_out_of_the_pool_or_is_erased_apart(simulate, case):
     sim, saved = simulate(Shape(blocks=4, max_tokens=12)), []
-    sim.run(prompt(11, "secret"), params={"max_offload_tokens": 0})
+    if case == "maximum age":
+        sim.cache._pool.set_tenancy(Tenancy(max_age=1000))
+    sim.run(prompt(11, "secret"), **SECRETS[case])
     secret = set(sim.workers[0].memory.flatten().tolist()) - {0}
     sim.after_schedule = lambda plan: saved.extend(job.digests[-1] for job in plan.saves)
     assert [sim.run(range(6)) for _ in range(2)] == [0, sim.shape.block]
     (key,) = next(iter(sim.side.layout.chunk_bytes)).keys(saved)
     assert secret.isdisjoint(np.frombuffer(sim.cache.get(key), np.int64).tolist())
+
+
+@pytest.mark.parametrize("hands_over", [False, True])
+def test_a_hybrids_tail_carries_none_of_its_own_kv_beyond_its_limit(simulate, hands_over):
+    sim, tokens = simulate(replace(HYBRID, block=8, match_unit=2)), prompt(2 * CHUNK + 5, "limit")
+    saved, params = [], {"max_offload_tokens": len(tokens), "do_remote_decode": hands_over}
+    sim.after_schedule = lambda plan: saved.extend(d for job in plan.saves for d in job.digests)
+    sim.add(tokens, 9, params=params)
+    answer = set(sim.live["1"][1][len(tokens) :].tolist())
+    sim.steps(8, release=0)
+    sim.drain()
+    values = list(filter(None, map(sim.cache.get, sim.side.layout.chained[0].keys(saved))))
+    assert values and answer.isdisjoint(np.frombuffer(b"".join(values), np.int64).tolist())
 
 
 def test_a_tail_holds_only_its_own_blocks(simulate):

@@ -19,7 +19,7 @@ GROUPS = [(Full(),), (Full(), Window(12)), (Full(), State())]
 def test_a_purge_takes_all_of_one_tenant_and_nothing_else(simulate, groups):
     sim = simulate(Shape(groups, tp=2))
     for salt in ("a", "b", None, "a"):
-        sim.run(TOKENS, 3, cache_salt=salt)
+        sim.run(TOKENS, 4, cache_salt=salt)  # Its tail ends with a block.
     stats = sim.cache.stats()
     ratios = {tenant.hash: tenant.hit_ratio for tenant in stats.tenants}
     assert ratios == {tenant_hash("a"): 0.5, tenant_hash("b"): 0}

@@ -32,6 +32,8 @@ class BlockAges:
         self._blocks = blocks
         self._computed: dict[int, int] = {}
         self._checked_at = -math.inf
+        #: The pool's limit in seconds at the last `expire`, or 0.
+        self.max_age = 0
         blocks.watch_allocations(self._note_new)
 
     def oldest(self, ids: Iterable[int]) -> int:
@@ -49,7 +51,7 @@ class BlockAges:
 
     def expire(self, connection: Connection) -> None:
         """Call this before vLLM looks a request up in its own cache."""
-        max_age = connection.attempt(EngineClient.max_age, 0)
+        self.max_age = max_age = connection.attempt(EngineClient.max_age, 0)
         period = max(max_age / _CHECKS_PER_AGE, _LEAST_PERIOD)
         if not max_age or time.monotonic() < self._checked_at + period:
             return

@@ -226,7 +226,7 @@ class SavePlan:
             return tokens if is_ready and self._is_new_tail(tokens) else 0
         known = self.prefix.digests.known_tokens()
         most = min(
-            request.num_prompt_tokens, self._most_tokens, known, layout.longest_tail(request)
+            request.num_prompt_tokens, known, layout.longest_early_tail(request, self._most_tokens)
         )
         least = self._blocks.last_kept_state(request)
         return max(

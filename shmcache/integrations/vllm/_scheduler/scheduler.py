@@ -108,6 +108,7 @@ class Scheduler:
         self.requests.on_end = self._retention.end
         self._plan = ConnectorMetadata(roles=ranks.roles(self.connection.pool))
         self._waiting_needs_room = False
+        self._first_tenant: int | None = None
         # vLLM's reset also tells routers to forget all of this engine's blocks, ours included.
         blocks.watch_resets(self._before_reset, self.events.after_reset)
 
@@ -171,7 +172,7 @@ class Scheduler:
         request, controls = state.request, state.controls
         tokens = request.num_prompt_tokens - max(1, self._lookahead)
         tokens -= tokens % self.layout.tail_unit
-        most = min(controls.max_offload_tokens, self.layout.longest_tail(request))
+        most = self.layout.longest_early_tail(request, controls.max_offload_tokens)
         is_tail = 0 < tokens <= most and tokens % self.layout.chunk_tokens
         return int(tokens) if controls.do_remote_decode and is_tail else 0
 
@@ -186,8 +187,7 @@ class Scheduler:
         self.requests.move(state, Phase.LOADING if load_tokens else Phase.RUNNING)
         self._waiting_needs_room = False
         self._admission.uncharged_tokens += load_tokens
-        if state.controls.max_offload_tokens < request.num_prompt_tokens + request.max_tokens:
-            self.layout.keep_old_kv_out_of_tails()
+        self._guard_tails(state)
         if (hit := state.hit) is None:
             return
         state.hit, state.retrying, prefix = None, False, state.prefix
@@ -216,6 +216,19 @@ class Scheduler:
             tokens -= share
         sources[CacheHitSource.HOST] = tokens
         return {source: count for source, count in sources.items() if count}
+
+    def _guard_tails(self, state: RequestState) -> None:
+        """What a request leaves in a block must not reach the pool in a later request's tail.
+
+        That matters if it was not to be saved, or if a purge or the maximum age is to erase it.
+        """
+        request, controls = state.request, state.controls
+        if self._first_tenant is None:
+            self._first_tenant = state.tenant
+        is_limited = controls.max_offload_tokens < request.num_prompt_tokens + request.max_tokens
+        is_erased_apart = state.tenant != self._first_tenant or self._jobs.ages.max_age
+        if is_limited or not controls.wants_saves or is_erased_apart:
+            self.layout.keep_old_kv_out_of_tails()
 
     def _plan_saves(self, state: RequestState, prefix: Prefix, hit: Hit, loaded: int) -> SavePlan:
         awaited = self._options.synchronous or state.controls.do_remote_decode
