@@ -31,14 +31,13 @@ class CopyQueue:
         self._changed = threading.Condition()
         self._queued: deque[Task] = deque()
         self._closed = False
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        # If the process may have no more threads, that must show at start-up and not in a step.
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def submit(self, task: Task) -> None:
         with self._changed:
             self._queued.append(task)
             self._changed.notify()
-        if self._thread.ident is None:
-            self._thread.start()
 
     def cancel(self, task: Task) -> None:
         """End a queued task now, or a running one after its current batch. It does not wait."""

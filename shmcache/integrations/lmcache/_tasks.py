@@ -21,6 +21,8 @@ class TaskQueue(Generic[T]):
         self.event_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._name = name
         self._thread = ThreadPoolExecutor(1, f"shmcache-{name}")
+        # This starts the thread. A later `submit` that could not would raise, but keep its task.
+        self._thread.submit(lambda: None)
         self._ids = itertools.count()
         self._results: dict[int, T] = {}
         self._lock = threading.Lock()

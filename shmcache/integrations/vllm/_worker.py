@@ -92,7 +92,6 @@ class Worker:
         self._rank = config.parallel_config.rank % config.parallel_config.world_size
         # This outlives the KV tensors, since it remembers the weights that the engine began with.
         self.identity = WorkerIdentity(config, options)
-        self._loads, self._saves = make_queue("shmcache-load"), make_queue("shmcache-save")
         #: Jobs that are not reported yet, by number. Only the engine's thread uses this.
         self._tasks: dict[int, tuple[CopyQueue, Task]] = {}
         self._ended: deque[tuple[Copy, int | None]] = deque()
@@ -117,6 +116,7 @@ class Worker:
             variables=settings.changed_variables(),
             weights=self.identity.loaded(at_start_up=True),
         )
+        self._loads, self._saves = make_queue("shmcache-load"), make_queue("shmcache-save")
         # Under Ray, a pool that is not named in the settings may not be the scheduler's.
         trusted = options.pool is not None or not config.parallel_config.use_ray
         self._starting = True
