@@ -36,6 +36,10 @@ _SCHEDULING = {
     "LinkerWrapper": f"{_CACHE}.unified_cache.unified_cache_linker:UnifiedCacheLinkerWrapper",
     "Buffer": f"{_CACHE}.buffer_mode.pipeline:BufferModePipeline",
     "Controller": f"{_CACHE}.hybrid_cache.hybrid_cache_controller:HybridCacheController",
+    "PlainController": f"{_MANAGERS}.cache_controller:HiCacheController",
+    "DecodeOffload": (
+        "sglang.srt.disaggregation.decode_kvcache_offload_manager:DecodeKVCacheOffloadManager"
+    ),
     "RadixKey": f"{_CACHE}.radix_cache:RadixKey",
     "page_hashes": f"{_CACHE}.utils:get_storage_hash_str",
     "MHATokenToKVPool": f"{_CACHE}.memory_pool:MHATokenToKVPool",
@@ -50,12 +54,15 @@ _READ_ONLY = (
 #: The attributes that we use or wrap of each of SGLang's classes.
 _ATTRIBUTES = {
     "Scheduler": (
-        "run_batch process_batch_result flush_cache get_new_batch_prefill _prefetch_kvcache"
+        "run_batch process_batch_result flush_cache get_new_batch_prefill _prefetch_kvcache "
+        "_add_request_to_queue"
     ),
     "Updater": "begin_weight_update end_weight_update offload_tags _session",
     "Tree": "checkpoint_into_tree get_last_hash_value write_backup_storage",
     "Buffer": "finish_backup_ack",
     "Controller": "write_storage",
+    "PlainController": "write_storage",
+    "DecodeOffload": "_trigger_backup",
     "LinkerWrapper": "_offload_node",
     "RadixKey": "from_req",
 }

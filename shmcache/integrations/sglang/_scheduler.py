@@ -3,7 +3,8 @@
 The rules, where "the cache" is SGLang's own radix tree on the GPU and the host:
 
 1. The weights are sampled before KV is loaded for a request, and before KV enters the cache, from
-   where it is saved. An update through SGLang counts as a change without any sample.
+   where it is saved, or a decode instance saves it directly. An update through SGLang counts as a
+   change without any sample.
 2. After a change, the weights are named by a checksum of all their bytes on all ranks.
 3. KV is shared only while all of the cache came from the weights that have the present name. So
    after an update without a flush, nothing is shared until the next flush.
@@ -57,6 +58,7 @@ def install() -> None:
     _internals.wrap("Scheduler", "run_batch", _run_batch)
     _internals.wrap("Scheduler", "process_batch_result", _process_result)
     _internals.wrap("Tree", "checkpoint_into_tree", _insert)
+    _internals.wrap("DecodeOffload", "_trigger_backup", _insert)
     _tenants.install()
     _is_installed = True
 

@@ -2,7 +2,8 @@
 
 A request's salt is noted as its KV enters the radix tree. A node of the tree knows the salt under
 which it is filed, which for a request with media is one that SGLang has derived. A save of a node
-runs later, on another thread, so its owner is noted under the hash of each page.
+runs later, on another thread, so its owner is noted under the hash of each page. So is that of a
+decode instance's offload, which saves a request's pages without the tree.
 """
 
 from __future__ import annotations
@@ -26,11 +27,13 @@ purges: Callable[[], int | None] = lambda: None  # noqa: E731
 
 
 def install() -> None:
-    _internals.wrap("Scheduler", "_prefetch_kvcache", _arrive)
+    _internals.wrap("Scheduler", "_add_request_to_queue", _arrive)
     _internals.wrap("Tree", "checkpoint_into_tree", _insert)
     _internals.wrap("Tree", "write_backup_storage", _save_node)
     _internals.wrap("Buffer", "finish_backup_ack", _save_from_buffer)
+    _internals.wrap("DecodeOffload", "_trigger_backup", _save_from_decode)
     _internals.wrap("Controller", "write_storage", _queue_save)
+    _internals.wrap("PlainController", "write_storage", _queue_save)
 
 
 def of_page(page_hash: str) -> Owner | None:
@@ -52,6 +55,10 @@ def _of_salt(salt: str | None) -> Owner:
     return _by_salt.get(salt) or Owner(tenant_of(salt), 0 if salt else None)
 
 
+def _of_request(req: Any) -> Owner:
+    return Owner(tenant_of(_internals.salts_of(req)[0]), getattr(req, "shmcache_purges", None))
+
+
 @contextlib.contextmanager
 def _guarded() -> Iterator[None]:
     global _has_failed
@@ -63,20 +70,17 @@ def _guarded() -> Iterator[None]:
         _has_failed = True
 
 
-def _arrive(
-    prefetch: Callable[..., Any], scheduler: Any, req: Any, *rest: Any, **named: Any
-) -> Any:
+def _arrive(add: Callable[..., Any], scheduler: Any, req: Any, *rest: Any, **named: Any) -> Any:
     with _guarded():
         if _internals.salts_of(req)[0] and not hasattr(req, "shmcache_purges"):
             req.shmcache_purges = purges()
-    return prefetch(scheduler, req, *rest, **named)
+    return add(scheduler, req, *rest, **named)
 
 
 def _insert(insert: Callable[..., Any], tree: Any, req: Any, *rest: Any, **named: Any) -> Any:
     with _guarded():
-        given, filed = _internals.salts_of(req)
-        if filed:
-            _by_salt.note([filed], Owner(tenant_of(given), getattr(req, "shmcache_purges", None)))
+        if filed := _internals.salts_of(req)[1]:
+            _by_salt.note([filed], _of_request(req))
     return insert(tree, req, *rest, **named)
 
 
@@ -94,6 +98,7 @@ def _saving(
 
 _save_node = functools.partial(_saving, of_node)
 _save_from_buffer = functools.partial(_saving, lambda *it: _of_salt(_internals.salt_in_buffer(*it)))
+_save_from_decode = functools.partial(_saving, lambda _, req, *rest: _of_request(req))
 
 
 def _queue_save(write: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

@@ -40,6 +40,9 @@ def harm_the_pool(order):
             for number in range(2048):
                 cache.put(key := f"{os.urandom(8)}{number}", b"\x7f" * (128 << 10))
                 cache.get(key)
+    elif order == "purge":
+        with shmcache.attach(name) as cache:
+            cache.clear_tenant("purged")
     elif order == "clear":
         with shmcache.attach(name) as cache:
             spaces = [space.name for space in cache.stats().namespaces]
@@ -58,10 +61,18 @@ def obey(file):
         _wrap(ShmCacheLinker, step, lambda _, step=step: harm_the_pool(_take_order(file, step)))
     _wrap(ShmCacheLinker, "_save", lambda _: harm_the_pool(_take_order(file, "save")))
 
+    def write(scheduler, step):
+        if factor := _take_order(file, step):
+            model = scheduler.tp_worker.model_runner.model
+            model.model.layers[0].self_attn.qkv_proj.weight.data.mul_(float(factor))
+
+    def on_step(scheduler):
+        harm_the_pool(_take_order(file, "step"))
+        write(scheduler, "write_in_step")
+
     def on_request(scheduler):
         model = scheduler.tp_worker.model_runner.model
-        if factor := _take_order(file, "write"):
-            model.model.layers[0].self_attn.qkv_proj.weight.data.mul_(float(factor))
+        write(scheduler, "write")
         if factor := _take_order(file, "write_derived"):
             model.model.layers[0].self_attn.w_kc.mul_(float(factor))
         if token := _take_order(file, "nan"):
@@ -73,6 +84,7 @@ def obey(file):
             hook = model.model.layers[1].self_attn.qkv_proj.register_forward_hook(spoil)
 
     _wrap(Scheduler, "handle_generate_request", on_request)
+    _wrap(Scheduler, "run_batch", on_step)
 
 
 def lose_a_method():
@@ -86,3 +98,12 @@ def load_the_plugin():
     """Do what SGLang does for the entry point, which only an installed package has."""
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     pkgutil.resolve_name(project["entry-points"]["sglang.srt.plugins"]["shmcache"])()
+
+
+def decode_alone(file):
+    """Like `obey`, for a decode instance. A request that names loopback needs no prefill."""
+    from sglang.srt.disaggregation import utils
+
+    utils.FAKE_BOOTSTRAP_HOST = "127.0.0.1"
+    load_the_plugin()
+    obey(file)

@@ -330,6 +330,36 @@ def test_a_backend_that_is_attached_after_an_update_has_no_old_kv(launch, model,
         check(late, tokens, oracle(tokens, 1), hit)
 
 
+def test_decode_offload_follows_tenants_and_weights(launch, model, pool, tmp_path):
+    flags = manual_flags("hicache")
+    server = launch(
+        *(model(), None, *flags[3:5], *flags[-4:]),
+        *("--disaggregation-mode", "decode", "--disaggregation-transfer-backend", "fake"),
+        "--disaggregation-decode-enable-offload-kvcache",
+        before_start=functools.partial(server_faults.decode_alone, tmp_path / "order"),
+    )
+
+    def offload_a_page(salt):
+        tokens = new_prompt(PAGE - 2)  # The answer fills the page.
+        store(server, tokens, cache_salt=salt, bootstrap_host="127.0.0.1", bootstrap_room=0)
+
+    def held(salt):
+        return {it.hash: it.chunks for it in pool.stats().tenants}.get(shmcache.tenant_hash(salt))
+
+    (tmp_path / "order.step").write_text("purge")
+    for salt in ("purged", None, "kept"):
+        offload_a_page(salt)
+    eventually(lambda: held("kept"), 20)  # Pages are stored in order.
+    (original,) = (space for space in pool.stats().namespaces if space.chunks)
+    assert original.chunks == 2 and not held("purged")
+
+    (tmp_path / "order.write_in_step").write_text("2")
+    for salt in (None, "later"):
+        offload_a_page(salt)
+    eventually(lambda: held("later"), 20)
+    assert [it.chunks for it in pool.stats().namespaces if it.name == original.name] == [2]
+
+
 def test_the_linker_refuses_a_sliding_window_by_name(launch, model, pool):
     with pytest.raises(AssertionError, match="linker does not support a model with SWA"):
         launch(model("sliding"), "linker").wait()
