@@ -96,11 +96,12 @@ def _namespaces(stats: Stats) -> Iterator[Symptom]:
             fix = "The engine's log has the details."
             yield Symptom("sharing", f"In the namespace '{namespace.name}': {warning}", fix)
     # An engine's worker has no namespace before its first copy, but has said how it copies.
-    if hashing := [it for it in stats.clients if not it.namespace and not it.copy_method]:
+    if unnamed := [it for it in stats.clients if not it.namespace and not it.copy_method]:
         yield Symptom(
             "sharing",
-            f"{_some(hashing)} has no namespace yet, as its engine is still hashing the weights.",
-            "Wait. The engine misses until the hash is done.",
+            f"{_some(unnamed)} has no namespace, as its engine is still hashing the weights or "
+            "cannot use the pool.",
+            "Wait for the hash. An engine that cannot use the pool says why in its log.",
         )
     for quota in stats.quotas:
         if not quota.namespaces:
