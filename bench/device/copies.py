@@ -158,6 +158,17 @@ def without_bytes():
     stand_in.reset()
 
 
+@contextlib.contextmanager
+def temporary_pool(size):
+    pool = f"bench-device-{os.getpid()}"
+    shmcache.create(pool, size=size).close()
+    try:
+        with EngineClient.open(pool, "default", "bench") as cache:
+            yield cache
+    finally:
+        shmcache.destroy(pool)
+
+
 def header(*columns):
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 
@@ -197,13 +208,8 @@ def main():
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("error: this benchmark needs a CUDA GPU, and a build of torch that sees it")
-    pool = f"bench-gpu-{os.getpid()}"
-    shmcache.create(pool, size=options.tokens * (160 << 10) + (64 << 20)).close()
-    with EngineClient.open(pool, "default", "bench") as cache:
-        try:
-            measure(cache, options)
-        finally:
-            shmcache.destroy(pool)
+    with temporary_pool(options.tokens * (160 << 10) + (64 << 20)) as cache:
+        measure(cache, options)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ The KV is that of Llama-3.1-8B on one rank. Saves check for NaN as the vLLM conn
 
 import argparse
 import itertools
-import os
 import sys
 from pathlib import Path
 
@@ -13,10 +12,8 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).parent))
-from copies import CHUNK_TOKENS, HEAD_SIZE, device_calls, header, timed
+from copies import CHUNK_TOKENS, HEAD_SIZE, device_calls, header, temporary_pool, timed
 
-import shmcache
-from shmcache._client.engine import EngineClient
 from shmcache._transfer.copier import open_copier
 from shmcache._transfer.finite import Floats
 from shmcache._transfer.pages import PagedKV
@@ -87,13 +84,9 @@ def main():
     parser.add_argument("--tokens", type=int, default=2048, help="a multiple of 256")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--repeats", type=int, default=5)
-    options, pool = parser.parse_args(), f"bench-shards-{os.getpid()}"
-    shmcache.create(pool, size=options.tokens * TOKEN_BYTES * 5 // 4 + (16 << 20)).close()
-    with EngineClient.open(pool, "default", "bench") as cache:
-        try:
-            measure(cache, options)
-        finally:
-            shmcache.destroy(pool)
+    options = parser.parse_args()
+    with temporary_pool(options.tokens * TOKEN_BYTES * 5 // 4 + (16 << 20)) as cache:
+        measure(cache, options)
 
 
 if __name__ == "__main__":
