@@ -22,7 +22,7 @@ _by_salt, _by_page = Owners(), Owners(1 << 17)
 _owner_of_save: Owner | None = None
 _has_failed = False
 
-#: Gives the pool's count of purges. The backend that was made last sets it.
+#: Gives the pool's mark of purges. The backend that was made last sets it.
 purges: Callable[[], int | None] = lambda: None  # noqa: E731
 
 

@@ -11,7 +11,7 @@ _REMEMBERED = 4096
 
 
 class PurgeHistory:
-    """The pool's count of purges at each step. One thread notes it, and any may ask."""
+    """The pool's mark of purges at each step. One thread notes it, and any may ask."""
 
     def __init__(self) -> None:
         self._changes: list[tuple[int, int]] = []

@@ -55,7 +55,7 @@ class Prefix:
         return self._connection.attempt(work, miss)
 
     def pool_epoch(self, purges: int | None = None) -> PoolEpoch | None:
-        """With `purges`, it is for saves that the tenant's purges since that count must stop."""
+        """With `purges`, it is for saves that the tenant's purges since that mark must stop."""
         here = self.attempt(lambda client: client.pool_epoch, None)
         return here and here._replace(epoch=with_purges(*here, purges))
 

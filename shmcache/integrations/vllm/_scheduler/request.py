@@ -73,7 +73,7 @@ class RequestState:
     phase: Phase = Phase.WAITING
     #: The time of its arrival, as `time.time` gives it.
     began: float = field(default_factory=time.time)
-    #: The first step after its arrival, and the pool's count of purges then. A later purge of its
+    #: The first step after its arrival, and the pool's mark of purges then. A later purge of its
     #: tenant stops its saves.
     first_step: int = 0
     purges: int | None = None

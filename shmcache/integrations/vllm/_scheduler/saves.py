@@ -54,7 +54,7 @@ class SavePlan:
         hand_over_tokens: Where the tail for a decode engine is to end, or 0.
         may_defer: Whether the chains may wait for the request's end.
         must_keep: Whether the pool may not decline them then.
-        purges: The pool's count of purges when the request arrived.
+        purges: The pool's mark of purges when the request arrived.
     """
 
     def __init__(
