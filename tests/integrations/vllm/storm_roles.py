@@ -44,6 +44,8 @@ class World:
         self.silent, self.purged = RawValue("i"), RawValue("i")
         #: Whether KV ages quickly and namespaces are cleared, which would hide a failed purge.
         self.is_harsh = RawValue("b")
+        #: This ends the parents. The exception of a signal could be lost in a fork's handlers.
+        self.is_over = RawValue("b")
         self.chats = [RawArray("i", CHAT_TOKENS) for _ in range(CHATS)]
 
     @contextlib.contextmanager
@@ -91,7 +93,7 @@ class Role:
         try:
             self.prepare()
             results.put(None)
-            while parent_process().is_alive():
+            while parent_process().is_alive() and not self.world.is_over.value:
                 if not storming.wait(1):
                     continue
                 while storming.is_set() and parent_process().is_alive():

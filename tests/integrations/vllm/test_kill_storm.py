@@ -54,9 +54,11 @@ class Storm:
         self._wait_for_calm()
 
     def close(self):
+        self.world.is_over.value = True
+        self._storming.clear()
         for parent in self._parents:
-            parent.terminate()
-        for parent in self._parents:
+            parent.join(2 * roles.HANG_SECONDS)
+            parent.kill()
             parent.join()
 
     def rage(self, kills):
