@@ -68,7 +68,7 @@ bench-vllm-overhead: env-vllm ## Measure what the connector costs when nothing i
 	@$(VLLM_RUN) bench/integrations/vllm_overhead.py $(ARGS)
 
 bench-vllm-scheduler: env-vllm ## Measure the scheduler's processor time beside vLLM's own offloading
-	@$(VLLM_RUN) bench/integrations/vllm_scheduler.py
+	@$(VLLM_RUN) bench/integrations/vllm_scheduler.py $(ARGS)
 
 bench-vllm-events: env-vllm ## Measure how soon a router hears of the pool, and what that costs
 	@$(VLLM_RUN) bench/integrations/vllm_events.py
