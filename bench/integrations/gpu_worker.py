@@ -27,6 +27,7 @@ from pathlib import Path
 import stand_in
 
 import shmcache
+from shmcache.integrations._common import live_weights
 
 #: The layers and KV heads of one rank. A head has 128 dimensions.
 MODELS = {"Llama 8B": (32, 8), "Llama 70B TP8": (80, 1)}
@@ -83,6 +84,7 @@ def step_without_model(runner, scheduler, scheduled, *_, **__):
 
     names = list(scheduled.num_scheduled_tokens)
     requests = [scheduler.requests[name] for name in names]
+    runner.kv_connector.handle_preemptions(scheduled)
     return ModelRunnerOutput(
         req_ids=names,
         sampled_token_ids=[[1] * (r.num_computed_tokens >= r.num_tokens) for r in requests],
@@ -98,6 +100,8 @@ def start_engine(folder, transfer, layout, kv_dtype, kv_bytes):
 
     GPUModelRunner.profile_run = lambda *_, **__: None
     GPUModelRunner._dummy_run = lambda *_, **__: (None, ())  # Nothing reads its hidden states.
+    # A sample of the weights is taken and awaited as usual, but it too moves no bytes.
+    live_weights._Read.matches = lambda read: bool(read.result())
     stand_in.reset()  # The connector's self-check needs real copies.
     llm = LLM(
         folder,
@@ -146,6 +150,14 @@ def serve(llm, stopwatch, tokens, expected_hit):
     }
 
 
+def clear_pool(pool):
+    with shmcache.attach(pool) as cache:
+        namespaces = cache.stats().namespaces
+    for namespace in namespaces:
+        with shmcache.attach(pool, namespace=namespace.name) as cache:
+            cache.clear()
+
+
 def measure(model, layout, kv_dtype, connector, repeats):
     """Starts an engine, and returns the figures of each save and each load."""
     layers, heads = MODELS[model]
@@ -160,11 +172,17 @@ def measure(model, layout, kv_dtype, connector, repeats):
         transfer = {"kv_connector": connector, "kv_connector_extra_config": settings}
         llm, stopwatch = start_engine(folder, transfer, layout, kv_dtype, size)
         stack.callback(llm.llm_engine.engine_core.shutdown)
+        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
         runs = {"save": [], "load": []}
         for seed in range(1 + repeats):
             tokens = random.Random(seed).choices(range(512), k=TOKENS + 1)
+            if connector == "ShmCacheConnector":
+                clear_pool(settings["pool"])
+            else:
+                assert scheduler.connector.reset_cache()
             for kind, hit in [("save", 0), ("load", TOKENS)]:
-                assert llm.reset_prefix_cache(reset_connector=not hit)
+                # After the engine's own reset shmcache checks all the weights, which moves bytes.
+                assert scheduler.kv_cache_manager.block_pool.reset_prefix_cache()
                 runs[kind].append(serve(llm, stopwatch, tokens, hit))
         assert not stand_in.take_violations(), "the stand-in could not run this connector properly"
         return {kind: figures[1:] for kind, figures in runs.items()}  # the first run warms up
@@ -182,7 +200,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
-    logging.getLogger("shmcache").setLevel(logging.ERROR)  # It warns of every reset.
+    logging.getLogger("shmcache").setLevel(logging.ERROR)  # It warns of every clear.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # The pool is then removed.
     cases = product(
         arguments.model or MODELS,
