@@ -93,7 +93,6 @@ class ShmCacheLinker(UnifiedCacheLinker):
         self._queued: dict[str, tuple[_Hit, PoolTransfer]] = {}
         self._has_sampled = False
         self._asked_tiers: OrderedDict[str, None] = OrderedDict()
-        self._loads, self._saves = CopyQueue("shmcache-load"), CopyQueue("shmcache-save")
         self._last_load: list[Task] = []
         self._offloads: deque[_Save] = deque()
         #: These belong to the node that is being saved.
@@ -109,6 +108,7 @@ class ShmCacheLinker(UnifiedCacheLinker):
         except Exception as error:  # A miss is always safe.
             reason = _scheduler.explain(error)
             logger.warning("shmcache: this server runs without the pool, because %s", reason)
+        self._loads, self._saves = CopyQueue("shmcache-load"), CopyQueue("shmcache-save")
         prepare = partial(self._copier.prepare, wait=False)
         self._namespace = ServerNamespace(options, lambda _: {"pages": "linker"}, prepare)
         self._namespace.kv_prefix = prefix

@@ -84,7 +84,7 @@ MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def tails_end_anywhere(monkeypatch):
     """The traffic has two tenants, which would leave tails inside a block untested."""
     monkeypatch.setattr(Layout, "keep_old_kv_out_of_tails", lambda layout: None)
@@ -96,6 +96,7 @@ def live_allocations():
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.usefixtures("tails_end_anywhere")
 def test_no_wrong_kv_no_stuck_request_and_no_leak(simulate, shape):
     sim = simulate(shape, {"size": "64MiB"})
     allocations = []
@@ -125,6 +126,7 @@ def test_the_same_holds_on_the_real_threads(simulate, synchronous):
 
 
 @pytest.mark.parametrize("shape", MODELS.values(), ids=MODELS)
+@pytest.mark.usefixtures("tails_end_anywhere")
 def test_the_same_holds_with_the_block_sizes_of_real_models(simulate, shape):
     sim = simulate(shape, {"size": "64MiB", "chunk_tokens": None})
     assert sim.side.layout.chunk_tokens == max(256, shape.block)
@@ -142,6 +144,7 @@ def test_the_same_holds_in_a_full_pool(simulate):
     assert sim.counts["hit_tokens"] and sim.stats()["evictions"]
 
 
+@pytest.mark.usefixtures("tails_end_anywhere")
 def test_the_simulation_notices_saves_that_do_not_hold_their_blocks(simulate):
     sim = simulate(Shape(prefix_caching=False), {"size": "64MiB"})
     sim.side._jobs._hold = lambda transfer: None
@@ -149,6 +152,7 @@ def test_the_simulation_notices_saves_that_do_not_hold_their_blocks(simulate):
         drive(sim, 2000)
 
 
+@pytest.mark.usefixtures("tails_end_anywhere")
 def test_the_simulation_notices_a_state_that_is_not_loaded(simulate):
     sim = simulate(Shape((FULL, STATE)), {"size": "64MiB"})
     group = sim.side.layout.groups[1]
@@ -159,6 +163,7 @@ def test_the_simulation_notices_a_state_that_is_not_loaded(simulate):
 
 
 @pytest.mark.parametrize("groups", [(FULL, STATE), (Compressed(), Ring())], ids=["state", "ring"])
+@pytest.mark.usefixtures("tails_end_anywhere")
 def test_the_simulation_notices_a_hit_that_ends_inside_a_chunk(simulate, groups):
     sim = simulate(Shape(groups), {"size": "64MiB"})
     tokens = sim.add(range(17))

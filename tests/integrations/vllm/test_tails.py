@@ -220,6 +220,16 @@ def test_no_tail_carries_kv_that_was_kept_out_of_the_pool_or_is_erased_apart(sim
     assert secret.isdisjoint(np.frombuffer(sim.cache.get(key), np.int64).tolist())
 
 
+def test_a_hand_over_ends_with_a_block_if_a_second_tenant_comes_during_its_prefill(simulate):
+    prefill, decode = simulate(Shape(step_tokens=2 * CHUNK)), simulate(Shape())
+    tokens = prompt(3 * CHUNK - 1, "under way")
+    prefill.add(tokens, params={"do_remote_decode": True})
+    prefill.step()
+    prefill.add(prompt(3, "secret"), cache_salt="a")
+    prefill.drain()
+    assert decode.run(tokens, params=prefill.answers["1"]) == 3 * CHUNK - prefill.shape.block
+
+
 @pytest.mark.parametrize("hands_over", [False, True])
 def test_a_hybrids_tail_carries_none_of_its_own_kv_beyond_its_limit(simulate, hands_over):
     sim, tokens = simulate(replace(HYBRID, block=8, match_unit=2)), prompt(2 * CHUNK + 5, "limit")

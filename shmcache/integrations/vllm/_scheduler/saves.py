@@ -222,6 +222,7 @@ class SavePlan:
         """The end of the tail that this step makes it possible to save, or 0."""
         request, layout, offered = self._request, self._layout, {at for _, _, at in states}
         if tokens := self._hand_over_tokens:
+            tokens -= tokens % layout.tail_unit  # The unit may have grown since the admission.
             is_ready = tokens in offered if layout.checkpointed else tokens <= computed_tokens
             return tokens if is_ready and self._is_new_tail(tokens) else 0
         known = self.prefix.digests.known_tokens()
