@@ -175,8 +175,8 @@ def test_files_of_one_size_keep_their_own_lengths_and_dtypes(boot, tmp_path):
     for key, value in zip(keys, values, strict=True):
         with node.cache.pin(key) as pin:
             assert (pin.numpy().dtype, pin.data.tobytes()) == (value.dtype, value.tobytes())
-    figures = node.tier("disk")
-    assert (figures["hits"], figures["errors"]) == (30, 0)
+    eventually(lambda: node.tier("disk")["hits"] == 30)
+    assert node.tier("disk")["errors"] == 0
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -103,7 +103,7 @@ def test_racing_prefetches_of_one_prefix_all_get_the_whole_of_it(boot, one_tier)
     node.reboot()
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda _: node.fetch(keys, values), range(4))) == [12] * 4
-    assert node.tier(one_tier[0])["hits"] == 12
+    eventually(lambda: node.tier(one_tier[0])["hits"] == 12)
 
 
 def test_prefix_larger_than_the_pool_fills_it_from_the_head(boot, one_tier):
@@ -169,11 +169,12 @@ def test_remote_hit_is_copied_to_the_disk(boot, serve, tmp_path):
     boot(remote=server.url).store(keys, values)
     node = boot(remote=server.url, disk=tmp_path / "disk")
     assert node.fetch(keys, values) == 4
-    assert (node.tier("disk")["misses"], node.tier("remote")["hits"]) == (4, 4)
+    # A prefetch ends once its last chunk is in the pool, and the daemon counts after that.
+    eventually(lambda: (node.tier("disk")["misses"], node.tier("remote")["hits"]) == (4, 4))
     node.drain()
     server.kill()
     assert node.reboot().fetch(keys, values) == 4
-    assert node.tier("disk")["hits"] == 4
+    eventually(lambda: node.tier("disk")["hits"] == 4)
 
 
 def test_client_that_shares_only_the_pools_file_can_prefetch(boot, serve, isolated):
