@@ -47,6 +47,8 @@ class Listing:
     entry: int = 0
     in_pool: int = 0
     on_disk: int = 0
+    #: Whether the pool or the disk has had it since it was listed.
+    was_held: bool = False
 
     def is_held(self, kinds: int) -> bool:
         """Whether the chunk exists in a place that has these kinds of its parts."""
@@ -129,6 +131,7 @@ class Catalog:
             self._cold[number] = None
         if chunk.is_held(chunk.in_pool | chunk.on_disk):
             self._lost.pop(number, None)
+            chunk.was_held = True
         else:
             self._lost.setdefault(number, time.monotonic())
 
@@ -146,12 +149,21 @@ class Catalog:
             dropped.append(number)
         return dropped
 
+    def _awaits_child(self, number: int) -> bool:
+        """Whether this chunk never held anything, and the next transcript may be on its way."""
+        chunk = self.chunks.get(number)
+        if chunk is None or chunk.parts[0] or chunk.was_held:
+            return False
+        return time.monotonic() < self._lost[number] + _CHILD_SECONDS
+
     def _trim(self, share: int) -> list[int]:
         """Keep within the bounds, from the ends of prompts, and of those on the disk first."""
         dropped: list[int] = []
         for candidates, most in (self._cold, self.transcripts.allowance()), (self.chunks, share):
             excess = max(len(candidates) - most, len(self.chunks) - share)
             for number in list(candidates) if excess > 0 else ():
+                if candidates is self._cold and self._awaits_child(number):
+                    continue
                 while excess > 0 and number in candidates and not self.children(number):
                     parent = self.chunks[number].parent
                     if not self._drop(number):

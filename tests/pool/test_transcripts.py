@@ -112,3 +112,20 @@ def test_transcripts_cost_few_hits(pool_name):
             ratios.append(hit_ratio(client, transcribes=transcribes))
         shmcache.destroy(pool_name)
     assert ratios[1] > 0.95 * ratios[0]
+
+
+def test_a_survey_amid_the_transcripts_of_a_model_with_no_attention_drops_none(client):
+    client._pool.set_quotas({"*": 256 * KIB})
+    transcripts, digests = client.transcripts(), digests_of("states", 6)
+    assert transcripts.allowance() < len(digests) - 1
+    catalog, checkpoint = Catalog(transcripts), digests[-1] + PART
+    client.put(checkpoint, b"state")
+    for position, digest in enumerate(digests):
+        parent = id_of(digests[position - 1]) if position else 1
+        transcript = Transcript(digest, parent, position, ((), (), (PART,)), tokens_of(digest))
+        transcripts.put(transcript, checkpoint)
+        catalog.refresh(0)
+    assert transcripts.count(digests) == len(digests)
+    client.delete(checkpoint)
+    catalog.refresh(0)
+    assert transcripts.count(digests) <= transcripts.allowance()
