@@ -67,8 +67,10 @@ def test_unlisted_drive_has_something_to_erase_only_after_a_removal(
     monkeypatch.setattr(service, "_LOAD_SECONDS", 0)
     with failing(os, "scandir", errno.EMFILE):
         node = boot(disk=tmp_path)
-        if removal:
-            getattr(node.cache, removal)(*[KEYS[3]][: removal != "clear"])
+        if removal == "delete":
+            node.cache.delete(KEYS[3])
+        elif removal == "clear":
+            node.cache.clear()
         node.stop()
         node.start()
         node.stop()  # The figure is now that of a daemon which has only ever been listing.
